@@ -1,0 +1,27 @@
+// Functions that kernels are tuned for, spelt in primitives. Operands are F32 or F64.
+#pragma once
+
+#include <optional>
+
+#include "torch_glow/ir/builder.h"
+
+namespace glow {
+
+Value sigmoid(Value x);
+Value silu(Value x);
+Value gelu(Value x);
+Value gelu_tanh(Value x);
+Value mean(Value x, const Axes& axes);
+Value softmax(Value x, int64_t axis);
+Value log_softmax(Value x, int64_t axis);
+// (x - mean) / sqrt(biased variance + epsilon) over the axes.
+Value normalize(Value x, const Axes& axes, double epsilon);
+// x * scale + shift, with either left out.
+Value affine(Value x, std::optional<Value> scale, std::optional<Value> shift);
+// Normalises axis 1 with the given statistics. All but `x` are vectors.
+Value batch_norm(Value x, Value mean, Value variance, std::optional<Value> weight,
+                 std::optional<Value> bias, double epsilon);
+// A vector as a tensor of `rank` axes that runs along axis 1.
+Value per_channel(Value vector, int64_t rank);
+
+}  // namespace glow

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "torch_glow/ir/graph.h"
+#include "torch_glow/runtime/host.h"
+
+namespace glow {
+
+// A graph compiled for fixed shapes. Any number of threads may run it at once.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  // inputs[i] points at the first element of the Input with index i, and outputs[i] at a buffer
+  // for the graph's output i that overlaps nothing else. Pointers are aligned to their element
+  // size. Returns false if one of the graph's checks failed, and the outputs then mean nothing.
+  [[nodiscard]] virtual bool run(std::span<const void* const> inputs,
+                                 std::span<void* const> outputs, int threads) const = 0;
+
+  // One line for each kernel that a call runs.
+  virtual std::vector<std::string> kernels() const = 0;
+};
+
+// Compiles the graphs that one group, with one set of weights, is lowered to. They share packed
+// weights, found by input index, and sizes that differ among them become run-time arguments. One
+// thread compiles at a time. An executable may outlive its compiler.
+class Compiler {
+ public:
+  virtual ~Compiler() = default;
+  // Throws Unsupported for a graph that the backend cannot run.
+  virtual std::shared_ptr<const Executable> compile(const Graph& graph) = 0;
+};
+
+// A backend is one function of this type.
+using MakeCompiler = std::unique_ptr<Compiler> (*)(const Host& host);
+
+}  // namespace glow
