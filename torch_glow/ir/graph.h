@@ -171,13 +171,9 @@ struct Recurrence {
   bool operator==(const Recurrence&) const = default;
 };
 
-// The operand unchanged, held in memory with its axes in `order`, outermost first. With a `panel`,
-// `panel_axis` is cut into zero-padded runs of that length: `order` places the runs, and the
-// position within a run is innermost. Only contractions read panels.
+// The operand unchanged, held in memory with its axes in `order`, outermost first.
 struct Layout {
   Axes order;
-  int64_t panel_axis = 0;
-  int64_t panel = 0;
   bool operator==(const Layout&) const = default;
 };
 

@@ -72,10 +72,7 @@ struct OpPrinter {
     constexpr std::array kCells{"tanh", "relu", "gru", "lstm"};
     out << "recurrence " << kCells[static_cast<size_t>(op.cell)];
   }
-  void operator()(const op::Layout& op) const {
-    out << "layout " << Listed{op.order};
-    if (op.panel > 0) out << " panel=" << op.panel << " along=" << op.panel_axis;
-  }
+  void operator()(const op::Layout& op) const { out << "layout " << Listed{op.order}; }
 };
 
 }  // namespace

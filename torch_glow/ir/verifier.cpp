@@ -200,7 +200,6 @@ class Inference {
 
   TensorType operator()(const op::Layout& layout) const {
     expect(std::ranges::is_permutation(layout.order, all_axes(only().rank())), "each axis once");
-    expect(layout.panel == 0 || within(layout.panel_axis, only().rank()), "an axis in range");
     return only();
   }
 
