@@ -1,0 +1,1 @@
+glow_layer(glow_quantization quantization glow_core)
