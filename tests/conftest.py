@@ -1,0 +1,64 @@
+"""Options and fixtures that all the Python tests share."""
+
+import pytest
+import torch
+
+import torch_glow
+
+BACKENDS = ("Interpreter", "CPU")
+
+
+def is_present(backend):
+    try:
+        with torch_glow.settings(backend=backend):
+            return True
+    except (ValueError, RuntimeError):
+        return False
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=BACKENDS,
+        help="run the tests that take a backend on this one; may be repeated (default: all built)",
+    )
+
+
+def chosen_backends(config):
+    return config.getoption("backend") or [name for name in BACKENDS if is_present(name)]
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", chosen_backends(metafunc.config), indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    """Seeds PyTorch, and undoes whatever the test does to the settings."""
+    saved = torch_glow.get_settings()
+    torch.manual_seed(0)
+    yield
+    torch_glow.set_settings(saved)
+
+
+@pytest.fixture
+def backend(request, fresh_state):
+    """The name of each backend in turn, which is also the current one during the test."""
+    torch_glow.setGlowBackend(request.param)
+    return request.param
+
+
+@pytest.fixture
+def backends(request):
+    """The names of all the backends under test, for a test that compares them."""
+    return chosen_backends(request.config)
+
+
+@pytest.fixture
+def cpu_backend(backends, fresh_state):
+    """Selects the CPU backend, for a test that concerns no other."""
+    if "CPU" not in backends:
+        pytest.skip("the CPU backend is not under test")
+    torch_glow.setGlowBackend("CPU")
