@@ -1,0 +1,54 @@
+# Each target first installs what it lacks. The module is built into python/torch_glow/, and used
+# from there; `pip install --no-build-isolation .` installs it into an environment instead.
+PYTHON := .venv/bin/python
+LLVM := build/llvm
+JOBS ?= $(shell nproc)
+CPP_FILES = $(shell find backends fusion python quantization tests tools torch_glow \
+              -name '*.cpp' -o -name '*.h')
+export PYTHONPATH := $(CURDIR)/python
+
+.PHONY: demo test lint format bench fuzz families build configure clean
+.NOTPARALLEL:
+
+demo: setup-demo build
+	$(PYTHON) examples/demo.py
+
+test: setup-test build
+	build/glow_tests --gtest_brief=1
+	$(PYTHON) -m pytest $(ARGS)
+
+lint: setup-lint configure
+	@$(LLVM)/bin/clang-format --dry-run --Werror $(CPP_FILES)
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy
+	$(LLVM)/bin/run-clang-tidy -clang-tidy-binary $(LLVM)/bin/clang-tidy -p build -j $(JOBS) -quiet \
+	  '\.cpp$$'
+
+format: setup-lint
+	@$(LLVM)/bin/clang-format -i $(CPP_FILES)
+	$(PYTHON) -m ruff check --select I --fix --quiet
+	$(PYTHON) -m ruff format
+
+# These pass ARGS to the program: `make bench ARGS=--help`.
+bench: setup-bench build
+	$(PYTHON) -m tools.bench $(ARGS)
+
+fuzz: setup-test build
+	$(PYTHON) -m tools.fuzz $(ARGS)
+
+families: setup-test build
+	$(PYTHON) -m tools.families $(ARGS)
+
+build: configure
+	cmake --build build --parallel $(JOBS)
+
+configure: setup-build
+	cmake -S . -B build -G Ninja -DGLOW_BUILD_TESTS=ON -DPython_EXECUTABLE=$(CURDIR)/$(PYTHON) \
+	  -DLLVM_ROOT=$(realpath $(LLVM)) --log-level=WARNING
+
+setup-%:
+	@tools/setup.sh $*
+
+clean:
+	rm -rf build python/torch_glow/*.so
