@@ -1,0 +1,106 @@
+"""Times torch_glow beside its peers: one process per engine, in interleaved rounds.
+
+A time is the median over the rounds of each round's median. A gain is the fastest peer's time over
+ours. "Of peak" is the direct algorithm's products in our best time, over the measured peak, so a
+fast convolution algorithm can pass 100%.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+
+from tools.bench.case import Case
+from tools.bench.engines import ENGINES, OURS, PEERS, READ_ONNX
+from tools.bench.peak import peak_flops
+from tools.bench.report import Result, Row, Table
+from tools.bench.worker import Worker
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
+    add = parser.add_argument
+    add(
+        "-w",
+        "--workloads",
+        nargs="+",
+        default=["models", "graphs"],
+        help="suites (models, graphs, operators), workloads, or patterns such as 'resnet*'",
+    )
+    add(
+        "-e",
+        "--engines",
+        nargs="+",
+        choices=ENGINES,
+        default=[*PEERS, "lower", "pass"],
+        help="`loaded` is the pass on a model that was saved and loaded",
+    )
+    add("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
+    add("--rounds", type=int, default=5)
+    add("--seconds", type=float, default=0.2, help="the length of one engine's round")
+    add("--mapped-weights", action="store_true", help="map them from a file, as a model hub does")
+    add("--json", type=Path, help="also write every measurement to this file")
+    return parser
+
+
+def measure(case: Case, workers: list[Worker], rounds: int, seconds: float) -> dict[str, Result]:
+    results = {worker.engine: Result() for worker in workers}
+    for step in range(rounds + 1):
+        # Rotating the order gives no engine the same place in every round.
+        shift = step % len(workers)
+        for worker in workers[shift:] + workers[:shift]:
+            result = results[worker.engine]
+            try:
+                if step == 0:
+                    result.first_result, result.distance = worker.load(case)
+                elif not result.failure:
+                    result.rounds.append(worker.time(seconds))
+            except Exception as error:  # One engine's failure leaves the rest of the table valid.
+                result.failure = f"{type(error).__name__}: {error}"
+    return results
+
+
+def main() -> int:
+    # Each worker imports this module again, and not all of them want PyTorch.
+    from tools.bench import catalog
+
+    parser = make_parser()
+    options = parser.parse_args()
+    if min(options.threads, options.rounds) < 1:
+        parser.error("--threads and --rounds must be at least 1")
+    try:
+        workloads = catalog.select(options.workloads)
+    except ValueError as error:
+        parser.error(str(error))
+    engines = list(dict.fromkeys(options.engines))
+    onnx = not READ_ONNX.isdisjoint(engines)
+    cases = [catalog.prepare(w, options.threads, onnx, options.mapped_weights) for w in workloads]
+
+    peak = peak_flops(options.threads)
+    print(f"{options.threads} threads; fp32 peak {peak / 1e9:.0f} GFLOP/s\n")
+    table = Table([case.name for case in cases], engines, peak)
+    workers = [Worker(engine) for engine in engines]
+    rows = []
+    for workload, case in zip(workloads, cases, strict=True):
+        results = measure(case, workers, options.rounds, options.seconds)
+        rows.append(Row(case.name, workload.suite, case.reference().flops, results))
+        table.add(rows[-1])
+    for worker in workers:
+        worker.close()
+    for suite in dict.fromkeys(row.suite for row in rows):
+        table.add_geomean(suite, [row for row in rows if row.suite == suite])
+
+    if options.json:
+        measured = [dataclasses.asdict(row) for row in rows]
+        summary = {"threads": options.threads, "peak_flops": peak, "rows": measured}
+        options.json.write_text(json.dumps(summary, indent=1))
+    failed = [(row, engine) for row in rows for engine in engines if row.results[engine].failure]
+    for row, engine in failed:
+        print(f"\n{engine} on {row.workload}: {row.results[engine].failure}", file=sys.stderr)
+    return int(any(engine in OURS for _, engine in failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
