@@ -1,0 +1,53 @@
+#include "torch_glow/aten/layers.h"
+
+#include "torch_glow/aten/movement.h"
+#include "torch_glow/aten/pointwise.h"
+#include "torch_glow/ir/composites.h"
+
+namespace glow::aten {
+namespace {
+
+Value matrix_product(Value a, Value b) {
+  const int64_t depth = a.extent(a.rank() - 1);
+  decline_unless(depth == b.extent(b.rank() - 2), a.node().type, " and ", b.node().type,
+                 " cannot be multiplied");
+  if (is_float(a.dtype())) return matmul(a, b);
+  const Value terms = unsqueeze(a, a.rank()) * unsqueeze(b, b.rank() - 2);
+  return select(reduce(ScalarOp::Add, terms, {terms.rank() - 2}), terms.rank() - 2, 0);
+}
+
+}  // namespace
+
+std::optional<Value> computed(const std::optional<Ref>& x) {
+  return x ? std::optional(x->computed()) : std::nullopt;
+}
+
+std::optional<Value> channel_vector(const std::optional<Ref>& x, int64_t count) {
+  decline_unless(!x || x->shape() == Shape{count}, "expected a vector of ", count, " elements");
+  return computed(x);
+}
+
+Value product(Value a, Value b) {
+  decline_unless(a.rank() > 0 && b.rank() > 0, "a 0-dim tensor is no matrix");
+  decline_unless(a.dtype() == b.dtype() && a.dtype() != DType::Bool, a.dtype(), " and ", b.dtype(),
+                 " cannot be multiplied");
+  Value result =
+      matrix_product(a.rank() == 1 ? unsqueeze(a, 0) : a, b.rank() == 1 ? unsqueeze(b, 1) : b);
+  if (a.rank() == 1) result = regroup(result, result.rank() - 2, 1, {});
+  return b.rank() == 1 ? regroup(result, result.rank() - 1, 1, {}) : result;
+}
+
+Value linear(Value x, Ref weight, const std::optional<Ref>& bias) {
+  decline_unless(weight.rank() == 1 || weight.rank() == 2, "the weight is no matrix");
+  const Value result = product(x, transpose(weight.value(), 0, weight.rank() - 1));
+  if (!bias) return result;
+  expect_same_dtype({weight, *bias});
+  decline_unless(weight.rank() == 2 && bias->rank() <= 2, "the bias does not suit the weight");
+  return result + broadcast(bias->computed(), result.shape());
+}
+
+Value safe_softmax(Value x, int64_t axis) {
+  return where(eq(reduce(ScalarOp::Max, x, {axis}), -kInfinity), 0, softmax(x, axis));
+}
+
+}  // namespace glow::aten

@@ -1,0 +1,22 @@
+// Pieces of neural-network layers that several families of rules share.
+#pragma once
+
+#include <optional>
+
+#include "torch_glow/aten/tensors.h"
+
+namespace glow::aten {
+
+// In the compute type.
+std::optional<Value> computed(const std::optional<Ref>& x);
+// A vector of `count` elements, in the compute type.
+std::optional<Value> channel_vector(const std::optional<Ref>& x, int64_t count);
+
+// torch.matmul of operands of one dtype, answered in its compute type.
+Value product(Value a, Value b);
+// x weight^T + bias, in the compute type.
+Value linear(Value x, Ref weight, const std::optional<Ref>& bias);
+// Softmax, but 0 along a row that is all -inf.
+Value safe_softmax(Value x, int64_t axis);
+
+}  // namespace glow::aten

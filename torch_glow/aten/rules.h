@@ -1,0 +1,62 @@
+// The table of rules. Each file under rules/ adds one family of operators to it.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "torch_glow/aten/known.h"
+#include "torch_glow/aten/promotion.h"
+#include "torch_glow/aten/site.h"
+#include "torch_glow/ir/error.h"
+
+namespace glow::aten {
+
+// One value for each that the schema returns.
+struct Returns {
+  Returns(Ref tensor);
+  Returns(std::initializer_list<Ref> tensors);
+  Returns(Scalar number);
+  explicit Returns(Argument value);
+  // A single result that is a list.
+  static Returns list(const std::vector<Ref>& tensors);
+
+  std::vector<Argument> values;
+};
+
+// Declines whatever eager would reject, and gives the results eager's dtypes, strides and aliasing.
+using Rule = std::function<Returns(const Site&)>;
+
+// `ops` and `overloads` are lists with spaces between the names, and a rule serves every pairing of
+// them. The namespace is aten:: unless one is given, and "default" is the overload without a name.
+class Rules {
+ public:
+  void add(std::string_view ops, std::string_view overloads, const Rule& rule);
+  // Also derives each in-place form, which writes the result to the first argument. No other
+  // argument may overlap that.
+  void add_with_in_place(std::string_view ops, std::string_view overloads, const Rule& rule);
+  // Likewise, but an argument may also be the very elements that are written.
+  void add_elementwise(std::string_view ops, std::string_view overloads, const Rule& rule);
+
+  static const Rule* find(std::string_view op, std::string_view overload);
+
+ private:
+  Rules();
+  void add_in_place(std::string_view ops, std::string_view overloads, const Rule& rule,
+                    bool elementwise);
+
+  std::unordered_map<std::string, Rule> rules_;
+};
+
+#define GLOW_RULE_FAMILIES(X)                                                                      \
+  X(activation)                                                                                    \
+  X(arithmetic) X(attention) X(convolution) X(copy) X(factory) X(gather) X(logic) X(rearrangement) \
+      X(normalization) X(pooling) X(product) X(reduction) X(size) X(unary) X(view)
+
+#define GLOW_DECLARE(family) void add_##family##_rules(Rules& rules);
+GLOW_RULE_FAMILIES(GLOW_DECLARE)
+#undef GLOW_DECLARE
+
+}  // namespace glow::aten

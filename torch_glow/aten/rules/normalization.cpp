@@ -1,0 +1,160 @@
+// The norm layers and softmax.
+#include <algorithm>
+
+#include "torch_glow/aten/layers.h"
+#include "torch_glow/aten/movement.h"
+#include "torch_glow/aten/pointwise.h"
+#include "torch_glow/ir/composites.h"
+
+namespace glow::aten {
+namespace {
+
+// The operand's dtype. Its parameters share it, or are all F32 beside a half operand.
+DType layer_dtype(const Site& call) {
+  const DType dtype = expect_float(call.self().dtype());
+  const std::vector<Ref> parameters = call.other_tensors();
+  const DType theirs = parameters.empty() ? dtype : expect_same_dtype(parameters);
+  decline_unless(theirs == dtype || theirs == compute_type(dtype), "the parameters are of ", theirs,
+                 ", but the input is of ", dtype);
+  return dtype;
+}
+
+Axes normalized_axes(const Site& call) {
+  const Shape tail = call.integers("normalized_shape"), &shape = call.self().shape();
+  decline_unless(!tail.empty() && tail.size() <= shape.size() &&
+                     std::equal(tail.rbegin(), tail.rend(), shape.rbegin()),
+                 Listed{shape}, " does not end in ", Listed{tail});
+  for (Ref parameter : call.other_tensors()) {
+    decline_unless(parameter.shape() == tail, "a parameter is not of the shape ", Listed{tail});
+  }
+  return axes_from(std::ssize(shape) - std::ssize(tail), std::ssize(shape));
+}
+
+Returns layer_norm(const Site& call) {
+  const DType dtype = layer_dtype(call);
+  const Value normal = normalize(call.self().computed(), normalized_axes(call), call.real("eps"));
+  return call.fresh(affine(normal, computed(call.optional_tensor("weight")),
+                           computed(call.optional_tensor("bias"))),
+                    dtype);
+}
+
+Returns rms_norm(const Site& call) {
+  const DType dtype = layer_dtype(call);
+  const Value x = call.self().computed();
+  const double epsilon =
+      call.real("eps", dtype == DType::F64 ? std::numeric_limits<double>::epsilon()
+                                           : std::numeric_limits<float>::epsilon());
+  const Value normal = x * (1 / sqrt(mean(x * x, normalized_axes(call)) + epsilon));
+  return call.fresh(affine(normal, computed(call.optional_tensor("weight")), std::nullopt), dtype,
+                    suggested_format(call.self().geometry()));
+}
+
+std::optional<Value> per_channel_argument(const Site& call, std::string_view name) {
+  return channel_vector(call.optional_tensor(name), call.self().extent(1));
+}
+
+Value channel_affine(const Site& call, Value x) {
+  const auto spread = [&](std::string_view name) -> std::optional<Value> {
+    const std::optional<Value> vector = per_channel_argument(call, name);
+    return vector ? std::optional(per_channel(*vector, x.rank())) : vector;
+  };
+  return affine(x, spread("weight"), spread("bias"));
+}
+
+// With the running statistics, or else with those of the input over `axes`.
+Value channel_norm(const Site& call, bool measured, const Axes& axes) {
+  const Ref x = call.self();
+  decline_unless(!x.empty(), "the input is empty");
+  const std::optional<Value> centre = per_channel_argument(call, "running_mean");
+  const std::optional<Value> variance = per_channel_argument(call, "running_var");
+  if (measured) {
+    decline_unless(!centre && !variance, "it updates running statistics");
+    return channel_affine(call, normalize(x.computed(), axes, call.real("eps")));
+  }
+  decline_unless(centre && variance, "there are no running statistics");
+  return batch_norm(x.computed(), *centre, *variance, per_channel_argument(call, "weight"),
+                    per_channel_argument(call, "bias"), call.real("eps"));
+}
+
+Returns batch_norm_rule(const Site& call) {
+  const DType dtype = layer_dtype(call);
+  const Geometry& x = call.self().geometry();
+  MemoryFormat format = suggested_format(x);
+  for (MemoryFormat exact :
+       {MemoryFormat::ChannelsLast, MemoryFormat::ChannelsLast3d, MemoryFormat::Contiguous}) {
+    if (is_contiguous(x, exact)) format = exact;
+  }
+  const Axes axes = without_axes(all_axes(call.self().rank()), {1});
+  return call.fresh(channel_norm(call, call.flag("training"), axes), dtype, format);
+}
+
+Returns instance_norm(const Site& call) {
+  const DType dtype = layer_dtype(call);
+  const Axes axes = axes_from(2, call.self().rank());
+  return call.fresh(channel_norm(call, call.flag("use_input_stats"), axes), dtype);
+}
+
+Returns group_norm(const Site& call) {
+  const DType dtype = layer_dtype(call);
+  const Ref x = call.self();
+  const int64_t groups = call.integer("num_groups");
+  decline_unless(groups > 0 && x.extent(1) % groups == 0, "the groups do not divide the channels");
+  const Value split = regroup(x.computed(), 1, 1, {groups, x.extent(1) / groups});
+  const Value normal = normalize(split, axes_from(2, split.rank()), call.real("eps"));
+  return call.fresh(channel_affine(call, reshape(normal, x.shape())), dtype,
+                    suggested_format(x.geometry()));
+}
+
+Value length(Value x, const Axes& axes) { return sqrt(reduce(ScalarOp::Add, x * x, axes)); }
+
+Returns weight_norm(const Site& call) {
+  const Ref v = call.tensor("v"), g = call.tensor("g");
+  const DType dtype = expect_float(expect_same_dtype({v, g}));
+  const int64_t kept = call.integer("dim");
+  decline_unless(kept >= -1 && kept < v.rank(), "the axis ", kept, " is out of range");
+  const Value lengths = length(v.computed(), without_axes(all_axes(v.rank()), {kept}));
+  decline_unless(g.shape() == lengths.shape() || (kept == -1 && g.rank() == 0),
+                 "expected a gain per norm");
+  return call.fresh(v.computed() * (g.computed() / lengths), dtype);
+}
+
+Returns cosine_similarity(const Site& call) {
+  const Ref a = call.tensor("x1"), b = call.tensor("x2");
+  const DType dtype = expect_float(call.result_type({a, b}));
+  const Shape shape = broadcast_shapes(a.shape(), b.shape());
+  const int64_t axis = wrap_axis(call.integer("dim"), std::ssize(shape));
+  decline_unless(call.real("eps") >= 0, "eps is negative");
+  const auto unit = [&](Ref operand) {
+    const Value x = at_least_1d(broadcast(operand.computed(dtype), shape));
+    return x / maximum(length(x, {axis}), call.real("eps"));
+  };
+  return call.fresh(select(reduce(ScalarOp::Add, unit(a) * unit(b), {axis}), axis, 0), dtype);
+}
+
+Rule along_axis(Value (*function)(Value, int64_t)) {
+  return [function](const Site& call) {
+    const Ref x = call.self();
+    decline_unless(!call.flag("half_to_float"), "half_to_float is not supported");
+    const DType dtype = expect_float(call.dtype(x.dtype()));
+    const Value result =
+        function(at_least_1d(x.computed(dtype)), wrap_axis(call.integer("dim"), x.rank()));
+    return call.fresh(reshape(result, x.shape()), dtype);
+  };
+}
+
+}  // namespace
+
+void add_normalization_rules(Rules& rules) {
+  rules.add("layer_norm", "default", layer_norm);
+  rules.add("rms_norm", "default", rms_norm);
+  rules.add("batch_norm", "default", batch_norm_rule);
+  rules.add("instance_norm", "default", instance_norm);
+  rules.add("group_norm", "default", group_norm);
+  rules.add("_weight_norm", "default", weight_norm);
+  rules.add("cosine_similarity", "default", cosine_similarity);
+  rules.add("softmax _softmax special_softmax", "default int", along_axis(softmax));
+  rules.add("log_softmax _log_softmax special_log_softmax", "default int", along_axis(log_softmax));
+  rules.add("_safe_softmax", "default", along_axis(safe_softmax));
+}
+
+}  // namespace glow::aten

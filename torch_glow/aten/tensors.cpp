@@ -1,0 +1,195 @@
+#include "torch_glow/aten/tensors.h"
+
+#include <algorithm>
+#include <map>
+
+#include "torch_glow/aten/known.h"
+#include "torch_glow/ir/error.h"
+
+namespace glow::aten {
+namespace {
+
+// `whole` with the box at `start` replaced by `part`, which differs from it from `axis` on.
+Value replace_box(Value whole, Value part, const Shape& start, int64_t axis = 0) {
+  if (whole.shape() == part.shape()) return part;
+  const int64_t first = start[axis], end = first + part.extent(axis);
+  std::vector<Value> pieces;
+  if (first > 0) pieces.push_back(slice(whole, axis, 0, first));
+  pieces.push_back(replace_box(slice(whole, axis, first, end - first), part, start, axis + 1));
+  if (end < whole.extent(axis)) pieces.push_back(slice(whole, axis, end, whole.extent(axis) - end));
+  return concat(pieces, axis);
+}
+
+// The Reindex that puts a view's axes back in its source's order, if it is a permuted box.
+std::optional<op::Reindex> box_of(const op::Reindex& view) {
+  op::Reindex box{Shape(view.start.size(), 1), Shape(view.shape.size()), {}};
+  Shape uses(view.shape.size());
+  for (const auto& [axis, source, step] : view.terms) {
+    if (view.shape[axis] == 1) continue;
+    if (step != 1 || box.shape[source] != 1 || uses[axis]++ > 0) return std::nullopt;
+    box.shape[source] = view.shape[axis];
+    box.terms.push_back({source, axis, 1});
+  }
+  return numel(box.shape) == numel(view.shape) ? std::optional(box) : std::nullopt;
+}
+
+// Size arithmetic collapses as it goes, so that it stays known however long it is.
+Value folded(Value x) {
+  if (x.node().is<op::Fill>()) return x;
+  const std::optional<Scalar> known = known_element(x);
+  return known ? x.builder->fill(*known, x.dtype(), x.shape()) : x;
+}
+
+}  // namespace
+
+DType Ref::dtype() const { return table->storage(handle).value.dtype(); }
+const Geometry& Ref::geometry() const { return table->entry(handle).geometry; }
+bool Ref::wrapped() const { return table->entry(handle).wrapped; }
+Value Ref::value() const { return table->read(handle); }
+void Ref::write(Value value) const { table->write(handle, value); }
+
+int64_t Ref::extent(int64_t axis) const {
+  decline_unless(axis >= -rank() && axis < rank(), "the shape ", Listed{shape()}, " has no axis ",
+                 axis);
+  return shape()[axis < 0 ? axis + rank() : axis];
+}
+
+Value Ref::to(DType dtype) const {
+  const Value x = value();
+  const auto* fill = x.node().as<op::Fill>();
+  if (!fill || dtype == x.dtype() || (is_float(x.dtype()) && is_integer(dtype))) {
+    return cast(x, dtype);
+  }
+  return x.builder->fill(scalar_of(fill->value, x.dtype()), dtype, shape());
+}
+
+Value Ref::computed(DType dtype) const { return cast(to(dtype), compute_type(dtype)); }
+
+Ref Ref::view(const op::Reindex& reindex) const {
+  Strides result(reindex.shape.size());
+  for (const auto& term : reindex.terms) result[term.axis] += term.step * strides()[term.source];
+  return view(reindex, result);
+}
+
+Ref Ref::view(const op::Reindex& reindex, Strides strides) const {
+  Geometry result{reindex.shape, std::move(strides), geometry().offset};
+  for (int64_t axis = 0; axis < rank(); ++axis) {
+    result.offset += reindex.start[axis] * geometry().strides[axis];
+  }
+  return table->add_view(handle, reindex, std::move(result));
+}
+
+Ref Ref::view(Shape shape, Strides strides) const {
+  return table->add_view(handle, op::Reshape{shape},
+                         {shape, std::move(strides), geometry().offset});
+}
+
+bool Ref::shares_storage(Ref other) const {
+  return table->entry(handle).storage == table->entry(other.handle).storage;
+}
+
+Ref TensorTable::input(int64_t index, TensorType type, Strides strides, Binding binding) {
+  const Ref tensor = fresh(builder_.input(index, std::move(type), strides, binding), strides);
+  storage(tensor.handle).input = index;
+  return tensor;
+}
+
+Ref TensorTable::known(Scalar value, DType dtype, bool wrapped) {
+  const Ref tensor = fresh(builder_.fill(value, dtype), {});
+  storage(tensor.handle).read_only = true;
+  entry(tensor.handle).wrapped = wrapped;
+  return tensor;
+}
+
+Ref TensorTable::fresh(Value value, Strides strides) {
+  ensure(std::ssize(strides) == value.rank(), value.node().type, " got the strides ",
+         Listed{strides});
+  value = folded(value);
+  const Tensor tensor{static_cast<int32_t>(entries_.size())};
+  entries_.push_back(
+      {.storage = storages_.size(), .geometry = {value.shape(), std::move(strides)}});
+  storages_.push_back({tensor, value});
+  return {this, tensor};
+}
+
+Ref TensorTable::add_view(Tensor parent, Op step, Geometry geometry) {
+  const Value value = builder_.add(step, {read(parent)});
+  entries_.push_back({entry(parent).storage, std::move(geometry), false, parent, std::move(step),
+                      value, storage(parent).version});
+  return {this, {static_cast<int32_t>(entries_.size() - 1)}};
+}
+
+Value TensorTable::read(Tensor tensor) {
+  Entry& view = entry(tensor);
+  const Storage& held = storage(tensor);
+  if (!view.parent) return held.value;
+  if (view.version != held.version) {
+    view.value = builder_.add(view.step, {read(*view.parent)});
+    view.version = held.version;
+  }
+  return view.value;
+}
+
+// The storage's value after the write, if the tensor is reached by reshapes and boxes alone.
+std::optional<Value> TensorTable::splice(Tensor tensor, Value value) {
+  const Entry& view = entry(tensor);
+  if (!view.parent) return value;
+  const Tensor parent = *view.parent;
+  const auto* reindex = std::get_if<op::Reindex>(&view.step);
+  if (!reindex) return splice(parent, reshape(value, entry(parent).geometry.shape));
+  const std::optional<op::Reindex> box = box_of(*reindex);
+  if (!box) return std::nullopt;
+  return splice(parent, replace_box(read(parent), builder_.add(*box, {value}), reindex->start));
+}
+
+// The tensor's chain of views, applied to another base.
+Value TensorTable::replay(Tensor tensor, Value base) {
+  const Entry& view = entry(tensor);
+  return view.parent ? builder_.add(view.step, {replay(*view.parent, base)}) : base;
+}
+
+void TensorTable::write(Tensor tensor, Value value) {
+  Storage& held = storage(tensor);
+  const Geometry &target = entry(tensor).geometry, &base = entry(held.base).geometry;
+  ensure(value.node().type == TensorType{held.value.dtype(), target.shape}, "a write of ",
+         value.node().type, " to the shape ", Listed{target.shape});
+  decline_unless(!held.read_only, "it writes to a constant");
+  decline_unless(!may_overlap_itself(target) && !may_overlap_itself(base),
+                 "it writes to a tensor whose elements share memory");
+  if (numel(target.shape) == 0) return;
+  std::optional<Value> whole = splice(tensor, value);
+  if (!whole) {
+    const int64_t count = numel(base.shape);
+    const Value places = replay(tensor, reshape(builder_.iota(count), base.shape));
+    whole = reshape(
+        builder_.add(op::Scatter{{op::kIndexed}}, {reshape(held.value, {count}), value, places}),
+        base.shape);
+  }
+  held.value = folded(*whole);
+  ++held.version;
+}
+
+Lowered TensorTable::finish(std::span<const Tensor> results) {
+  Lowered lowered;
+  std::map<const Storage*, int64_t> outputs;
+  const auto output_of = [&](const Storage& held) {
+    const auto [place, added] = outputs.emplace(&held, std::ssize(outputs));
+    if (added) builder_.output(held.value, preserved_strides(entry(held.base).geometry));
+    return place->second;
+  };
+  for (Tensor tensor : results) {
+    const Storage& held = storage(tensor);
+    Result result = held.input ? Result{Result::Storage::Input, *held.input}
+                               : Result{Result::Storage::Output, output_of(held)};
+    if (tensor != held.base) result.view = entry(tensor).geometry;
+    lowered.results.push_back(std::move(result));
+  }
+  for (const Storage& held : storages_) {
+    if (held.input && held.version > 0)
+      lowered.write_backs.push_back({*held.input, output_of(held)});
+  }
+  lowered.graph = builder_.finish();
+  return lowered;
+}
+
+}  // namespace glow::aten
