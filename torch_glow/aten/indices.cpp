@@ -26,6 +26,14 @@ Value wrapped_index(Ref index, int64_t extent) {
   return where(lt(places, 0), places + extent, places);
 }
 
+Value scatter_along(Value base, int64_t axis, Value places, Value updates,
+                    std::optional<ScalarOp> combine) {
+  Axes axes = all_axes(base.rank());
+  axes[axis] = op::kIndexed;
+  return base.builder->add(op::Scatter{axes, combine},
+                           {base, updates, broadcast(places, updates.shape())});
+}
+
 AdvancedIndex advanced_index(Ref x, const std::vector<std::optional<Ref>>& indices) {
   decline_unless(std::ssize(indices) <= x.rank(), "there are more indices than axes");
   Axes indexed;

@@ -13,6 +13,10 @@ Value checked_index(Ref index, int64_t extent);
 // Negative indices count from the end.
 Value wrapped_index(Ref index, int64_t extent);
 
+// `base` with `updates` stored or combined at `places` along `axis`. `places` broadcasts to them.
+Value scatter_along(Value base, int64_t axis, Value places, Value updates,
+                    std::optional<ScalarOp> combine);
+
 // NumPy's x[indices], in the terms of op::Gather and op::Scatter.
 struct AdvancedIndex {
   Axes axes;

@@ -151,7 +151,11 @@ class Evaluator {
 }  // namespace
 
 std::optional<Scalar> known_element(Value x) {
-  return numel(x.node().type.shape) == 1 ? Evaluator().at(x, 0) : std::nullopt;
+  return numel(x.node().type.shape) == 1 ? known_element(x, 0) : std::nullopt;
+}
+
+std::optional<Scalar> known_element(Value x, int64_t position) {
+  return Evaluator().at(x, position);
 }
 
 Scalar scalar_of(Literal literal, DType dtype) {

@@ -46,6 +46,14 @@ Value stack(std::vector<Value> parts, int64_t axis) {
   return concat(parts, axis);
 }
 
+Value repeated(Value x, int64_t axis, int64_t times, bool inner) {
+  const Value split = unsqueeze(x, axis + inner);
+  Shape shape = split.shape();
+  shape[axis + inner] = times;
+  const Value spread = broadcast(split, shape);
+  return regroup(spread, axis, 2, {x.extent(axis) * times});
+}
+
 Value pad_or_crop(Value x, Shape before, Shape after, Scalar border) {
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
     const int64_t first = std::min<int64_t>(before[axis], 0),

@@ -21,6 +21,8 @@ Value move_axis(Value x, int64_t from, int64_t to);
 // Replaces `count` axes from `first` with axes of the given extents.
 Value regroup(Value x, int64_t first, int64_t count, const Shape& extents);
 Value stack(std::vector<Value> parts, int64_t axis);
+// Each element of the axis `times` in a row if `inner`, or else the whole axis `times` over.
+Value repeated(Value x, int64_t axis, int64_t times, bool inner);
 // A negative amount removes elements.
 Value pad_or_crop(Value x, Shape before, Shape after, Scalar border);
 

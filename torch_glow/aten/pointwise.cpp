@@ -69,4 +69,13 @@ Value constant_power(Value x, double exponent) {
 
 Value numeric(Value x) { return x.dtype() == DType::Bool ? cast(x, DType::U8) : x; }
 
+Scalar neutral(ScalarOp combine, DType dtype) { return scalar_of(identity(combine, dtype), dtype); }
+
+ScalarOp fold_for(ScalarOp combine, DType dtype) {
+  if (dtype != DType::Bool) return combine;
+  return combine == ScalarOp::Add   ? ScalarOp::Max
+         : combine == ScalarOp::Mul ? ScalarOp::Min
+                                    : combine;
+}
+
 }  // namespace glow::aten

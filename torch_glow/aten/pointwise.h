@@ -44,5 +44,9 @@ inline Value clamp(Value x, Operand low, Operand high) { return minimum(maximum(
 Value constant_power(Value x, double exponent);
 // Bool as U8, on which there is arithmetic.
 Value numeric(Value x);
+// The number that leaves a fold unchanged.
+Scalar neutral(ScalarOp combine, DType dtype);
+// On Bool, a sum is any and a product is all.
+ScalarOp fold_for(ScalarOp combine, DType dtype);
 
 }  // namespace glow::aten

@@ -74,6 +74,8 @@ class Site {
   // converted to `common`.
   Ref elementwise(Value value, DType dtype, const std::vector<Ref>& operands,
                   std::optional<DType> common = std::nullopt) const;
+  // Stands for a result that only the backward pass needs. Any use of it declines.
+  Ref withheld() const { return {&table_, {}}; }
 
  private:
   const Argument* find(Name name) const;

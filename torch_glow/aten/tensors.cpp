@@ -112,6 +112,11 @@ Ref TensorTable::fresh(Value value, Strides strides) {
   return {this, tensor};
 }
 
+TensorTable::Entry& TensorTable::entry(Tensor tensor) {
+  decline_unless(tensor != Tensor{}, "an auxiliary result that is not computed is used");
+  return entries_.at(tensor.id);
+}
+
 Ref TensorTable::add_view(Tensor parent, Op step, Geometry geometry) {
   const Value value = builder_.add(step, {read(parent)});
   entries_.push_back({entry(parent).storage, std::move(geometry), false, parent, std::move(step),

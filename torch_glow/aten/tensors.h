@@ -82,7 +82,7 @@ class TensorTable {
     int64_t version = 0;
   };
 
-  Entry& entry(Tensor tensor) { return entries_.at(tensor.id); }
+  Entry& entry(Tensor tensor);
   Storage& storage(Tensor tensor) { return storages_[entry(tensor).storage]; }
   Ref add_view(Tensor parent, Op step, Geometry geometry);
   Value read(Tensor tensor);

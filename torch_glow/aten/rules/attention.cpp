@@ -5,6 +5,7 @@
 #include "torch_glow/aten/layers.h"
 #include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
+#include "torch_glow/aten/views.h"
 #include "torch_glow/ir/composites.h"
 
 namespace glow::aten {
@@ -91,10 +92,101 @@ Returns scaled_dot_product_attention(const Site& call) {
                                                 : call.fresh(result, dtype);
 }
 
+// The mask of the fast paths as Bool, true where a key is hidden, with the scores' 4 axes.
+std::optional<Value> hidden_keys(const Site& call, const Shape& scores) {
+  if (!call.has("mask")) return std::nullopt;
+  const Value mask = call.tensor("mask").to(DType::Bool);
+  const int64_t kind = call.integer("mask_type");
+  if (mask.shape() == scores && kind == 2) return mask;
+  decline_unless(
+      (kind == 0 || kind == 1) && mask.shape() == Shape{scores[kind == 0 ? 2 : 0], scores[3]},
+      "the mask does not suit its type");
+  return regroup(mask, kind, 0, {1, 1});
+}
+
+struct Attended {
+  Value output;
+  Value weights;  // [batch, heads, rows, keys]
+};
+
+// Multi-head attention on a query, a key and a value of [batch, length, width].
+Attended multi_head(const Site& call, const std::vector<Value>& inputs, int64_t heads) {
+  const Ref weight = call.tensor("qkv_weight"), bias = call.tensor("qkv_bias");
+  const int64_t width = call.integer("embed_dim");
+  const TensorType type = inputs[0].node().type;
+  decline_unless(type.rank() == 3 && numel(type.shape) > 0 && heads > 0 && width % heads == 0 &&
+                     weight.shape() == Shape{3 * width, width} && bias.shape() == Shape{3 * width},
+                 "the shapes do not suit ", heads, " heads of ", width, " features in all");
+  const DType dtype = expect_float(type.dtype);
+  const bool shared = inputs[0] == inputs[1] && inputs[0] == inputs[2];
+  const Value merged = linear(inputs[0], weight, bias);
+  std::vector<Value> operands;
+  for (int64_t i = 0; i < 3; ++i) {
+    decline_unless(inputs[i].node().type == type, "the query, key and value differ in type");
+    const Value part = shared ? slice(merged, 2, i * width, width)
+                              : linear(inputs[i], sliced(weight, 0, i * width, width),
+                                       sliced(bias, 0, i * width, width));
+    operands.push_back(transpose(regroup(cast(part, dtype), 2, 1, {heads, width / heads}), 1, 2));
+  }
+  const int64_t head_width = width / heads, length = type.shape[1];
+  const double scale = 1 / std::sqrt(static_cast<double>(head_width));
+  Value scores = matmul(operands[0], transpose(operands[1], 2, 3)) * scale;
+  const std::optional<Value> hidden = hidden_keys(call, {type.shape[0], heads, length, length});
+  if (hidden) {
+    operands.push_back(where(*hidden, -kInfinity, call.builder().fill(0.0, scores.dtype())));
+    scores = scores + operands.back();
+  }
+  Value mixed = call.builder().add(op::Attention{scale, false}, operands);
+  // Unlike scaled_dot_product_attention, these give NaN for a row that sees no key.
+  if (hidden) mixed = where(reduce(ScalarOp::Min, *hidden, {3}), kNaN, mixed);
+  const Value joined = reshape(transpose(cast(mixed, dtype), 1, 2), type.shape);
+  return {linear(joined, call.tensor("proj_weight"), call.tensor("proj_bias")), softmax(scores, 3)};
+}
+
+Returns multi_head_attention(const Site& call) {
+  const DType dtype = call.self().dtype();
+  const auto [output, weights] = multi_head(
+      call, {call.self().value(), call.tensor("key").value(), call.tensor("value").value()},
+      call.integer("num_head"));
+  const Ref result = call.fresh(output, dtype);
+  if (!call.flag("need_weights")) return {result, call.withheld()};
+  const bool average = call.flag("average_attn_weights");
+  return {result, call.fresh(average ? select(mean(weights, {1}), 1, 0) : weights, dtype)};
+}
+
+Returns encoder_layer(const Site& call) {
+  const DType dtype = expect_float(call.self().dtype());
+  const bool norm_first = call.flag("norm_first");
+  const auto argument = [&](const char* prefix, int number) {
+    return call.tensor(text(prefix, number));
+  };
+  const auto with_residual = [&](Value x, int number, const auto& block) {
+    const auto norm = [&](Value y) {
+      const int64_t width = call.self().extent(2);
+      return affine(normalize(y, {2}, call.real("eps")),
+                    channel_vector(argument("norm_weight_", number), width),
+                    channel_vector(argument("norm_bias_", number), width));
+    };
+    const Value sum = block(cast(norm_first ? norm(x) : x, dtype)) + x;
+    return norm_first ? sum : norm(sum);
+  };
+  const Value attended = with_residual(call.self().computed(), 1, [&](Value x) {
+    return multi_head(call, {x, x, x}, call.integer("num_heads")).output;
+  });
+  const Value result = with_residual(attended, 2, [&](Value x) {
+    const Value wide = linear(x, argument("ffn_weight_", 1), argument("ffn_bias_", 1));
+    const Value active = call.flag("use_gelu") ? gelu(wide) : maximum(wide, 0);
+    return linear(cast(active, dtype), argument("ffn_weight_", 2), argument("ffn_bias_", 2));
+  });
+  return call.fresh(result, dtype);
+}
+
 }  // namespace
 
 void add_attention_rules(Rules& rules) {
   rules.add("scaled_dot_product_attention", "default", scaled_dot_product_attention);
+  rules.add("_native_multi_head_attention", "default", multi_head_attention);
+  rules.add("_transformer_encoder_layer_fwd", "default", encoder_layer);
 }
 
 }  // namespace glow::aten

@@ -6,13 +6,6 @@
 namespace glow::aten {
 namespace {
 
-Returns embedding(const Site& call) {
-  const Ref table = call.tensor("weight");
-  decline_unless(table.rank() == 2, "the table is no matrix");
-  const Value rows = checked_index(call.tensor("indices"), table.extent(0));
-  return call.fresh(take(table.value(), 0, rows), table.dtype());
-}
-
 Returns index_select(const Site& call) {
   const Ref self = call.self(), index = call.tensor("index");
   const int64_t axis = wrap_axis(call.integer("dim"), self.rank());
@@ -61,7 +54,6 @@ Returns one_hot(const Site& call) {
 }  // namespace
 
 void add_gather_rules(Rules& rules) {
-  rules.add("embedding", "default", embedding);
   rules.add("index_select", "default", index_select);
   rules.add("gather", "default", gather);
   rules.add("take", "default", take_flat);

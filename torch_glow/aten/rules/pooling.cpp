@@ -114,7 +114,7 @@ Value pooled(ScalarOp combine, Value x, const Grid& grid) {
   if (std::ranges::all_of(grid, whole)) {
     return reduce(combine, x, axes_from(x.rank() - std::ssize(grid), x.rank()));
   }
-  const Scalar border = scalar_of(identity(combine, x.dtype()), x.dtype());
+  const Scalar border = neutral(combine, x.dtype());
   return fold_windows(combine, gather_windows(x, grid, border), grid);
 }
 
@@ -134,7 +134,7 @@ Value positions_of_maxima(Value x, Value best, const Grid& grid) {
   }
   const int64_t count = numel(plane);
   const Value places = gather_windows(reshape(x.builder->iota(count), plane), grid, count);
-  const Value all = gather_windows(x, grid, scalar_of(identity(Max, x.dtype()), x.dtype()));
+  const Value all = gather_windows(x, grid, neutral(Max, x.dtype()));
   const Value spread = regroup(best, best.rank(), 0, Shape(grid.size(), 1));
   // A NaN's position is complemented, so that the last one is least.
   const Value ranks = where(is_nan(all), ~places, where(eq(all, spread), places, count));

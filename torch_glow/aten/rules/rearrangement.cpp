@@ -36,15 +36,6 @@ Returns stack_rule(const Site& call) {
   return joined(call, parts, axis);
 }
 
-// Each element of the axis `times` in a row if `inner`, or else the whole axis `times` over.
-Value repeated(Value x, int64_t axis, int64_t times, bool inner) {
-  const Value split = unsqueeze(x, axis + inner);
-  Shape shape = split.shape();
-  shape[axis + inner] = times;
-  const Value spread = broadcast(split, shape);
-  return regroup(spread, axis, 2, {x.extent(axis) * times});
-}
-
 Returns repeat(const Site& call) {
   const Ref x = call.self();
   Shape times = call.integers(call.op() == "tile" ? "dims" : "repeats");

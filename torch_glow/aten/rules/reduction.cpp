@@ -41,11 +41,6 @@ DType sum_type(const Site& call) {
   return call.dtype(is_float(call.self().dtype()) ? call.self().dtype() : DType::I64);
 }
 
-// On Bool, a sum is any and a product is all.
-ScalarOp fold_for(ScalarOp combine, DType dtype) {
-  return dtype != DType::Bool ? combine : combine == Add ? Max : Min;
-}
-
 Value without_nans(Value x) { return is_float(x.dtype()) ? where(is_nan(x), 0, x) : x; }
 
 Returns total(const Site& call) {

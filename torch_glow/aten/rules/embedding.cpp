@@ -1,0 +1,95 @@
+// Look-ups of a table's rows.
+#include "torch_glow/aten/indices.h"
+#include "torch_glow/aten/movement.h"
+#include "torch_glow/aten/pointwise.h"
+
+namespace glow::aten {
+namespace {
+
+using enum ScalarOp;
+
+Value rows_of(const Site& call) {
+  const Ref table = call.tensor("weight");
+  decline_unless(table.rank() == 2, "the table is no matrix");
+  return take(table.value(), 0, checked_index(call.tensor("indices"), table.extent(0)));
+}
+
+// Consecutive runs of `total` rows. If `closed`, the offsets also give the end of the last.
+class Bags {
+ public:
+  Bags(Value offsets, bool closed, int64_t total)
+      : offsets_(offsets), count_(offsets.extent(0) - closed), total_(total) {
+    decline_unless(count_ > 0 && total > 0, "there are no bags or no indices");
+    even_ = total % count_ == 0;
+    for (int64_t i = 0; even_ && i < offsets.extent(0); ++i) {
+      even_ = known_element(offsets, i) == Scalar(i * (total / count_));
+    }
+    if (even_) return;
+    const Value bounds = closed ? offsets : pad(offsets, {0}, {1}, total);
+    require(le(slice(bounds, 0, 0, count_), slice(bounds, 0, 1, count_)) &
+                eq(slice(bounds, 0, 0, 1), 0) & eq(slice(bounds, 0, count_, 1), total),
+            "the offsets do not rise from 0 to the number of indices");
+  }
+
+  // [total, width] -> [bags, width].
+  Value fold(ScalarOp combine, Value rows) const {
+    if (even_)
+      return select(reduce(combine, regroup(rows, 0, 1, {count_, total_ / count_}), {1}), 1, 0);
+    // A row's bag is the number of later bags than the first that start at or before it.
+    Builder& builder = *rows.builder;
+    const Value starts = scatter_along(builder.fill(0.0, DType::I64, {total_ + 1}), 0,
+                                       slice(offsets_, 0, 1, count_ - 1),
+                                       builder.fill(1.0, DType::I64, {count_ - 1}), Add);
+    const Value bags = builder.add(op::Scan{Add, 0}, {slice(starts, 0, 0, total_)});
+    const Value base =
+        builder.fill(neutral(combine, rows.dtype()), rows.dtype(), {count_, rows.extent(1)});
+    return scatter_along(base, 0, unsqueeze(bags, 1), rows, combine);
+  }
+
+ private:
+  Value offsets_;
+  int64_t count_, total_;
+  bool even_ = false;
+};
+
+Returns embedding_bag(const Site& call) {
+  enum Mode : uint8_t { Sum, Mean, Greatest };
+  const Ref table = call.tensor("weight"), indices = call.tensor("indices"),
+            offsets = call.tensor("offsets");
+  const DType dtype = expect_float(table.dtype());
+  const int64_t mode = call.integer("mode");
+  decline_unless(mode >= Sum && mode <= Greatest, "there is no mode ", mode);
+  decline_unless(indices.rank() == 1 && offsets.rank() == 1 && is_integer(offsets.dtype()),
+                 "expected vectors of indices and offsets");
+  const Bags bags(offsets.to(DType::I64), call.flag("include_last_offset"), indices.extent(0));
+  Value rows = cast(rows_of(call), compute_type(dtype));
+  if (const std::optional<Ref> weights = call.optional_tensor("per_sample_weights")) {
+    decline_unless(mode == Sum && weights->dtype() == dtype && weights->shape() == indices.shape(),
+                   "expected a sum, and one weight for each index");
+    rows = rows * unsqueeze(weights->computed(), 1);
+  }
+  const ScalarOp combine = mode == Greatest ? Max : Add;
+  Value counted = call.builder().fill(true, DType::Bool, {indices.extent(0), 1});
+  if (call.has("padding_idx")) {
+    const int64_t padding = call.integer("padding_idx"), height = table.extent(0);
+    decline_unless(padding >= -height && padding < height, "the padding index is out of range");
+    counted = unsqueeze(ne(indices.to(DType::I64), padding < 0 ? padding + height : padding), 1);
+    rows = where(counted, rows, neutral(combine, rows.dtype()));
+  }
+  Value result = bags.fold(combine, rows);
+  if (mode != Sum) {
+    const Value sizes = bags.fold(Add, cast(counted, rows.dtype()));
+    result = mode == Mean ? result / maximum(sizes, 1) : where(eq(sizes, 0), 0, result);
+  }
+  return {call.fresh(result, dtype), call.withheld(), call.withheld(), call.withheld()};
+}
+
+}  // namespace
+
+void add_embedding_rules(Rules& rules) {
+  rules.add("embedding", "default",
+            [](const Site& call) { return call.fresh(rows_of(call), call.self().dtype()); });
+  rules.add("embedding_bag", "default padding_idx", embedding_bag);
+}
+
+}  // namespace glow::aten
