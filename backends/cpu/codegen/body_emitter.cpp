@@ -1,0 +1,230 @@
+#include "backends/cpu/codegen/body_emitter.h"
+
+#include <llvm/Analysis/VectorUtils.h>
+
+#include "backends/cpu/codegen/primitives.h"
+#include "torch_glow/ir/error.h"
+#include "torch_glow/kernels/math.h"
+#include "torch_glow/kernels/parameters.h"
+
+namespace glow::cpu {
+namespace {
+
+using Kind = Instr::Kind;
+
+// Up to this stride, whole vectors are loaded and shuffled.
+constexpr int64_t kMostShuffledStride = 4;
+
+}  // namespace
+
+BodyEmitter::BodyEmitter(FunctionBuilder& f, const BodySpec& spec, bool inner_vectors,
+                         size_t bindings)
+    : body(expand_math(spec.body)),
+      f_(f),
+      vector_variable_((inner_vectors ? body.inner : body.outer).back().variable),
+      varies_(varies_with(body, {{vector_variable_}})),
+      index_type_(f.ir.getIntNTy(spec.narrow ? 32 : 64)),
+      parameters_(f.pointer_argument(bindings + offsetof(Bindings, parameters))) {
+  const Val slots = f.pointer_argument(bindings + offsetof(Bindings, slots));
+  const auto bind = [&](int32_t slot) {
+    if (slot >= std::ssize(slots_)) slots_.resize(slot + 1);
+    if (slot >= 0) slots_[slot] = f.read(f.ir.getPtrTy(), f.advance(slots, int64_t{8} * slot));
+  };
+  for (const Instr& instr : body.instrs) bind(instr.slot);
+  for (const Store& store : body.stores) bind(store.slot);
+}
+
+Val BodyEmitter::number(int64_t value) {
+  const auto parameter = parameter_of(value);
+  return parameter ? f_.read(f_.ir.getInt64Ty(), f_.advance(parameters_, 8 * *parameter))
+                   : f_.number(value);
+}
+
+Val BodyEmitter::value(Point& point, InstrId id) {
+  if (point.values[id] == nullptr) point.values[id] = compute(point, id);
+  return point.values[id];
+}
+
+void BodyEmitter::emit_available(Point& point) {
+  for (InstrId id = 0; id < body.size(); ++id) {
+    const Kind kind = body[id].kind;
+    bool available = kind != Kind::Variable && kind != Kind::Sum && kind != Kind::Reduce;
+    Instr::for_each_use(body[id], [&](InstrId use) { available &= point.values[use] != nullptr; });
+    if (available) value(point, id);
+  }
+}
+
+void BodyEmitter::finish(Point point, Val row, Val column, Val sums) {
+  point.values[body.outer[0].variable] = row;
+  point.values[body.outer[1].variable] = column;
+  for (InstrId id = 0; id < body.size(); ++id) {
+    if (body[id].kind == Kind::Sum) point.values[id] = sums;
+  }
+  for (const Store& each : body.stores) store(point, each);
+}
+
+Val BodyEmitter::compute(Point& point, InstrId id) {
+  auto& ir = f_.ir;
+  const Instr& instr = body[id];
+  const auto beside = [&](Val other, int64_t operand) {
+    const Val scalar = ir.CreateTrunc(number(operand), index_type_);
+    return other->getType()->isVectorTy() ? f_.splat(scalar, point.width) : scalar;
+  };
+  const auto widened = [&](Val index) {
+    return ir.CreateSExt(index, f_.shaped_like(index, ir.getInt64Ty()));
+  };
+  switch (instr.kind) {
+    case Kind::Constant: return emit_literal(f_, number(instr.number), instr.dtype);
+    case Kind::Position: return widened(whole(point, instr.index, varies_[id]));
+    case Kind::Quotient: {
+      const Val index = whole(point, instr.index, varies_[id]);
+      return widened(ir.CreateUDiv(index, beside(index, instr.number)));
+    }
+    case Kind::Within: {
+      const Val index = whole(point, instr.index, varies_[id]);
+      return ir.CreateICmpULT(index, beside(index, instr.number));
+    }
+    case Kind::Load: return load(point, id);
+    case Kind::Apply: {
+      std::vector<Val> operands;
+      DType last = instr.dtype;
+      Instr::for_each_use(instr, [&](InstrId use) {
+        operands.push_back(varies_[id] ? vector(point, use) : value(point, use));
+        last = body[use].dtype;
+      });
+      return emit_primitive(f_, instr.op, operands, last, instr.dtype);
+    }
+    case Kind::Variable:
+    case Kind::Reduce:
+    case Kind::Sum: break;
+  }
+  fail("$", id, " is used outside its loop in\n", body);
+}
+
+BodyEmitter::Address BodyEmitter::split(Point& point, const Index& index) {
+  auto& ir = f_.ir;
+  Address address{number(index.offset)};
+  for (const auto& [id, coefficient] : index.terms) {
+    const Val term = value(point, id);
+    if (id == vector_variable_) address.step = coefficient;
+    if (!term->getType()->isVectorTy()) {
+      address.uniform = f_.add(address.uniform, f_.mul(term, number(coefficient)));
+      continue;
+    }
+    const Val part =
+        f_.mul(ir.CreateTrunc(term, f_.shaped_like(term, index_type_)),
+               f_.splat(ir.CreateTrunc(number(coefficient), index_type_), point.width));
+    address.scattered = address.scattered == nullptr ? part : f_.add(address.scattered, part);
+  }
+  return address;
+}
+
+Val BodyEmitter::whole(Point& point, const Index& index, bool as_vector) {
+  auto& ir = f_.ir;
+  const Address address = split(point, index);
+  const Val uniform = ir.CreateTrunc(address.uniform, index_type_);
+  if (!as_vector) return uniform;
+  const Val step = f_.splat(ir.CreateTrunc(number(address.step), index_type_), point.width);
+  const Val ramp = f_.add(f_.splat(uniform, point.width),
+                          f_.mul(f_.lane_numbers(index_type_, point.width), step));
+  return address.scattered == nullptr ? ramp : f_.add(ramp, address.scattered);
+}
+
+Val BodyEmitter::lane_pointer(Val pointer, llvm::Type* element, int64_t step, int lane) {
+  return f_.ir.CreateGEP(element, pointer, f_.mul(number(step), f_.number(lane)));
+}
+
+Val BodyEmitter::load(Point& point, InstrId id) {
+  auto& ir = f_.ir;
+  const Instr& instr = body[id];
+  llvm::Type* element = f_.memory_type(instr.dtype);
+  auto* vector_type = llvm::FixedVectorType::get(element, point.width);
+  const llvm::Align alignment(size_of(instr.dtype));
+  const Val guard = instr.operands[0] == kNoInstr ? nullptr : value(point, instr.operands[0]);
+  const bool lane_guards = guard != nullptr && guard->getType()->isVectorTy();
+  const Address address = split(point, instr.index);
+  const Val pointer = ir.CreateGEP(element, slots_[instr.slot], address.uniform);
+  const auto guarded = [&] {
+    return guard == nullptr ? pointer : ir.CreateSelect(guard, pointer, f_.zeros());
+  };
+
+  const bool regular = address.scattered == nullptr;
+  Val result = nullptr;
+  if (!varies_[id]) {
+    result = f_.read(element, guarded());
+  } else if (regular && address.step == 1 && !lane_guards) {
+    result = f_.read(vector_type, guarded());
+  } else if (regular && address.step == 1 && size_of(instr.dtype) >= 4) {
+    result = ir.CreateMaskedLoad(vector_type, pointer, alignment, guard,
+                                 llvm::Constant::getNullValue(vector_type));
+  } else if (regular && guard == nullptr) {
+    result = strided_load(pointer, element, address.step, point.width);
+  } else {
+    Val indices = whole(point, instr.index, true);
+    if (guard != nullptr)
+      indices = ir.CreateSelect(guard, indices, llvm::Constant::getNullValue(indices->getType()));
+    result = llvm::PoisonValue::get(vector_type);
+    for (int lane = 0; lane < point.width; ++lane) {
+      const Val place =
+          ir.CreateGEP(element, slots_[instr.slot], ir.CreateExtractElement(indices, lane));
+      result = ir.CreateInsertElement(result, f_.read(element, place), lane);
+    }
+  }
+  return instr.dtype == DType::Bool ? ir.CreateIsNotNull(result) : result;
+}
+
+Val BodyEmitter::strided_load(Val pointer, llvm::Type* element, int64_t step, int width) {
+  auto& ir = f_.ir;
+  auto* type = llvm::FixedVectorType::get(element, width);
+  if (step == -1)
+    return ir.CreateVectorReverse(f_.read(type, lane_pointer(pointer, element, -1, width - 1)));
+  if (step > 1 && step <= kMostShuffledStride && width >= kMostShuffledStride) {
+    // The last vector is moved back, to end on the last element that is wanted.
+    const auto stride = static_cast<int>(step);
+    const int last_start = (width - 1) * stride + 1 - width;
+    std::vector<Val> parts(stride);
+    for (int i = 0; i < stride; ++i) {
+      parts[i] = f_.read(type, lane_pointer(pointer, element, 1, std::min(i * width, last_start)));
+    }
+    std::vector<int> picks(width);
+    for (int lane = 0; lane < width; ++lane) {
+      picks[lane] = lane * stride + (lane * stride >= (stride - 1) * width ? stride - 1 : 0);
+    }
+    return ir.CreateShuffleVector(llvm::concatenateVectors(ir, parts), picks);
+  }
+  Val result = llvm::PoisonValue::get(type);
+  for (int lane = 0; lane < width; ++lane) {
+    result = ir.CreateInsertElement(
+        result, f_.read(element, lane_pointer(pointer, element, step, lane)), lane);
+  }
+  return result;
+}
+
+void BodyEmitter::store(Point& point, const Store& store) {
+  auto& ir = f_.ir;
+  llvm::Type* element = f_.memory_type(body[store.value].dtype);
+  Val data = value(point, store.value);
+  if (body[store.value].dtype == DType::Bool)
+    data = ir.CreateZExt(data, f_.shaped_like(data, element));
+  const Address address = split(point, store.index);
+  const Val pointer = ir.CreateGEP(element, slots_[store.slot], address.uniform);
+  if (address.scattered == nullptr && address.step == 0 && !data->getType()->isVectorTy()) {
+    return f_.store(data, pointer);
+  }
+  data = f_.splat(data, point.width);
+  if (address.scattered == nullptr && address.step == 1) return f_.store(data, pointer);
+  for (int lane = 0; lane < point.width; ++lane) {
+    const Val place =
+        address.scattered == nullptr
+            ? lane_pointer(pointer, element, address.step, lane)
+            : ir.CreateGEP(element, slots_[store.slot],
+                           ir.CreateExtractElement(whole(point, store.index, true), lane));
+    f_.store(ir.CreateExtractElement(data, lane), place);
+  }
+}
+
+std::ostream& operator<<(std::ostream& out, const BodySpec& spec) {
+  return out << (spec.narrow ? "narrow\n" : "wide\n") << spec.body;
+}
+
+}  // namespace glow::cpu

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <ostream>
+
+#include "backends/cpu/codegen/function_builder.h"
+#include "backends/cpu/codegen/functions.h"
+
+namespace glow::cpu {
+
+// Emits a body's instructions, each where it is first needed. Those that change along the vector
+// loop become vectors, and the others stay scalar.
+class BodyEmitter {
+ public:
+  // The values that exist at one place in the code. A copy is taken on the way into a loop.
+  struct Point {
+    std::vector<Val> values;  // A vector loop's variable holds its first lane.
+    int width = 1;
+  };
+
+  // `bindings` is the offset of the Bindings among the function's arguments.
+  BodyEmitter(FunctionBuilder& f, const BodySpec& spec, bool inner_vectors, size_t bindings);
+
+  Point start(int width) const { return {std::vector<Val>(body.size()), width}; }
+  // A number of the body, which may stand for a parameter.
+  Val number(int64_t value);
+  Val value(Point& point, InstrId id);
+  Val vector(Point& point, InstrId id) { return f_.splat(value(point, id), point.width); }
+  bool is_vector(InstrId id) const { return varies_[id]; }
+  // Emits whatever needs no more than the variables, sums and reductions that the point has.
+  void emit_available(Point& point);
+  void store(Point& point, const Store& store);
+  // Runs an epilogue on a vector of sums.
+  void finish(Point point, Val row, Val column, Val sums);
+
+  // With its maths expanded.
+  const Body body;
+
+ private:
+  // uniform + lane * step + scattered[lane]
+  struct Address {
+    Val uniform = nullptr;
+    int64_t step = 0;
+    Val scattered = nullptr;
+  };
+
+  Val compute(Point& point, InstrId id);
+  Val load(Point& point, InstrId id);
+  Val strided_load(Val pointer, llvm::Type* element, int64_t step, int width);
+  Address split(Point& point, const Index& index);
+  Val whole(Point& point, const Index& index, bool as_vector);
+  Val lane_pointer(Val pointer, llvm::Type* element, int64_t step, int lane);
+
+  FunctionBuilder& f_;
+  InstrId vector_variable_;
+  std::vector<bool> varies_;
+  llvm::Type* index_type_;
+  std::vector<Val> slots_;
+  Val parameters_;
+};
+
+std::ostream& operator<<(std::ostream& out, const BodySpec& spec);
+
+}  // namespace glow::cpu

@@ -1,0 +1,132 @@
+#include "backends/cpu/codegen/function_builder.h"
+
+namespace glow::cpu {
+namespace {
+
+llvm::Align element_alignment(llvm::Type* type) {
+  return llvm::Align(type->isPointerTy() ? 8 : type->getScalarSizeInBits() / 8);
+}
+
+}  // namespace
+
+FunctionBuilder::FunctionBuilder(llvm::Module& module, const std::string& name,
+                                 const Target& target)
+    : module(module),
+      target(target),
+      ir(module.getContext()),
+      function_(
+          llvm::Function::Create(llvm::FunctionType::get(ir.getVoidTy(), {ir.getPtrTy()}, false),
+                                 llvm::Function::ExternalLinkage, name, module)) {
+  function_->setDoesNotThrow();
+  const std::string bits = std::to_string(8 * target.vector_bytes);
+  function_->addFnAttr("prefer-vector-width", bits);
+  function_->addFnAttr("min-legal-vector-width", bits);
+  ir.SetInsertPoint(new_block());
+}
+
+llvm::Type* FunctionBuilder::type(DType dtype) {
+  if (dtype == DType::F32) return ir.getFloatTy();
+  if (dtype == DType::F64) return ir.getDoubleTy();
+  return ir.getIntNTy(dtype == DType::Bool ? 1 : 8 * size_of(dtype));
+}
+
+Val FunctionBuilder::splat(Val value, int width) {
+  return value->getType()->isVectorTy() ? value : ir.CreateVectorSplat(width, value);
+}
+
+Val FunctionBuilder::lane_numbers(llvm::Type* element, int width) {
+  std::vector<llvm::Constant*> numbers(width);
+  for (int lane = 0; lane < width; ++lane) numbers[lane] = llvm::ConstantInt::get(element, lane);
+  return llvm::ConstantVector::get(numbers);
+}
+
+Val FunctionBuilder::lanes(Val vector, int first, int count) {
+  const auto width =
+      static_cast<int>(llvm::cast<llvm::FixedVectorType>(vector->getType())->getNumElements());
+  std::vector<int> picks(count);
+  for (int i = 0; i < count; ++i) picks[i] = std::min(first + i, width - 1);
+  return ir.CreateShuffleVector(vector, picks);
+}
+
+Val FunctionBuilder::read(llvm::Type* type, Val pointer) {
+  auto* value = llvm::cast<llvm::LoadInst>(load(type, pointer));
+  value->setMetadata(llvm::LLVMContext::MD_invariant_load, llvm::MDNode::get(ir.getContext(), {}));
+  return value;
+}
+
+Val FunctionBuilder::load(llvm::Type* type, Val pointer) {
+  return ir.CreateAlignedLoad(type, pointer, element_alignment(type));
+}
+
+void FunctionBuilder::store(Val value, Val pointer) {
+  ir.CreateAlignedStore(value, pointer, element_alignment(value->getType()));
+}
+
+Val FunctionBuilder::integer_argument(size_t offset) {
+  return read(ir.getInt64Ty(), advance(function_->getArg(0), static_cast<int64_t>(offset)));
+}
+
+Val FunctionBuilder::pointer_argument(size_t offset) {
+  return read(ir.getPtrTy(), advance(function_->getArg(0), static_cast<int64_t>(offset)));
+}
+
+Val FunctionBuilder::zeros() {
+  if (zeros_ == nullptr) {
+    auto* array = llvm::ArrayType::get(ir.getInt64Ty(), 128);
+    zeros_ = llvm::cast<llvm::GlobalVariable>(module.getOrInsertGlobal("zeros", array));
+    zeros_->setInitializer(llvm::Constant::getNullValue(array));
+    zeros_->setLinkage(llvm::GlobalValue::PrivateLinkage);
+    zeros_->setConstant(true);
+    zeros_->setAlignment(llvm::Align(64));
+  }
+  return zeros_;
+}
+
+Variable FunctionBuilder::variable(Val initial) {
+  llvm::IRBuilder<> entry(&function_->getEntryBlock(), function_->getEntryBlock().begin());
+  const Variable result(ir, entry.CreateAlloca(initial->getType()));
+  result.set(initial);
+  return result;
+}
+
+void FunctionBuilder::loop(Val begin, Val end, int64_t step, llvm::function_ref<void(Val)> body) {
+  const auto* length = llvm::dyn_cast<llvm::ConstantInt>(sub(end, begin));
+  if (length != nullptr && length->getSExtValue() <= step) {
+    if (length->getSExtValue() > 0) body(begin);
+    return;
+  }
+  const Variable counter = variable(begin);
+  when(ir.CreateICmpSLT(begin, end), [&] {
+    repeat([&] {
+      const Val current = counter.get();
+      body(current);
+      counter.set(ir.CreateNSWAdd(current, number(step)));
+      return ir.CreateICmpSLT(counter.get(), end);
+    });
+  });
+}
+
+void FunctionBuilder::repeat(llvm::function_ref<Val()> body) {
+  llvm::BasicBlock* head = new_block();
+  ir.CreateBr(head);
+  ir.SetInsertPoint(head);
+  const Val again = body();
+  llvm::BasicBlock* after = new_block();
+  ir.CreateCondBr(again, head, after);
+  ir.SetInsertPoint(after);
+}
+
+void FunctionBuilder::when(Val condition, llvm::function_ref<void()> body) {
+  llvm::BasicBlock *then = new_block(), *after = new_block();
+  ir.CreateCondBr(condition, then, after);
+  ir.SetInsertPoint(then);
+  body();
+  ir.CreateBr(after);
+  ir.SetInsertPoint(after);
+}
+
+llvm::BasicBlock* FunctionBuilder::new_block() {
+  return llvm::BasicBlock::Create(ir.getContext(), "", function_);
+}
+
+}  // namespace glow::cpu

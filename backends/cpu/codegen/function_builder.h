@@ -1,0 +1,84 @@
+#pragma once
+
+#include <llvm/IR/IRBuilder.h>
+#include <llvm/IR/Module.h>
+
+#include "backends/cpu/target.h"
+
+namespace glow::cpu {
+
+using Val = llvm::Value*;
+
+// A value that is assigned more than once; LLVM makes registers of them.
+class Variable {
+ public:
+  Variable(llvm::IRBuilder<>& ir, llvm::AllocaInst* place) : ir_(&ir), place_(place) {}
+  Val get() const { return ir_->CreateLoad(place_->getAllocatedType(), place_); }
+  void set(Val value) const { ir_->CreateStore(value, place_); }
+
+ private:
+  llvm::IRBuilder<>* ir_;
+  llvm::AllocaInst* place_;
+};
+
+// Structured code on top of LLVM's builder, for a function that takes a pointer to its arguments.
+// Integers that count or address are 64 bits wide.
+class FunctionBuilder {
+ public:
+  FunctionBuilder(llvm::Module& module, const std::string& name, const Target& target);
+
+  // In registers a Bool is one bit, and a half type is its 16 bits.
+  llvm::Type* type(DType dtype);
+  llvm::Type* memory_type(DType dtype) {
+    return dtype == DType::Bool ? ir.getInt8Ty() : type(dtype);
+  }
+  llvm::Type* vector(DType dtype, int width) {
+    return llvm::FixedVectorType::get(type(dtype), width);
+  }
+  // `element`, or a vector of it as wide as `like` is.
+  static llvm::Type* shaped_like(Val like, llvm::Type* element) {
+    return like->getType()->getWithNewType(element);
+  }
+  // A scalar in every lane; a vector as it is.
+  Val splat(Val value, int width);
+  // 0, 1, ..., width - 1.
+  Val lane_numbers(llvm::Type* element, int width);
+  // `count` lanes from `first`; those past the end are undefined.
+  Val lanes(Val vector, int first, int count);
+
+  Val number(int64_t value) { return ir.getInt64(value); }
+  Val add(Val a, Val b) { return ir.CreateAdd(a, b); }
+  Val sub(Val a, Val b) { return ir.CreateSub(a, b); }
+  Val mul(Val a, Val b) { return ir.CreateMul(a, b); }
+  Val min(Val a, Val b) { return ir.CreateSelect(ir.CreateICmpSLT(a, b), a, b); }
+  Val advance(Val pointer, Val bytes) { return ir.CreatePtrAdd(pointer, bytes); }
+  Val advance(Val pointer, int64_t bytes) { return advance(pointer, number(bytes)); }
+
+  // A load of memory that does not change while the function runs.
+  Val read(llvm::Type* type, Val pointer);
+  Val load(llvm::Type* type, Val pointer);
+  void store(Val value, Val pointer);
+  Val integer_argument(size_t offset);
+  Val pointer_argument(size_t offset);
+  // Memory full of zeros, as large as the widest vector.
+  Val zeros();
+
+  Variable variable(Val initial);
+  // for (i = begin; i < end; i += step) body(i)
+  void loop(Val begin, Val end, int64_t step, llvm::function_ref<void(Val)> body);
+  // do body() while (its result)
+  void repeat(llvm::function_ref<Val()> body);
+  void when(Val condition, llvm::function_ref<void()> body);
+
+  llvm::Module& module;
+  const Target& target;
+  llvm::IRBuilder<> ir;
+
+ private:
+  llvm::BasicBlock* new_block();
+
+  llvm::Function* function_;
+  llvm::GlobalVariable* zeros_ = nullptr;
+};
+
+}  // namespace glow::cpu

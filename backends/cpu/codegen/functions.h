@@ -1,0 +1,124 @@
+// The kinds of function that are generated: what each is made from, and what it is called with.
+//
+// No function has code for a partial vector. Where a vector loop does not come out even, its last
+// step starts early and computes some points again, so no loop may be shorter than its vectors.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "backends/cpu/jit.h"
+#include "torch_glow/kernels/body.h"
+
+namespace glow::cpu {
+
+// A body whose numbers may be parameters.
+struct BodySpec {
+  Body body;
+  // Whether every index fits 32 bits.
+  bool narrow = true;
+};
+
+// What a body's slots and parameters stand for in one call.
+struct Bindings {
+  std::byte* const* slots = nullptr;
+  const int64_t* parameters = nullptr;
+};
+
+// ---- A body in its own loops.
+
+struct LoopSpec {
+  BodySpec body;
+  // The last inner loop, or else the last outer loop, takes `width` points at a time.
+  bool inner_vectors = false;
+  int width = 1;
+  bool sums_in_double = false;
+  // Whether values that several inner loops need are kept in scratch memory.
+  bool keeps_rows = false;
+};
+
+struct LoopArguments {
+  Bindings bindings;
+  // Steps of the outer loops, in row-major order; at least one.
+  int64_t begin = 0, end = 0;
+  std::byte* scratch = nullptr;
+};
+
+Function<LoopArguments> loop_function(Jit& jit, const LoopSpec& spec);
+// The scratch memory that each step of the inner loops needs.
+int64_t kept_bytes_per_step(const LoopSpec& spec);
+
+// ---- An epilogue over a rectangle of sums.
+
+struct RectangleSpec {
+  BodySpec body;
+  // Descending. Each takes as many whole vectors of a row as are left, and the last finishes it.
+  std::vector<int> widths;
+};
+
+struct RectangleArguments {
+  Bindings bindings;
+  int64_t row = 0, rows = 0, column = 0, columns = 0;
+  const std::byte* sums = nullptr;
+  int64_t sums_stride = 0;  // Like every stride below, in bytes.
+};
+
+Function<RectangleArguments> rectangle_function(Jit& jit, const RectangleSpec& spec);
+
+// ---- Register tiles: a few rows of A times panels of B, summed over a list of blocks.
+
+struct TileSpec {
+  DType weights = DType::F32;  // B's; A and the sums are of its compute type.
+  int rows = 1, panels = 1;
+  // Takes the sums from the registers. Without one they are stored.
+  std::optional<BodySpec> epilogue;
+};
+
+struct TileArguments {
+  // Block t of row r is `depth` elements at a[t * a_stride / 8 + r] + a_offset.
+  const std::byte* const* a = nullptr;
+  int64_t a_stride = 0, a_offset = 0;
+  int64_t blocks = 1, depth = 0;  // Both at least 1.
+  // Each panel holds the blocks' rows one after another. `tiles` tiles are made, side by side.
+  const std::byte* b = nullptr;
+  int64_t panel_stride = 0, tiles = 1;
+  std::byte* sums = nullptr;
+  int64_t sums_stride = 0;
+  int64_t resume = 0;  // If not 0, the sums start from what is stored.
+  // From this far after each panel, `prefetch_step` bytes are fetched for every two of its rows.
+  int64_t prefetch_offset = 0, prefetch_step = 0;
+  Bindings bindings;
+  int64_t row = 0, column = 0;
+};
+
+Function<TileArguments> tile_function(Jit& jit, const TileSpec& spec);
+
+// ---- Depthwise convolution: a few neighbouring pixels of one output row, for all channels.
+
+struct DepthwiseSpec {
+  DType weights = DType::F32;
+  int width = 1;  // Channels at a time.
+  int64_t pixels = 1, window = 1, stride = 1, dilation = 1;
+  // The input columns in [first, end), counted from the first window's start, are not padding.
+  int64_t first = 0, end = 0;
+  BodySpec epilogue;
+};
+
+struct DepthwiseRow {
+  const std::byte* input = nullptr;    // Its pixel 0.
+  const std::byte* weights = nullptr;  // [window, channels]
+};
+
+struct DepthwiseArguments {
+  const DepthwiseRow* rows = nullptr;
+  int64_t row_count = 0;
+  int64_t input_offset = 0;  // Of column `first`.
+  int64_t pixel_stride = 0, channels = 0;
+  int64_t tiles = 1;  // Side by side.
+  Bindings bindings;
+  int64_t row = 0;  // The first pixel's, in the epilogue.
+};
+
+Function<DepthwiseArguments> depthwise_function(Jit& jit, const DepthwiseSpec& spec);
+
+}  // namespace glow::cpu

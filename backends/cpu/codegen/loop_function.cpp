@@ -1,0 +1,250 @@
+#include "backends/cpu/codegen/body_emitter.h"
+#include "backends/cpu/codegen/primitives.h"
+#include "torch_glow/ir/error.h"
+#include "torch_glow/ir/graph.h"
+#include "torch_glow/kernels/math.h"
+#include "torch_glow/kernels/row_stages.h"
+
+namespace glow::cpu {
+namespace {
+
+using Point = BodyEmitter::Point;
+
+class LoopGenerator {
+ public:
+  LoopGenerator(FunctionBuilder& f, const LoopSpec& spec)
+      : f_(f),
+        spec_(spec),
+        emitter_(f, spec.body, spec.inner_vectors, offsetof(LoopArguments, bindings)),
+        body_(emitter_.body),
+        stages_(plan_row_stages(body_, spec.keeps_rows)) {}
+
+  // The last outer loop runs on its own, and the others count up around it like an odometer.
+  void generate() {
+    auto& ir = f_.ir;
+    Point outside = emitter_.start(spec_.width);
+    emitter_.emit_available(outside);
+    const Loop& last = body_.outer.back();
+    const int width = spec_.inner_vectors ? 1 : spec_.width;
+    const Val steps = step_count(last, width);
+    const Val begin = f_.integer_argument(offsetof(LoopArguments, begin));
+    const Val end = f_.integer_argument(offsetof(LoopArguments, end));
+    const auto run_last = [&](const Point& row, Val from, Val to) {
+      f_.loop(from, to, 1, [&](Val step) {
+        Point point = row;
+        point.values[last.variable] = step_start(last, width, step);
+        emit_point(point);
+      });
+    };
+    if (body_.outer.size() == 1) return run_last(outside, begin, end);
+
+    const Variable first = f_.variable(ir.CreateURem(begin, steps));
+    const Variable left = f_.variable(f_.sub(end, begin));
+    std::vector<Variable> digits;
+    Val rest = ir.CreateUDiv(begin, steps);
+    for (size_t i = body_.outer.size() - 1; i-- > 0;) {
+      const Val extent = emitter_.number(body_.outer[i].extent);
+      digits.insert(digits.begin(), f_.variable(i == 0 ? rest : ir.CreateURem(rest, extent)));
+      rest = ir.CreateUDiv(rest, extent);
+    }
+    f_.repeat([&] {
+      Point row = outside;
+      for (size_t i = 0; i < digits.size(); ++i)
+        row.values[body_.outer[i].variable] = digits[i].get();
+      emitter_.emit_available(row);
+      const Val from = first.get(), to = f_.min(steps, f_.add(from, left.get()));
+      run_last(row, from, to);
+      first.set(f_.number(0));
+      left.set(f_.sub(left.get(), f_.sub(to, from)));
+      Val carry = f_.number(1);
+      for (size_t i = digits.size(); i-- > 0;) {
+        const Val next = f_.add(digits[i].get(), carry);
+        const Val wraps = ir.CreateICmpEQ(next, emitter_.number(body_.outer[i].extent));
+        digits[i].set(i == 0 ? next : ir.CreateSelect(wraps, f_.number(0), next));
+        carry = ir.CreateZExt(wraps, ir.getInt64Ty());
+      }
+      return ir.CreateICmpSGT(left.get(), f_.number(0));
+    });
+  }
+
+ private:
+  Val step_count(const Loop& loop, int width) {
+    return f_.ir.CreateUDiv(f_.add(emitter_.number(loop.extent), f_.number(width - 1)),
+                            f_.number(width));
+  }
+
+  bool comes_out_even(const Loop& loop, int width) {
+    const auto* extent = llvm::dyn_cast<llvm::ConstantInt>(emitter_.number(loop.extent));
+    return width == 1 || (extent != nullptr && extent->getSExtValue() % width == 0);
+  }
+
+  Val step_start(const Loop& loop, int width, Val step) {
+    const Val start = f_.mul(step, f_.number(width));
+    if (comes_out_even(loop, width)) return start;
+    return f_.min(start, f_.sub(emitter_.number(loop.extent), f_.number(width)));
+  }
+
+  void emit_point(Point& point) {
+    for (size_t stage = 0; stage < stages_.stages.size(); ++stage) {
+      emitter_.emit_available(point);
+      emit_stage(point, stage);
+    }
+    for (const Store* store : stages_.row_stores) emitter_.store(point, *store);
+  }
+
+  DType sum_type(InstrId id) const {
+    const bool wider =
+        spec_.sums_in_double && body_[id].op == ScalarOp::Add && body_[id].dtype == DType::F32;
+    return wider ? DType::F64 : body_[id].dtype;
+  }
+
+  Val neutral(InstrId id, DType dtype) {
+    return f_.splat(emit_literal(f_, f_.number(identity(body_[id].op, dtype).bits), dtype),
+                    spec_.width);
+  }
+
+  Val fold(InstrId id, Val a, Val b) {
+    return emit_primitive(f_, body_[id].op, std::array{a, b}, sum_type(id), sum_type(id));
+  }
+
+  void emit_stage(Point& row, size_t number) {
+    const RowStage& stage = stages_.stages[number];
+    std::vector<Variable> partials;
+    for (InstrId id : stage.reductions) partials.push_back(f_.variable(neutral(id, sum_type(id))));
+    const Variable scratch = f_.variable(f_.pointer_argument(offsetof(LoopArguments, scratch)));
+
+    inner_loops(row, 0, [&](Point& point, Val fresh) {
+      exchange_kept(point, number, scratch, false);
+      for (size_t i = 0; i < partials.size(); ++i)
+        accumulate(point, stage.reductions[i], partials[i], fresh);
+      for (const Store* store : stage.stores) emitter_.store(point, *store);
+      exchange_kept(point, number, scratch, true);
+    });
+
+    for (size_t i = 0; i < partials.size(); ++i) {
+      const InstrId id = stage.reductions[i];
+      Val total = partials[i].get();
+      for (int half = spec_.width / 2; spec_.inner_vectors && half > 0; half /= 2) {
+        total = fold(id, f_.lanes(total, 0, half), f_.lanes(total, half, half));
+      }
+      if (!emitter_.is_vector(id)) total = f_.ir.CreateExtractElement(total, uint64_t{0});
+      row.values[id] = emit_cast(f_, total, sum_type(id), body_[id].dtype);
+    }
+  }
+
+  // `emit` gets the mask of the lanes that no earlier step has seen, or null if that is all of
+  // them.
+  void inner_loops(const Point& outside, size_t level, llvm::function_ref<void(Point&, Val)> emit) {
+    const Loop& loop = body_.inner[level];
+    const bool is_last = level + 1 == body_.inner.size();
+    const int width = is_last && spec_.inner_vectors ? spec_.width : 1;
+    f_.loop(f_.number(0), step_count(loop, width), 1, [&](Val step) {
+      Point point = outside;
+      const Val start = point.values[loop.variable] = step_start(loop, width, step);
+      if (!is_last) return inner_loops(point, level + 1, emit);
+      if (comes_out_even(loop, width)) return emit(point, nullptr);
+      const Val seen =
+          f_.ir.CreateTrunc(f_.sub(f_.mul(step, f_.number(width)), start), f_.ir.getInt32Ty());
+      emit(point,
+           f_.ir.CreateICmpSGE(f_.lane_numbers(f_.ir.getInt32Ty(), width), f_.splat(seen, width)));
+    });
+  }
+
+  void accumulate(Point& point, InstrId id, const Variable& partial, Val fresh) {
+    const Instr& reduce = body_[id];
+    const Instr& element = body_[reduce.operands[0]];
+    const bool idempotent = reduce.op == ScalarOp::Min || reduce.op == ScalarOp::Max;
+    if (fresh == nullptr && reduce.op == ScalarOp::Add && element.is_apply(ScalarOp::Mul) &&
+        sum_type(id) == reduce.dtype) {
+      const Val a = emitter_.vector(point, element.operands[0]);
+      return partial.set(
+          emit_mul_add(f_, a, emitter_.vector(point, element.operands[1]), partial.get()));
+    }
+    Val term = emitter_.vector(point, reduce.operands[0]);
+    if (fresh != nullptr && !idempotent)
+      term = f_.ir.CreateSelect(fresh, term, neutral(id, reduce.dtype));
+    partial.set(fold(id, emit_cast(f_, term, reduce.dtype, sum_type(id)), partial.get()));
+  }
+
+  // Loads what earlier stages kept, or stores what this one keeps and moves on to the next step.
+  void exchange_kept(Point& point, size_t stage, const Variable& scratch, bool storing) {
+    Val place = scratch.get();
+    for (const KeptValue& kept : stages_.kept) {
+      const DType dtype = body_[kept.id].dtype;
+      if (storing && kept.stage == stage) f_.store(emitter_.value(point, kept.id), place);
+      if (!storing && kept.stage < stage) {
+        point.values[kept.id] = f_.load(
+            emitter_.is_vector(kept.id) ? f_.vector(dtype, spec_.width) : f_.type(dtype), place);
+      }
+      place = f_.advance(place, spec_.width * size_of(dtype));
+    }
+    if (storing) scratch.set(place);
+  }
+
+  FunctionBuilder& f_;
+  const LoopSpec& spec_;
+  BodyEmitter emitter_;
+  const Body& body_;
+  RowStages stages_;
+};
+
+void generate_rectangle(FunctionBuilder& f, const RectangleSpec& spec) {
+  BodyEmitter emitter(f, spec.body, false, offsetof(RectangleArguments, bindings));
+  const auto sum = std::ranges::find(emitter.body.instrs, Instr::Kind::Sum, &Instr::kind);
+  Point outside = emitter.start(1);
+  emitter.emit_available(outside);
+  const Val first_row = f.integer_argument(offsetof(RectangleArguments, row));
+  const Val first_column = f.integer_argument(offsetof(RectangleArguments, column));
+  const Val columns = f.integer_argument(offsetof(RectangleArguments, columns));
+  const Val sums = f.pointer_argument(offsetof(RectangleArguments, sums));
+  const Val stride = f.integer_argument(offsetof(RectangleArguments, sums_stride));
+
+  f.loop(f.number(0), f.integer_argument(offsetof(RectangleArguments, rows)), 1, [&](Val i) {
+    Point point = outside;
+    const Val row = point.values[emitter.body.outer[0].variable] = f.add(first_row, i);
+    emitter.emit_available(point);
+    Val done = f.number(0);
+    for (int width : spec.widths) {
+      const bool is_last = width == spec.widths.back();
+      const Val end = is_last ? columns : f.ir.CreateAnd(columns, f.number(-width));
+      point.width = width;
+      f.loop(done, end, width, [&](Val j) {
+        if (is_last) j = f.min(j, f.sub(columns, f.number(width)));
+        Val value = nullptr;
+        if (sum != emitter.body.instrs.end()) {
+          value = f.read(f.vector(sum->dtype, width),
+                         f.ir.CreateGEP(f.type(sum->dtype), f.advance(sums, f.mul(i, stride)), j));
+        }
+        emitter.finish(point, row, f.add(first_column, j), value);
+      });
+      done = end;
+    }
+  });
+}
+
+}  // namespace
+
+Function<LoopArguments> loop_function(Jit& jit, const LoopSpec& spec) {
+  const std::string key = text("loops ", spec.inner_vectors, spec.sums_in_double, spec.keeps_rows,
+                               ' ', spec.width, ' ', spec.body);
+  return Function<LoopArguments>(
+      jit.request(key, [spec](FunctionBuilder& f) { LoopGenerator(f, spec).generate(); }));
+}
+
+int64_t kept_bytes_per_step(const LoopSpec& spec) {
+  if (!spec.keeps_rows) return 0;
+  const Body body = expand_math(spec.body.body);
+  int64_t bytes = 0;
+  for (const KeptValue& kept : plan_row_stages(body, true).kept)
+    bytes += spec.width * size_of(body[kept.id].dtype);
+  return bytes;
+}
+
+Function<RectangleArguments> rectangle_function(Jit& jit, const RectangleSpec& spec) {
+  const std::string key =
+      text("rectangle ", Listed{{spec.widths.begin(), spec.widths.end()}}, spec.body);
+  return Function<RectangleArguments>(
+      jit.request(key, [spec](FunctionBuilder& f) { generate_rectangle(f, spec); }));
+}
+
+}  // namespace glow::cpu

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <span>
+
+#include "backends/cpu/codegen/function_builder.h"
+#include "torch_glow/ir/scalar_op.h"
+
+namespace glow::cpu {
+
+// A primitive on scalars, or on vectors of one width. `from` is the last operand's dtype.
+Val emit_primitive(FunctionBuilder& f, ScalarOp op, std::span<const Val> operands, DType from,
+                   DType to);
+Val emit_cast(FunctionBuilder& f, Val value, DType from, DType to);
+Val emit_mul_add(FunctionBuilder& f, Val a, Val b, Val c);
+// A value from the bits of a Literal.
+Val emit_literal(FunctionBuilder& f, Val bits, DType dtype);
+
+}  // namespace glow::cpu

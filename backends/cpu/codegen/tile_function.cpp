@@ -1,0 +1,219 @@
+// The two generators that keep a tile of sums in registers.
+#include "backends/cpu/codegen/body_emitter.h"
+#include "backends/cpu/codegen/primitives.h"
+#include "torch_glow/ir/error.h"
+
+namespace glow::cpu {
+namespace {
+
+constexpr int kUnroll = 4;
+
+Val read_weights(FunctionBuilder& f, Val pointer, DType dtype, int width) {
+  return emit_cast(f, f.load(f.vector(dtype, width), pointer), dtype, compute_type(dtype));
+}
+
+class TileGenerator {
+ public:
+  TileGenerator(FunctionBuilder& f, const TileSpec& spec)
+      : f_(f),
+        spec_(spec),
+        dtype_(compute_type(spec.weights)),
+        lanes_(f.target.lanes(dtype_)),
+        vectors_(2 * spec.panels) {}
+
+  void generate() {
+    f_.loop(f_.number(0), integer(offsetof(TileArguments, tiles)), 1, [&](Val tile) {
+      const Val first_column = f_.mul(tile, f_.number(int64_t{vectors_} * lanes_));
+      sums_.clear();
+      for (int i = 0; i < spec_.rows * vectors_; ++i) {
+        sums_.push_back(f_.variable(llvm::Constant::getNullValue(f_.vector(dtype_, lanes_))));
+      }
+      f_.when(f_.ir.CreateIsNotNull(integer(offsetof(TileArguments, resume))), [&] {
+        for_each_stored_sum(first_column, [&](const Variable& sum, Val place) {
+          sum.set(f_.load(f_.vector(dtype_, lanes_), place));
+        });
+      });
+      multiply(tile);
+      if (spec_.epilogue) return finish(*spec_.epilogue, first_column);
+      for_each_stored_sum(first_column,
+                          [&](const Variable& sum, Val place) { f_.store(sum.get(), place); });
+    });
+  }
+
+ private:
+  Val integer(size_t offset) { return f_.integer_argument(offset); }
+
+  void for_each_stored_sum(Val first_column, llvm::function_ref<void(const Variable&, Val)> visit) {
+    Val row = f_.ir.CreateGEP(f_.type(dtype_), f_.pointer_argument(offsetof(TileArguments, sums)),
+                              first_column);
+    for (int r = 0; r < spec_.rows; ++r) {
+      for (int v = 0; v < vectors_; ++v)
+        visit(sums_[r * vectors_ + v], f_.advance(row, int64_t{v} * f_.target.vector_bytes));
+      row = f_.advance(row, integer(offsetof(TileArguments, sums_stride)));
+    }
+  }
+
+  void multiply(Val tile) {
+    auto& ir = f_.ir;
+    const Val panel_stride = integer(offsetof(TileArguments, panel_stride));
+    const Val start = f_.advance(f_.pointer_argument(offsetof(TileArguments, b)),
+                                 f_.mul(f_.mul(tile, f_.number(spec_.panels)), panel_stride));
+    const Variable b = f_.variable(start);
+    const Variable ahead =
+        f_.variable(f_.advance(start, integer(offsetof(TileArguments, prefetch_offset))));
+    const Variable table = f_.variable(f_.pointer_argument(offsetof(TileArguments, a)));
+    const Variable blocks = f_.variable(integer(offsetof(TileArguments, blocks)));
+    const Val depth = integer(offsetof(TileArguments, depth));
+    const Val unrolled = ir.CreateAnd(depth, f_.number(-kUnroll));
+
+    f_.repeat([&] {
+      std::vector<Val> rows(spec_.rows);
+      for (int r = 0; r < spec_.rows; ++r) {
+        rows[r] = f_.advance(f_.load(ir.getPtrTy(), f_.advance(table.get(), int64_t{8} * r)),
+                             integer(offsetof(TileArguments, a_offset)));
+      }
+      f_.loop(f_.number(0), unrolled, kUnroll, [&](Val k) {
+        for (int u = 0; u < kUnroll; ++u) {
+          if (u % 2 == 0) prefetch(ahead, panel_stride);
+          step(rows, f_.add(k, f_.number(u)), b, panel_stride);
+        }
+      });
+      f_.loop(unrolled, depth, 1, [&](Val k) { step(rows, k, b, panel_stride); });
+      table.set(f_.advance(table.get(), integer(offsetof(TileArguments, a_stride))));
+      blocks.set(f_.sub(blocks.get(), f_.number(1)));
+      return ir.CreateIsNotNull(blocks.get());
+    });
+  }
+
+  void prefetch(const Variable& ahead, Val panel_stride) {
+    auto& ir = f_.ir;
+    for (int panel = 0; panel < spec_.panels; ++panel) {
+      const Val place = f_.advance(ahead.get(), f_.mul(panel_stride, f_.number(panel)));
+      // For reading, into the second-level cache, as data.
+      ir.CreateIntrinsic(llvm::Intrinsic::prefetch, {ir.getPtrTy()},
+                         {place, ir.getInt32(0), ir.getInt32(2), ir.getInt32(1)});
+    }
+    ahead.set(f_.advance(ahead.get(), integer(offsetof(TileArguments, prefetch_step))));
+  }
+
+  // Whichever operand has fewer vectors stays in registers, while the other passes through one.
+  void step(const std::vector<Val>& rows, Val k, const Variable& b, Val panel_stride) {
+    const int64_t vector_bytes = lanes_ * size_of(spec_.weights);
+    std::vector<Val> left(spec_.rows), right(vectors_);
+    const auto product = [&](int r, int v) {
+      if (right[v] == nullptr) {
+        const Val panel = f_.advance(b.get(), f_.mul(panel_stride, f_.number(v / 2)));
+        right[v] = read_weights(f_, f_.advance(panel, v % 2 * vector_bytes), spec_.weights, lanes_);
+      }
+      if (left[r] == nullptr) {
+        left[r] = f_.splat(f_.load(f_.type(dtype_), f_.ir.CreateGEP(f_.type(dtype_), rows[r], k)),
+                           lanes_);
+      }
+      const Variable& sum = sums_[r * vectors_ + v];
+      sum.set(emit_mul_add(f_, left[r], right[v], sum.get()));
+    };
+    for (int i = 0; i < spec_.rows * vectors_; ++i) {
+      if (vectors_ <= spec_.rows) {
+        product(i / vectors_, i % vectors_);
+      } else {
+        product(i % spec_.rows, i / spec_.rows);
+      }
+    }
+    b.set(f_.advance(b.get(), 2 * vector_bytes));
+  }
+
+  void finish(const BodySpec& epilogue, Val first_column) {
+    BodyEmitter emitter(f_, epilogue, false, offsetof(TileArguments, bindings));
+    const Val row = integer(offsetof(TileArguments, row));
+    const Val column = f_.add(integer(offsetof(TileArguments, column)), first_column);
+    for (int r = 0; r < spec_.rows; ++r) {
+      for (int v = 0; v < vectors_; ++v) {
+        emitter.finish(emitter.start(lanes_), f_.add(row, f_.number(r)),
+                       f_.add(column, f_.number(int64_t{v} * lanes_)),
+                       sums_[r * vectors_ + v].get());
+      }
+    }
+  }
+
+  FunctionBuilder& f_;
+  const TileSpec& spec_;
+  DType dtype_;
+  int lanes_, vectors_;
+  std::vector<Variable> sums_;
+};
+
+// Each input column is loaded once, and added into every pixel whose window holds it.
+void add_depthwise_row(FunctionBuilder& f, const DepthwiseSpec& spec, Val input, Val weights,
+                       const std::vector<Variable>& sums) {
+  const Val pixel_stride = f.integer_argument(offsetof(DepthwiseArguments, pixel_stride));
+  const Val tap_stride = f.mul(f.integer_argument(offsetof(DepthwiseArguments, channels)),
+                               f.number(size_of(spec.weights)));
+  std::vector<Val> taps(spec.window);
+  for (Val& tap : taps) {
+    tap = read_weights(f, weights, spec.weights, spec.width);
+    weights = f.advance(weights, tap_stride);
+  }
+  for (int64_t column = spec.first; column < spec.end; ++column) {
+    Val pixel = nullptr;
+    for (int64_t i = 0; i < spec.pixels; ++i) {
+      const int64_t distance = column - i * spec.stride;
+      if (distance < 0 || distance % spec.dilation != 0 || distance / spec.dilation >= spec.window)
+        continue;
+      if (pixel == nullptr) pixel = f.load(f.vector(compute_type(spec.weights), spec.width), input);
+      sums[i].set(emit_mul_add(f, pixel, taps[distance / spec.dilation], sums[i].get()));
+    }
+    input = f.advance(input, pixel_stride);
+  }
+}
+
+void generate_depthwise(FunctionBuilder& f, const DepthwiseSpec& spec) {
+  const DType dtype = compute_type(spec.weights);
+  BodyEmitter emitter(f, spec.epilogue, false, offsetof(DepthwiseArguments, bindings));
+  const auto integer = [&](size_t offset) { return f.integer_argument(offset); };
+  const Val channels = integer(offsetof(DepthwiseArguments, channels));
+  const Val rows = f.pointer_argument(offsetof(DepthwiseArguments, rows));
+
+  f.loop(f.number(0), integer(offsetof(DepthwiseArguments, tiles)), 1, [&](Val tile) {
+    const Val pixel = f.mul(tile, f.number(spec.pixels));
+    const Val offset = f.add(integer(offsetof(DepthwiseArguments, input_offset)),
+                             f.mul(f.mul(pixel, f.number(spec.stride)),
+                                   integer(offsetof(DepthwiseArguments, pixel_stride))));
+    f.loop(f.number(0), channels, spec.width, [&](Val next) {
+      const Val channel = f.min(next, f.sub(channels, f.number(spec.width)));
+      std::vector<Variable> sums;
+      for (int64_t i = 0; i < spec.pixels; ++i)
+        sums.push_back(f.variable(llvm::Constant::getNullValue(f.vector(dtype, spec.width))));
+      f.loop(f.number(0), integer(offsetof(DepthwiseArguments, row_count)), 1, [&](Val i) {
+        const Val row = f.advance(rows, f.mul(i, f.number(sizeof(DepthwiseRow))));
+        const Val input = f.load(f.ir.getPtrTy(), f.advance(row, f.number(offsetof(DepthwiseRow, input))));
+        const Val weights =
+            f.load(f.ir.getPtrTy(), f.advance(row, offsetof(DepthwiseRow, weights)));
+        add_depthwise_row(f, spec, f.ir.CreateGEP(f.type(dtype), f.advance(input, offset), channel),
+                          f.ir.CreateGEP(f.type(spec.weights), weights, channel), sums);
+      });
+      const Val row = f.add(integer(offsetof(DepthwiseArguments, row)), pixel);
+      for (int64_t i = 0; i < spec.pixels; ++i) {
+        emitter.finish(emitter.start(spec.width), f.add(row, f.number(i)), channel, sums[i].get());
+      }
+    });
+  });
+}
+
+}  // namespace
+
+Function<TileArguments> tile_function(Jit& jit, const TileSpec& spec) {
+  const std::string key = text("tile ", spec.weights, ' ', spec.rows, 'x', spec.panels, ' ',
+                               spec.epilogue ? text(*spec.epilogue) : "");
+  return Function<TileArguments>(
+      jit.request(key, [spec](FunctionBuilder& f) { TileGenerator(f, spec).generate(); }));
+}
+
+Function<DepthwiseArguments> depthwise_function(Jit& jit, const DepthwiseSpec& spec) {
+  const Shape geometry{spec.width,    spec.pixels, spec.window, spec.stride,
+                       spec.dilation, spec.first,  spec.end};
+  const std::string key = text("depthwise ", spec.weights, Listed{geometry}, spec.epilogue);
+  return Function<DepthwiseArguments>(
+      jit.request(key, [spec](FunctionBuilder& f) { generate_depthwise(f, spec); }));
+}
+
+}  // namespace glow::cpu

@@ -1,0 +1,245 @@
+#include "backends/cpu/jit.h"
+
+#include <dlfcn.h>
+#include <llvm/Analysis/TargetTransformInfo.h>
+#include <llvm/ExecutionEngine/Orc/CompileUtils.h>
+#include <llvm/ExecutionEngine/Orc/ExecutionUtils.h>
+#include <llvm/ExecutionEngine/Orc/LLJIT.h>
+#include <llvm/IR/LegacyPassManager.h>
+#include <llvm/IR/Verifier.h>
+#include <llvm/Support/TargetSelect.h>
+#include <llvm/Target/TargetMachine.h>
+#include <llvm/TargetParser/Host.h>
+#include <llvm/Transforms/Scalar.h>
+#include <llvm/Transforms/Utils/Cloning.h>
+
+#include <array>
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+
+#include "backends/cpu/codegen/function_builder.h"
+#include "torch_glow/ir/error.h"
+#include "torch_glow/ir/printer.h"
+#include "torch_glow/runtime/counters.h"
+
+namespace glow::cpu {
+namespace {
+
+// Functions that stay loaded without a user, at about 12 KB each.
+constexpr size_t kKeptFunctions = 512;
+// Compiling scales little beyond this many threads.
+constexpr int kMostCompileThreads = 8;
+
+// libgcc has the half-precision conversions of processors that lack them.
+constexpr std::array kLibraries{"libm.so.6", "libmvec.so.1", "libgcc_s.so.1", "libc.so.6"};
+
+void check(llvm::Error error) {
+  if (error) fail("LLVM: ", llvm::toString(std::move(error)));
+}
+
+template <typename T>
+T check(llvm::Expected<T> value) {
+  check(value.takeError());
+  return std::forward<T>(*value);
+}
+
+llvm::orc::JITTargetMachineBuilder machine_builder(const Target& target) {
+  llvm::orc::JITTargetMachineBuilder builder{llvm::Triple(llvm::sys::getProcessTriple())};
+  builder.setCPU(target.cpu).setFeatures(target.features).setRelocationModel(llvm::Reloc::PIC_);
+  builder.setCodeModel(llvm::CodeModel::Small).setCodeGenOptLevel(llvm::CodeGenOptLevel::Default);
+  return builder;
+}
+
+// The process's linker and cache. It is never destroyed: a daemon thread may outlive `main`.
+class Library {
+ public:
+  static Library& instance() {
+    static Library& library = *new Library();
+    return library;
+  }
+
+  std::shared_ptr<Code> find_or_add(const std::string& key,
+                                    const std::function<std::shared_ptr<Code>()>& make) {
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<Code> code = by_key_[key].lock();
+    if (code) return code;
+    by_key_[key] = code = kept_.emplace_back(make());
+    if (kept_.size() > kKeptFunctions) kept_.pop_front();
+    if (by_key_.size() > sweep_at_) {
+      std::erase_if(by_key_, [](const auto& entry) { return entry.second.expired(); });
+      sweep_at_ = 2 * by_key_.size();
+    }
+    return code;
+  }
+
+  // Making a TargetMachine and its subtarget takes as long as compiling a small function.
+  std::unique_ptr<llvm::TargetMachine> borrow_machine(const Target& target) {
+    const std::lock_guard lock(mutex_);
+    auto& idle = machines_[target.cpu + target.features];
+    if (idle.empty()) return check(machine_builder(target).createTargetMachine());
+    std::unique_ptr<llvm::TargetMachine> machine = std::move(idle.back());
+    idle.pop_back();
+    return machine;
+  }
+
+  void give_back(const Target& target, std::unique_ptr<llvm::TargetMachine> machine) {
+    const std::lock_guard lock(mutex_);
+    machines_[target.cpu + target.features].push_back(std::move(machine));
+  }
+
+  std::unique_ptr<llvm::orc::LLJIT> linker;
+  std::atomic<int64_t> next_name = 0;
+
+ private:
+  Library() {
+    llvm::InitializeNativeTarget();
+    llvm::InitializeNativeTargetAsmPrinter();
+    linker = check(llvm::orc::LLJITBuilder()
+                       .setJITTargetMachineBuilder(machine_builder(host_target()))
+                       .setPlatformSetUp(llvm::orc::setUpInactivePlatform)
+                       .create());
+    for (const char* name : kLibraries) {
+      auto symbols = llvm::orc::DynamicLibrarySearchGenerator::Load(name, '\0');
+      if (symbols) linker->getMainJITDylib().addGenerator(std::move(*symbols));
+      llvm::consumeError(symbols.takeError());
+    }
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<std::string, std::weak_ptr<Code>> by_key_;
+  size_t sweep_at_ = kKeptFunctions;
+  std::deque<std::shared_ptr<Code>> kept_;
+  std::unordered_map<std::string, std::vector<std::unique_ptr<llvm::TargetMachine>>> machines_;
+};
+
+// The generators emit vector code in its final shape, so it only has to be tidied.
+void tidy(llvm::Module& module, llvm::TargetMachine& machine) {
+  llvm::legacy::PassManager passes;
+  passes.add(llvm::createTargetTransformInfoWrapperPass(machine.getTargetIRAnalysis()));
+  passes.add(llvm::createSROAPass());
+  passes.add(llvm::createEarlyCSEPass());
+  passes.add(llvm::createCFGSimplificationPass());
+  passes.add(llvm::createLICMPass());
+  passes.add(llvm::createDeadCodeEliminationPass());
+  passes.run(module);
+}
+
+std::string printed(const llvm::Module& module) {
+  std::string listing;
+  llvm::raw_string_ostream(listing) << module;
+  return listing;
+}
+
+std::string assembly(llvm::Module& module, llvm::TargetMachine& machine) {
+  llvm::SmallString<0> listing;
+  llvm::raw_svector_ostream out(listing);
+  llvm::legacy::PassManager passes;
+  machine.addPassesToEmitFile(passes, out, nullptr, llvm::CodeGenFileType::AssemblyFile);
+  passes.run(module);
+  return listing.str().str();
+}
+
+}  // namespace
+
+struct Code::Source {
+  Source(Target target, Jit::Generator generator)
+      : target(std::move(target)), generator(std::move(generator)) {}
+
+  Target target;
+  Jit::Generator generator;
+  std::mutex mutex;
+  std::atomic<bool> compiled = false;
+  llvm::orc::ResourceTrackerSP loaded;
+};
+
+Code::Code(std::unique_ptr<Source> source) : source_(std::move(source)) {}
+
+Code::~Code() {
+  if (source_->loaded) llvm::consumeError(source_->loaded->remove());
+}
+
+bool Code::is_compiled() const { return source_->compiled; }
+
+void Code::compile() {
+  const std::lock_guard lock(source_->mutex);
+  if (source_->compiled) return;
+  Library& library = Library::instance();
+  const std::string name = text("kernel_", library.next_name++);
+  std::unique_ptr<llvm::TargetMachine> machine = library.borrow_machine(source_->target);
+
+  llvm::LLVMContext context;
+  llvm::Module module(name, context);
+  module.setDataLayout(machine->createDataLayout());
+  FunctionBuilder function(module, name, source_->target);
+  source_->generator(function);
+  function.ir.CreateRetVoid();
+  std::string problems;
+  if (llvm::raw_string_ostream out(problems); llvm::verifyModule(module, &out)) fail(problems);
+  tidy(module, *machine);
+  if (should_dump("llvm")) dump("llvm", printed(module));
+  if (should_dump("assembly")) dump("assembly", assembly(*llvm::CloneModule(module), *machine));
+
+  auto object = check(llvm::orc::SimpleCompiler(*machine)(module));
+  library.give_back(source_->target, std::move(machine));
+  source_->loaded = library.linker->getMainJITDylib().createResourceTracker();
+  check(library.linker->addObjectFile(source_->loaded, std::move(object)));
+  entry_ = check(library.linker->lookup(name)).toPtr<void(const void*)>();
+  source_->generator = nullptr;
+  source_->compiled = true;
+  ++counters.kernels_compiled;
+}
+
+std::shared_ptr<const Code> Jit::request(const std::string& key, Generator generator) {
+  const std::string full_key = text(target.cpu, ' ', target.vector_bytes, ' ',
+                                    std::hash<std::string>()(target.features), ' ', key);
+  std::shared_ptr<Code> code = Library::instance().find_or_add(full_key, [&] {
+    return std::make_shared<Code>(
+        std::make_unique<Code::Source>(target, std::move(generator)));
+  });
+  if (!code->is_compiled() && std::ranges::count(pending_, code) == 0) pending_.push_back(code);
+  return code;
+}
+
+void Jit::compile(const Host& host) {
+  struct Work {
+    std::vector<std::shared_ptr<Code>> functions;
+    std::vector<std::exception_ptr> errors;
+    std::atomic<size_t> next = 0;
+  } work{std::exchange(pending_, {})};
+  work.errors.resize(work.functions.size());
+  const auto compile_some = [](void* context, int, int) {
+    auto& shared = *static_cast<Work*>(context);
+    for (size_t i = shared.next++; i < shared.functions.size(); i = shared.next++) {
+      try {
+        shared.functions[i]->compile();
+      } catch (...) {
+        shared.errors[i] = std::current_exception();
+      }
+    }
+  };
+  // A team is started only for a whole model: a forked process cannot start one where its parent
+  // has, and must still finish the small calls that PyTorch finishes.
+  if (work.functions.size() >= size_t{kMostCompileThreads}) {
+    host.run_team(kMostCompileThreads, compile_some, &work);
+  } else {
+    compile_some(&work, 0, 1);
+  }
+  for (const std::exception_ptr& error : work.errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
+bool has_library_function(const std::string& name) {
+  return std::ranges::any_of(kLibraries, [&](const char* library) {
+    void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+    if (handle == nullptr) return false;
+    const bool found = dlsym(handle, name.c_str()) != nullptr;
+    dlclose(handle);
+    return found;
+  });
+}
+
+}  // namespace glow::cpu

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backends/cpu/memory.h"
+#include "backends/cpu/steps/step.h"
+
+namespace glow::cpu {
+
+// A graph as a list of steps over one arena, run in one parallel region.
+class Program {
+ public:
+  // The graph has been through `optimize`. Inputs from `first_constant` on are a run's `constants`.
+  Program(const Graph& graph, int64_t first_constant, const StepContext& context);
+
+  struct Pointers {
+    std::span<const void* const> inputs, constants;
+    std::span<void* const> outputs;
+  };
+  // Returns whether the checks held.
+  bool run(const Host& host, ArenaPool& arenas, const Pointers& pointers, int threads) const;
+
+  std::vector<std::string> kernels() const;
+
+ private:
+  struct Slot {
+    enum class Space : uint8_t { Input, Constant, Output, Table, Arena };
+    Space space = Space::Arena;
+    int64_t index = 0, byte_offset = 0;
+  };
+  struct Entry {
+    std::string name;
+    std::unique_ptr<Step> step;
+    std::vector<Slot> slots;
+    int most_workers = 1;
+  };
+  struct Call;
+
+  std::byte* resolve(const Call& call, const Slot& slot) const;
+  void run_steps(const Call& call, int rank, int size) const;
+  void dump_times(const Call& call) const;
+
+  bool timed_;
+  std::vector<Entry> entries_;
+  std::vector<Slot> checks_;
+  std::vector<std::vector<std::byte>> tables_;
+  int64_t shared_bytes_ = 0, slot_bytes_ = 0, worker_bytes_ = 0;
+  int most_workers_ = 1;
+};
+
+}  // namespace glow::cpu

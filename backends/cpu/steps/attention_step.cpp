@@ -1,0 +1,170 @@
+// Attention, one tile of queries at a time: their scores never leave the cache.
+#include <bit>
+#include <limits>
+
+#include "backends/cpu/steps/tiles.h"
+#include "torch_glow/kernels/body_builder.h"
+
+namespace glow::cpu {
+namespace {
+
+enum SoftmaxSlot : uint8_t { kScores, kWeights, kMask, kScale, kFirstRow, kSoftmaxSlots };
+
+// Rows of `stride` elements. Where all scores are -inf, so is their maximum, and the weights are 0.
+Body softmax_body(const Kernel& kernel, int64_t keys, int64_t stride) {
+  using enum ScalarOp;
+  const Node& node = kernel.anchor.value();
+  const DType dtype = node.type.dtype;
+  BodyBuilder b;
+  const Loop row = b.variable(kTileRows), key = b.variable(keys);
+  b.body.outer = {row};
+  b.body.inner = {key};
+  const auto element = [&](int64_t row_stride) {
+    return Index::of(row.variable) * row_stride + Index::of(key.variable);
+  };
+  const InstrId zero = b.constant(0.0, dtype);
+  const InstrId lowest = b.constant(-std::numeric_limits<double>::infinity(), dtype);
+
+  const InstrId scale = b.convert(Cast, b.load(kScale, DType::F64, {}), dtype);
+  InstrId score = b.apply(Mul, b.load(kScores, dtype, element(stride)), scale);
+  if (kernel.operands.size() > 3) {
+    score = b.apply(Add, score,
+                    b.load(kMask, dtype, element(kernel.operands[3].strides.value().end()[-2])));
+  }
+  if (node.as<op::Attention>()->causal) {
+    const int64_t queries = node.type.shape.end()[-2];
+    const Index ahead = b.clamped(b.load(kFirstRow, DType::I64, {}), queries) +
+                        Index::of(row.variable) + Index::of(key.variable) * -1;
+    const InstrId seen = b.within({ahead}, {queries + kTileRows});
+    if (seen != kNoInstr) score = b.apply(Select, seen, score, lowest);
+  }
+  const InstrId top = b.reduce(Max, score);
+  const InstrId weight =
+      b.apply(Exp, b.apply(Sub, score, b.apply(Select, b.apply(Eq, top, lowest), zero, top)));
+  const InstrId total = b.reduce(Add, weight);
+  const InstrId factor =
+      b.apply(Select, b.apply(Eq, total, zero), zero, b.apply(Div, b.constant(1.0, dtype), total));
+  b.store(kWeights, element(stride), b.apply(Mul, weight, factor));
+  return b.body;
+}
+
+class AttentionStep final : public Step {
+ public:
+  AttentionStep(const Kernel& kernel, const StepContext& context)
+      : attention_(*kernel.anchor.value().as<op::Attention>()),
+        query_(kernel.operands[0]),
+        dtype_(query_.type.dtype),
+        tiles_{query_.type.shape.end()[-2]},
+        features_(query_.type.shape.back()),
+        keys_(kernel.operands[1].type.shape.end()[-2]),
+        values_(kernel.operands[2].type.shape.back()),
+        panel_(context.jit.target.panel(dtype_)),
+        key_panel_bytes_(features_ * panel_ * size_of(kernel.operands[1].type.dtype)),
+        value_panel_bytes_(keys_ * panel_ * size_of(kernel.operands[2].type.dtype)),
+        row_bytes_(round_up(std::max(keys_, values_), panel_) * size_of(dtype_)),
+        scores_(context.jit, kernel.operands[1].type.dtype, tiles_),
+        mixtures_(context.jit, kernel.operands[2].type.dtype, tiles_),
+        epilogue_(context, kernel.body, dtype_, values_) {
+    const Shape batch = batch_shape(query_.type.shape);
+    batches_ = numel(batch);
+    query_offsets_ = BatchOffsets(batch, query_);
+    key_offsets_ =
+        BatchOffsets(batch, kernel.operands[1], ceil_div(keys_, panel_) * key_panel_bytes_);
+    value_offsets_ =
+        BatchOffsets(batch, kernel.operands[2], ceil_div(values_, panel_) * value_panel_bytes_);
+    if (kernel.operands.size() > 3) {
+      mask_offsets_ = BatchOffsets(batch, kernel.operands[3]);
+      mask_stride_ = byte_stride(kernel.operands[3], -2);
+    }
+
+    auto [body, parameters] =
+        context.generalize(softmax_body(kernel, keys_, row_bytes_ / size_of(dtype_)), true);
+    key_parameter_ = parameter_of(body.body.inner[0].extent).value();
+    parameters_ = std::move(parameters);
+    width_ = std::min<int64_t>(keys_ >= 8 * panel_ ? 2 * panel_ : panel_,
+                               std::bit_floor<uint64_t>(keys_));
+    const LoopSpec spec{std::move(body), true, static_cast<int>(width_), false, true};
+    softmax_ = loop_function(context.jit, spec);
+    kept_bytes_ = round_up(ceil_div(keys_, width_) * kept_bytes_per_step(spec), 64);
+    scratch_bytes = 2 * kTileRows * row_bytes_ + kept_bytes_ + 8 * std::ssize(parameters_);
+    cycles = batches_ * product_cycles(context.jit.target, dtype_, tiles_.rows, keys_,
+                                       features_ + values_ + 32);
+  }
+
+  void run(const Worker& worker) const override {
+    // Under a causal mask later rows cost more, so with few heads the workers take turns.
+    const int64_t total = batches_ * tiles_.count();
+    const bool in_turns = attention_.causal && batches_ % worker.size != 0;
+    const Range share = in_turns ? Range{worker.rank, total} : worker.share(total);
+    for (int64_t i = share.begin; i < share.end; i += in_turns ? worker.size : 1) {
+      run_tile(worker, i / tiles_.count(), tiles_[i % tiles_.count()]);
+    }
+  }
+
+ private:
+  void run_tile(const Worker& worker, int64_t batch, Range rows) const {
+    std::byte* scores = worker.scratch;
+    std::byte* weights = scores + kTileRows * row_bytes_;
+    std::byte* kept = weights + kTileRows * row_bytes_;
+    auto* parameters = reinterpret_cast<int64_t*>(kept + kept_bytes_);
+    const int64_t keys = attention_.causal ? std::min(keys_, round_up(rows.end, width_)) : keys_;
+
+    std::array<const std::byte*, kTileRows> table{};
+    const auto point_at = [&](const std::byte* first, int64_t stride) {
+      for (int64_t i = 0; i < rows.size(); ++i) table[i] = first + i * stride;
+      return table.data();
+    };
+    const int64_t query_stride = byte_stride(query_, -2);
+    TileArguments product{
+        .a = point_at(worker.slots[0] + query_offsets_[batch] + rows.begin * query_stride,
+                      query_stride),
+        .depth = features_,
+        .b = worker.slots[1] + key_offsets_[batch],
+        .panel_stride = key_panel_bytes_,
+        .sums = scores,
+        .sums_stride = row_bytes_};
+    scores_[rows.size()](product, ceil_div(keys, panel_));
+
+    double scale = attention_.scale;
+    const std::array<std::byte*, kSoftmaxSlots> slots{
+        scores, weights,
+        mask_offsets_ ? worker.slots[3] + (*mask_offsets_)[batch] + rows.begin * mask_stride_
+                      : nullptr,
+        reinterpret_cast<std::byte*>(&scale), reinterpret_cast<std::byte*>(&rows.begin)};
+    std::ranges::copy(parameters_, parameters);
+    parameters[key_parameter_] = keys;
+    softmax_({{slots.data(), parameters}, 0, rows.size(), kept});
+
+    product = {.a = point_at(weights, row_bytes_),
+               .depth = keys,
+               .b = worker.slots[2] + value_offsets_[batch],
+               .panel_stride = value_panel_bytes_,
+               .sums = scores,
+               .sums_stride = row_bytes_};
+    mixtures_[rows.size()](product, ceil_div(values_, panel_));
+    const int64_t origin = batch * tiles_.rows;
+    epilogue_(worker.slots, {origin + rows.begin, origin + rows.end}, {0, values_}, scores,
+              row_bytes_);
+  }
+
+  op::Attention attention_;
+  Access query_;
+  DType dtype_;
+  RowTiles tiles_;
+  int64_t features_, keys_, values_, panel_, key_panel_bytes_, value_panel_bytes_, row_bytes_;
+  TileProducts scores_, mixtures_;
+  Epilogue epilogue_;
+  BatchOffsets query_offsets_, key_offsets_, value_offsets_;
+  std::optional<BatchOffsets> mask_offsets_;
+  int64_t batches_ = 0, mask_stride_ = 0, width_ = 0, kept_bytes_ = 0, key_parameter_ = 0;
+  Function<LoopArguments> softmax_;
+  std::vector<int64_t> parameters_;
+};
+
+}  // namespace
+
+std::unique_ptr<Step> make_attention_step(const Kernel& kernel, const StepContext& context) {
+  return std::make_unique<AttentionStep>(kernel, context);
+}
+
+}  // namespace glow::cpu

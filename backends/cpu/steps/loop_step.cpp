@@ -1,0 +1,81 @@
+#include <bit>
+
+#include "backends/cpu/steps/step.h"
+#include "torch_glow/kernels/loop_order.h"
+
+namespace glow::cpu {
+namespace {
+
+// Float sums of more terms than this in one lane are made in double.
+constexpr int64_t kLongestFloatSum = 512;
+// Longer rows would be kept outside the caches.
+constexpr int64_t kLongestKeptRow = 1 << 16;
+
+// Several vectors at once hide the latency of long chains, unless they crowd the registers.
+int choose_width(const Body& body, const Loop& loop, const Target& target) {
+  const std::vector<bool> varies = varies_with(body, {loop});
+  int64_t widest = 1;
+  bool scattered = false;
+  for (InstrId id = 0; id < body.size(); ++id) {
+    const Instr& instr = body[id];
+    if (varies[id] && instr.kind != Instr::Kind::Variable)
+      widest = std::max(widest, size_of(instr.dtype));
+    scattered |= instr.kind == Instr::Kind::Load && is_scattered(instr.index, loop, varies);
+  }
+  for (const Store& store : body.stores) {
+    widest = std::max(widest, size_of(body[store.value].dtype));
+    scattered |= is_scattered(store.index, loop, varies);
+  }
+  const int64_t lanes = target.vector_bytes / widest;
+  const int64_t vectors = scattered || cost(body) > 256 ? 1 : cost(body) > 64 ? 2 : 4;
+  int64_t width = std::min({scattered ? target.lanes(DType::F32) : lanes * vectors, int64_t{64},
+                            static_cast<int64_t>(std::bit_floor<uint64_t>(loop.extent))});
+  while (width > lanes && 8 * round_up(loop.extent, width) > 9 * round_up(loop.extent, lanes))
+    width /= 2;
+  return static_cast<int>(width);
+}
+
+class LoopStep final : public Step {
+ public:
+  LoopStep(Body body, const StepContext& context) {
+    const Target& target = context.jit.target;
+    const bool inner = choose_vector_loop(body, target.lanes(DType::F32));
+    const Loop vector_loop = (inner ? body.inner : body.outer).back();
+    auto [general, parameters] = context.generalize(body, false);
+    parameters_ = std::move(parameters);
+
+    LoopSpec spec{std::move(general), inner, choose_width(body, vector_loop, target)};
+    const auto steps_of = [&](const std::vector<Loop>& loops, bool vectors) {
+      return vectors
+                 ? trip_count(loops) / vector_loop.extent * ceil_div(vector_loop.extent, spec.width)
+                 : trip_count(loops);
+    };
+    steps_ = steps_of(body.outer, !inner);
+    const int64_t inner_steps = steps_of(body.inner, inner);
+    spec.sums_in_double = inner_steps > kLongestFloatSum;
+    spec.keeps_rows = !body.inner.empty() && inner_steps * spec.width <= kLongestKeptRow;
+    function_ = loop_function(context.jit, spec);
+    scratch_bytes = inner_steps * kept_bytes_per_step(spec);
+    cycles = steps_ * inner_steps * ceil_div(spec.width, target.lanes(DType::F32)) *
+             (cost(body) + 2) / 2;
+  }
+
+  void run(const Worker& worker) const override {
+    const Range share = worker.share(steps_);
+    if (share.size() > 0)
+      function_({{worker.slots, parameters_.data()}, share.begin, share.end, worker.scratch});
+  }
+
+ private:
+  Function<LoopArguments> function_;
+  std::vector<int64_t> parameters_;
+  int64_t steps_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Step> make_loop_step(const Kernel& kernel, const StepContext& context) {
+  return std::make_unique<LoopStep>(kernel.body, context);
+}
+
+}  // namespace glow::cpu

@@ -1,0 +1,264 @@
+// Matmul and convolution. A block of the packed weights stays in the second-level cache while tiles
+// of rows, read in place, pass over it; meanwhile the next block is prefetched.
+#include <cstdlib>
+#include <limits>
+
+#include "backends/cpu/steps/tiles.h"
+#include "backends/cpu/steps/windows.h"
+
+namespace glow::cpu {
+namespace {
+
+int64_t knob(const char* name, int64_t value) {
+  const char* s = std::getenv(name);
+  return s ? std::atoll(s) : value;
+}
+// A tile's rows of this depth take well under half of the first-level cache.
+const int64_t kBlockDepthBytes = knob("KC", 2048);
+// The block in use and the one being prefetched share the second-level cache with the rows.
+const int64_t kBlocksPerCache = knob("KB", 4);
+// Rows that pass over a block before the next is taken.
+const int64_t kChunkTiles = knob("MC", 48);
+constexpr int64_t kMostTableEntries = 1 << 14;
+// An epilogue of at most this cost runs on the registers, where its loads and stores overlap the
+// next tile's products. That matters only when tiles are shallow.
+const int64_t kCheapEpilogue = knob("CE", 12), kShallow = knob("SH", 1024);
+
+// Some of the taps, or a part of one.
+struct DepthBlock {
+  Range taps, depth;
+};
+
+struct Geometry {
+  int64_t batches = 1, rows = 0, columns = 0, depth = 0;  // `depth` is that of one tap.
+  Windows windows;
+  BatchOffsets a, b;
+  // Where each batch starts in the epilogue's loops.
+  int64_t batch_rows = 0, batch_columns = 0;
+};
+
+int64_t packed_bytes(const Target& target, DType weights, int64_t columns, int64_t depth) {
+  return round_up(columns, target.panel(compute_type(weights))) * depth * size_of(weights);
+}
+
+Geometry matmul_geometry(const Kernel& kernel, const Target& target) {
+  const Access &a = kernel.operands[0], &b = kernel.operands[1];
+  const Shape& shape = kernel.anchor.value().type.shape;
+  const Shape batch = batch_shape(shape);
+  const int64_t rows = shape.end()[-2], columns = shape.back(), depth = a.type.shape.back();
+  return {numel(batch),
+          rows,
+          columns,
+          depth,
+          Windows({{rows, rows, byte_stride(a, -2)}}),
+          BatchOffsets(batch, a),
+          BatchOffsets(batch, b, packed_bytes(target, b.type.dtype, columns, depth)),
+          rows,
+          0};
+}
+
+// Each group is a batch.
+Geometry conv_geometry(const Kernel& kernel, const Target& target) {
+  const Access &x = kernel.operands[0], &weights = kernel.operands[1];
+  const Shape& filters = weights.type.shape;
+  const int64_t groups = filters[0], columns = filters[1];
+  const int64_t rows = numel(kernel.anchor.value().type.shape) / (groups * columns);
+  const Access by_group{0, {x.type.dtype, {groups, 1, 1}}, Strides{filters[2], 0, 0}};
+  const int64_t group_bytes =
+      packed_bytes(target, weights.type.dtype, columns, numel(filters) / (groups * columns));
+
+  int64_t depth = filters[2];
+  std::vector<Windows::Axis> axes = Windows::axes_of(kernel);
+  Windows::Axis& last = axes.back();
+  // Taps that lie side by side in memory are one deeper tap.
+  if (last.pad == 0 && last.dilation == 1 && last.byte_stride == depth * size_of(x.type.dtype) &&
+      (last.positions - 1) * last.stride + last.window <= last.extent) {
+    depth *= std::exchange(last.window, 1);
+  }
+  return {groups,
+          rows,
+          columns,
+          depth,
+          Windows(axes),
+          BatchOffsets({groups}, by_group),
+          BatchOffsets({groups}, by_group, group_bytes),
+          0,
+          columns};
+}
+
+std::vector<DepthBlock> depth_blocks(int64_t taps, int64_t depth, int64_t most) {
+  std::vector<DepthBlock> blocks;
+  if (depth > most) {
+    const int64_t length = round_up(ceil_div(depth, ceil_div(depth, most)), 16);
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      for (int64_t k = 0; k < depth; k += length)
+        blocks.push_back({{tap, tap + 1}, {k, std::min(depth, k + length)}});
+    }
+  } else {
+    const int64_t count = ceil_div(taps, most / depth);
+    for (int64_t i = 0; i < count; ++i) blocks.push_back({part_of(taps, count, i), {0, depth}});
+  }
+  return blocks;
+}
+
+class ProductStep final : public Step {
+ public:
+  ProductStep(const Kernel& kernel, const StepContext& context, Geometry geometry)
+      : shape_(std::move(geometry)),
+        tiles_{shape_.rows},
+        weights_(kernel.operands[1].type.dtype),
+        element_bytes_(size_of(compute_type(weights_))),
+        panel_(context.jit.target.panel(compute_type(weights_))),
+        panels_(ceil_div(shape_.columns, panel_)),
+        row_bytes_(panel_ * size_of(weights_)),
+        panel_stride_(shape_.windows.taps() * shape_.depth * row_bytes_),
+        blocks_(
+            depth_blocks(shape_.windows.taps(), shape_.depth, kBlockDepthBytes / element_bytes_)),
+        padding_(kernel.anchor.value().is<op::Conv>() ? shape_.depth * element_bytes_ : 0),
+        products_(context.jit, weights_, tiles_),
+        epilogue_(context, kernel.body, compute_type(weights_), shape_.columns) {
+    const Target& target = context.jit.target;
+    const int64_t taps = shape_.windows.taps();
+    const int64_t block_bytes = blocks_[0].taps.size() * blocks_[0].depth.size() * row_bytes_;
+    block_panels_ =
+        std::clamp<int64_t>(target.l2_bytes / kBlocksPerCache / block_bytes / 4 * 4, 4, 32);
+    chunk_tiles_ = std::clamp<int64_t>(kMostTableEntries / (taps * kTileRows), 1,
+                                       std::min(kChunkTiles, tiles_.count()));
+    table_bytes_ = round_up(chunk_tiles_ * kTileRows * taps * 8, 64);
+    sums_stride_ = std::min(block_panels_, panels_) * target.panel_bytes();
+    scratch_bytes =
+        table_bytes_ + (blocks_.size() > 1 ? chunk_tiles_ : 1) * kTileRows * sums_stride_;
+    if (cost(kernel.body) <= kCheapEpilogue && taps * shape_.depth <= kShallow &&
+        shape_.rows >= 4 * kTileRows && tiles_[0].size() == kTileRows && shape_.columns >= panel_) {
+      fused_ = TileProduct(context.jit, weights_, kTileRows, epilogue_.spec());
+    }
+    cycles =
+        shape_.batches * product_cycles(target, compute_type(weights_), shape_.rows, shape_.columns,
+                                        taps * shape_.depth + cost(kernel.body));
+  }
+
+  void run(const Worker& worker) const override {
+    const int64_t count = tiles_.count();
+    const int64_t across = workers_across(worker.size);
+    if (worker.rank >= worker.size / across * across) return;
+    const Range tiles = part_of(shape_.batches * count, worker.size / across, worker.rank / across);
+    const Range panels = part_of(panels_, across, worker.rank % across);
+    if (panels.size() == 0) return;
+    for (int64_t tile = tiles.begin; tile < tiles.end;) {
+      const int64_t first = tile % count;
+      const int64_t left = std::min(count - first, tiles.end - tile);
+      const int64_t taken = ceil_div(left, ceil_div(left, chunk_tiles_));
+      run_chunk(worker, tile / count, {first, first + taken}, panels);
+      tile += taken;
+    }
+  }
+
+ private:
+  // The workers form a grid. Each pays for its tiles, and for fetching its rows and its panels.
+  int64_t workers_across(int64_t workers) const {
+    int64_t best = 1, least = std::numeric_limits<int64_t>::max();
+    for (int64_t across = 1; across <= std::min(workers, panels_); ++across) {
+      const int64_t tiles = ceil_div(shape_.batches * tiles_.count(), workers / across);
+      const int64_t panels = ceil_div(panels_, across);
+      const int64_t price = 2 * tiles * panels * kTileRows + tiles * kTileRows +
+                            12 * panels * ceil_div(tiles, std::min(tiles_.count(), kChunkTiles));
+      if (price < least) std::tie(best, least) = std::pair(across, price);
+    }
+    return best;
+  }
+
+  int64_t offset_of(const DepthBlock& block) const {
+    return (block.taps.begin * shape_.depth + block.depth.begin) * row_bytes_;
+  }
+
+  void run_chunk(const Worker& worker, int64_t batch, Range tiles, Range panels) const {
+    const Range rows{tiles_[tiles.begin].begin, tiles_[tiles.end - 1].end};
+    auto* table = reinterpret_cast<const std::byte**>(worker.scratch);
+    shape_.windows.locate(worker.slots[0] + shape_.a[batch], padding_.data(), rows, table);
+    const std::byte* weights = worker.slots[1] + shape_.b[batch];
+    const int64_t height = tiles_[tiles_.count() - 1].size(),
+                  taller = shape_.rows - height * tiles_.count();
+
+    TileArguments arguments{.a_stride = rows.size() * 8,
+                            .panel_stride = panel_stride_,
+                            .sums_stride = sums_stride_,
+                            .bindings = epilogue_.bindings(worker.slots)};
+    for (int64_t panel = panels.begin; panel < panels.end; panel += block_panels_) {
+      const int64_t width = std::min(block_panels_, panels.end - panel);
+      const int64_t origin = batch * shape_.batch_columns;
+      const Range columns{origin + panel * panel_,
+                          origin + std::min(shape_.columns, (panel + width) * panel_)};
+      for (const DepthBlock& block : blocks_) {
+        const bool is_last = &block == &blocks_.back();
+        const std::byte* b = weights + panel * panel_stride_ + offset_of(block);
+        arguments.a_offset = block.depth.begin * element_bytes_;
+        arguments.blocks = block.taps.size();
+        arguments.depth = block.depth.size();
+        arguments.resume = &block == &blocks_.front() ? 0 : 1;
+
+        const int64_t steps = arguments.blocks * arguments.depth;
+        const bool more = !is_last || panel + width < panels.end;
+        arguments.prefetch_step =
+            more ? std::min<int64_t>(64, ceil_div(2 * row_bytes_, tiles.size())) : 0;
+        arguments.prefetch_offset = !more     ? 0
+                                    : is_last ? width * panel_stride_ - offset_of(block)
+                                              : steps * row_bytes_;
+
+        int64_t row = rows.begin;
+        for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+          const int64_t count = height + (tile < taller ? 1 : 0);
+          arguments.a = table + block.taps.begin * rows.size() + (row - rows.begin);
+          arguments.b = b;
+          arguments.sums = worker.scratch + table_bytes_ +
+                           (blocks_.size() > 1 ? (row - rows.begin) * sums_stride_ : 0);
+          arguments.row = batch * shape_.batch_rows + row;
+          if (is_last) {
+            finish_tile(arguments, count, columns);
+          } else {
+            products_[count](arguments, width);
+          }
+          arguments.prefetch_offset += steps / 2 * arguments.prefetch_step;
+          row += count;
+        }
+      }
+    }
+  }
+
+  void finish_tile(TileArguments& arguments, int64_t rows, Range columns) const {
+    const std::byte* b = arguments.b;
+    std::byte* sums = arguments.sums;
+    const int64_t whole =
+        fused_ && rows == kTileRows ? columns.size() >> std::countr_zero<uint64_t>(panel_) : 0;
+    if (whole > 0) {
+      arguments.column = columns.begin;
+      fused_(arguments, whole);
+      columns.begin += whole * panel_;
+      if (columns.size() == 0) return;
+      arguments.b = b + whole * panel_stride_;
+      arguments.sums = sums += whole * panel_ * element_bytes_;
+    }
+    products_[rows](arguments, ceil_div(columns.size(), panel_));
+    epilogue_(arguments.bindings.slots, {arguments.row, arguments.row + rows}, columns, sums,
+              sums_stride_);
+  }
+
+  Geometry shape_;
+  RowTiles tiles_;
+  DType weights_;
+  int64_t element_bytes_, panel_, panels_, row_bytes_, panel_stride_;
+  std::vector<DepthBlock> blocks_;
+  std::vector<std::byte> padding_;
+  TileProducts products_;
+  Epilogue epilogue_;
+  TileProduct fused_;
+  int64_t block_panels_ = 0, chunk_tiles_ = 0, table_bytes_ = 0, sums_stride_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Step> make_product_step(const Kernel& kernel, const StepContext& context) {
+  const auto geometry = kernel.anchor.value().is<op::Conv>() ? conv_geometry : matmul_geometry;
+  return std::make_unique<ProductStep>(kernel, context, geometry(kernel, context.jit.target));
+}
+
+}  // namespace glow::cpu

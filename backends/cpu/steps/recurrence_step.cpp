@@ -1,0 +1,155 @@
+// A recurrent layer. Each worker keeps the weights of its share of the units in its own cache, and
+// all meet once per time step.
+#include "backends/cpu/steps/tiles.h"
+#include "torch_glow/kernels/body_builder.h"
+
+namespace glow::cpu {
+namespace {
+
+// A time step with less work than this takes longer to hand between cores than to do.
+constexpr int64_t kLeastSharedCycles = 3000;
+
+enum CellSlot : uint8_t { kInput, kProducts, kBias, kPrevious, kNext, kCellSlots };
+
+// The strides of a tensor [rows, parts, units], whose units are side by side.
+struct Parts {
+  int64_t row = 0, part = 0;
+};
+
+Parts parts_of(const Access& access) {
+  const Strides& strides = access.strides.value();
+  return {strides.size() > 2 ? strides.end()[-3] : 0, strides.end()[-2]};
+}
+
+Body cell_body(const Kernel& kernel, int64_t padded_units, Parts previous) {
+  using enum ScalarOp;
+  const Node& node = kernel.anchor.value();
+  const op::Cell cell = node.as<op::Recurrence>()->cell;
+  const DType dtype = node.type.dtype;
+  BodyBuilder b;
+  b.body.outer = {b.variable(kTileRows), b.variable(node.type.shape.back())};
+  const auto at = [&](Parts parts, int64_t part) {
+    return Index::of(b.body.outer[0].variable) * parts.row + Index::of(b.body.outer[1].variable) +
+           part * parts.part;
+  };
+  const auto input = [&](int64_t gate) {
+    return b.load(kInput, dtype, at(parts_of(kernel.operands[0]), gate));
+  };
+  const auto hidden = [&](int64_t gate) {
+    const InstrId product =
+        b.load(kProducts, dtype, at({gate_count(cell) * padded_units, padded_units}, gate));
+    return b.apply(Add, product, b.load(kBias, dtype, at(parts_of(kernel.operands[2]), gate)));
+  };
+  const auto both = [&](int64_t gate) {
+    const InstrId from_input = input(gate);
+    return b.apply(Add, from_input, hidden(gate));
+  };
+  const auto sigmoid = [&](int64_t gate) {
+    const InstrId one = b.constant(1.0, dtype);
+    return b.apply(Div, one, b.apply(Add, one, b.apply(Exp, b.apply(Neg, both(gate)))));
+  };
+  const auto state = [&](int64_t part) { return b.load(kPrevious, dtype, at(previous, part)); };
+  const auto set_state = [&](int64_t part, InstrId value) {
+    b.store(kNext, at(parts_of(kernel.result.value()), part), value);
+  };
+
+  switch (cell) {
+    case op::Cell::Tanh: set_state(0, b.apply(Tanh, both(0))); break;
+    case op::Cell::Relu: set_state(0, b.apply(Max, both(0), b.constant(0.0, dtype))); break;
+    case op::Cell::Gru: {
+      const InstrId fresh = b.apply(Tanh, b.apply(MulAdd, sigmoid(0), hidden(2), input(2)));
+      set_state(0, b.apply(MulAdd, sigmoid(1), b.apply(Sub, state(0), fresh), fresh));
+      break;
+    }
+    case op::Cell::Lstm: {
+      const InstrId added = b.apply(Mul, sigmoid(0), b.apply(Tanh, both(2)));
+      const InstrId memory = b.apply(MulAdd, sigmoid(1), state(1), added);
+      set_state(0, b.apply(Mul, sigmoid(3), b.apply(Tanh, memory)));
+      set_state(1, memory);
+      break;
+    }
+  }
+  return b.body;
+}
+
+class RecurrenceStep final : public Step {
+ public:
+  RecurrenceStep(const Kernel& kernel, const StepContext& context)
+      : input_(kernel.operands[0]),
+        first_(kernel.operands[3]),
+        result_(kernel.result.value()),
+        dtype_(result_.type.dtype),
+        tiles_{result_.type.shape[1]},
+        gates_(input_.type.shape[2]),
+        units_(input_.type.shape[3]),
+        panel_(context.jit.target.panel(dtype_)),
+        panels_(ceil_div(units_, panel_)),
+        panel_bytes_(context.jit.target.panel_bytes()),
+        products_(context.jit, dtype_, tiles_),
+        first_cell_(context, cell_body(kernel, panels_ * panel_, parts_of(first_)), dtype_, units_),
+        cell_(context, cell_body(kernel, panels_ * panel_, parts_of(result_)), dtype_, units_) {
+    const int64_t step_cycles =
+        product_cycles(context.jit.target, dtype_, tiles_.rows, gates_ * units_, units_ + 24);
+    cycles = result_.type.shape[0] * step_cycles;
+    scratch_bytes = kTileRows * gates_ * panels_ * panel_bytes_;
+    // Rows are independent, and need no meeting, if each worker can have the weights to itself.
+    const bool by_rows = tiles_.count() > 1 && gates_ * panels_ * units_ * panel_bytes_ <=
+                                                   context.jit.target.l2_bytes / 2;
+    needs_barriers = !by_rows && step_cycles >= kLeastSharedCycles;
+  }
+
+  void run(const Worker& worker) const override {
+    const Range panels = needs_barriers ? worker.share(panels_) : Range{0, panels_};
+    const Range tiles = needs_barriers ? Range{0, tiles_.count()} : worker.share(tiles_.count());
+    for (int64_t time = 0; time < result_.type.shape[0]; ++time) {
+      if (time > 0 && needs_barriers) worker.barrier();
+      for (int64_t tile = tiles.begin; tile < tiles.end && panels.size() > 0; ++tile)
+        run_tile(worker, time, tiles_[tile], panels);
+    }
+  }
+
+ private:
+  void run_tile(const Worker& worker, int64_t time, Range rows, Range panels) const {
+    const auto at = [&](const Access& access, int64_t step) {
+      return worker.slots[access.slot] + step * byte_stride(access, 0) +
+             rows.begin * byte_stride(access, 1);
+    };
+    const int64_t stride = time == 0 ? byte_stride(first_, 0) : byte_stride(result_, 1);
+    std::byte* previous =
+        time == 0 ? worker.slots[first_.slot] + rows.begin * stride : at(result_, time - 1);
+    std::array<const std::byte*, kTileRows> table{};
+    for (int64_t i = 0; i < rows.size(); ++i) table[i] = previous + i * stride;
+
+    for (int64_t i = 0; i < gates_; ++i) {
+      // Going back and forth finds the weights that were used last still in the cache.
+      const int64_t panel = (time % 2 == 0 ? i : gates_ - 1 - i) * panels_ + panels.begin;
+      TileArguments product{.a = table.data(),
+                            .depth = units_,
+                            .b = worker.slots[1] + panel * units_ * panel_bytes_,
+                            .panel_stride = units_ * panel_bytes_,
+                            .sums = worker.scratch + panel * panel_bytes_,
+                            .sums_stride = gates_ * panels_ * panel_bytes_};
+      products_[rows.size()](product, panels.size());
+    }
+    const std::array<std::byte*, kCellSlots> slots{at(input_, time), worker.scratch,
+                                                   worker.slots[2], previous, at(result_, time)};
+    (time == 0 ? first_cell_ : cell_)(
+        slots.data(), {0, rows.size()},
+        {panels.begin * panel_, std::min(units_, panels.end * panel_)}, nullptr, 0);
+  }
+
+  Access input_, first_, result_;
+  DType dtype_;
+  RowTiles tiles_;
+  int64_t gates_, units_, panel_, panels_, panel_bytes_;
+  TileProducts products_;
+  Epilogue first_cell_, cell_;
+};
+
+}  // namespace
+
+std::unique_ptr<Step> make_recurrence_step(const Kernel& kernel, const StepContext& context) {
+  return std::make_unique<RecurrenceStep>(kernel, context);
+}
+
+}  // namespace glow::cpu

@@ -1,0 +1,125 @@
+#include <bit>
+#include <numeric>
+#include <span>
+
+#include "backends/cpu/steps/lines.h"
+
+namespace glow::cpu {
+namespace {
+
+// Below this length, comparing beats the fixed cost of a radix sort's tables.
+constexpr int64_t kShortLine = 48;
+// When at most one element in this many is wanted, a heap of the best so far rejects most at a
+// glance.
+constexpr int64_t kFewWanted = 16;
+
+template <typename Key>
+struct Entry {
+  Key key;
+  Key position;
+  auto operator<=>(const Entry&) const = default;
+};
+
+// An unsigned number that is ordered as the value is, with one zero and NaN above all.
+template <typename Key, typename T>
+Key ordered(T value) {
+  if constexpr (std::is_integral_v<T>) {
+    return static_cast<Key>(value) - static_cast<Key>(std::numeric_limits<T>::min());
+  } else {
+    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+    constexpr Bits kSign = Bits{1} << (8 * sizeof(T) - 1);
+    const auto bits = std::bit_cast<Bits>(value + T{0});
+    return value != value ? ~Bits{0} : bits ^ ((bits & kSign) != 0 ? ~Bits{0} : kSign);
+  }
+}
+
+// Stable, by bytes from the lowest; returns whichever of the two buffers holds the result.
+template <typename Key>
+std::span<Entry<Key>> radix_sort(std::span<Entry<Key>> entries, std::span<Entry<Key>> spare) {
+  std::array<std::array<Key, 256>, sizeof(Key)> counts{};
+  const auto digit = [](const Entry<Key>& entry, size_t i) { return (entry.key >> (8 * i)) & 255; };
+  for (const Entry<Key>& entry : entries) {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < sizeof(Key); ++i) ++counts[i][digit(entry, i)];
+  }
+  for (size_t i = 0; i < sizeof(Key); ++i) {
+    if (counts[i][digit(entries[0], i)] == entries.size()) continue;
+    std::exclusive_scan(counts[i].begin(), counts[i].end(), counts[i].begin(), Key{0});
+    for (const Entry<Key>& entry : entries) spare[counts[i][digit(entry, i)]++] = entry;
+    std::swap(entries, spare);
+  }
+  return entries;
+}
+
+template <typename T, typename Key>
+class SortStep final : public Step {
+ public:
+  explicit SortStep(const Kernel& kernel) : sort_(*kernel.anchor.value().as<op::ArgSort>()) {
+    const Strides &in = kernel.operands[0].strides.value(),
+                  &out = kernel.result.value().strides.value();
+    const Shape& shape = kernel.operands[0].type.shape;
+    length_ = shape[sort_.axis];
+    in_stride_ = in[sort_.axis];
+    out_stride_ = out[sort_.axis];
+    lines_ = Lines(without_axis(shape, sort_.axis), {in, out});
+    scratch_bytes = 2 * length_ * static_cast<int64_t>(sizeof(Entry<Key>));
+    cycles = 20 * numel(shape);
+  }
+
+  void run(const Worker& worker) const override {
+    lines_.for_each(worker.share(lines_.count()), [&](const int64_t* offsets) {
+      const auto sorted = sort_line(reinterpret_cast<const T*>(worker.slots[0]) + offsets[0],
+                                    reinterpret_cast<Entry<Key>*>(worker.scratch));
+      int64_t* out = reinterpret_cast<int64_t*>(worker.slots[1]) + offsets[1];
+      for (int64_t i = 0; i < sort_.count; ++i)
+        out[i * out_stride_] = static_cast<int64_t>(sorted[i].position);
+    });
+  }
+
+ private:
+  std::span<Entry<Key>> sort_line(const T* line, Entry<Key>* scratch) const {
+    const Key flip = sort_.descending ? ~Key{0} : 0;
+    const auto entry = [line, flip, stride = in_stride_](int64_t i) {
+      return Entry<Key>{static_cast<Key>(ordered<Key>(line[i * stride]) ^ flip),
+                        static_cast<Key>(i)};
+    };
+    const int64_t length = length_,
+                  held = sort_.count * kFewWanted <= length ? sort_.count : length;
+    const std::span<Entry<Key>> entries(scratch, held);
+    for (int64_t i = 0; i < held; ++i) entries[i] = entry(i);
+    if (held < length) {
+      std::ranges::make_heap(entries, std::less<>());
+      for (int64_t i = held; i < length; ++i) {
+        const Entry<Key> next = entry(i);
+        if (next.key >= entries[0].key) continue;
+        std::ranges::pop_heap(entries, std::less<>());
+        entries.back() = next;
+        std::ranges::push_heap(entries, std::less<>());
+      }
+    }
+    if (held == length && length >= kShortLine)
+      return radix_sort(entries, {scratch + length, entries.size()});
+    std::ranges::sort(entries, std::less<>());
+    return entries;
+  }
+
+  op::ArgSort sort_;
+  Lines lines_;
+  int64_t length_ = 0, in_stride_ = 0, out_stride_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Step> make_sort_step(const Kernel& kernel) {
+  const int64_t length =
+      kernel.operands[0].type.shape[kernel.anchor.value().as<op::ArgSort>()->axis];
+  decline_unless(length <= std::numeric_limits<int32_t>::max(),
+                 "sorting is limited to 2^31 - 1 elements in a line");
+  return with_element_type(
+      kernel.operands[0].type.dtype, [&]<typename T>(T) -> std::unique_ptr<Step> {
+        return std::make_unique<
+            SortStep<T, std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>>>(kernel);
+      });
+}
+
+}  // namespace glow::cpu

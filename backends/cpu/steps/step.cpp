@@ -1,0 +1,58 @@
+#include "backends/cpu/steps/step.h"
+
+#include <cmath>
+
+#include "torch_glow/passes/passes.h"
+
+namespace glow::cpu {
+namespace {
+
+bool indices_fit_32_bits(const Body& body) {
+  std::vector<double> bounds(body.size());
+  for (const auto* loops : {&body.outer, &body.inner}) {
+    for (const Loop& loop : *loops) bounds[loop.variable] = static_cast<double>(loop.extent);
+  }
+  double largest = 0;
+  const auto bound = [&](const Index& index) {
+    double sum = std::abs(static_cast<double>(index.offset));
+    for (const auto& term : index.terms)
+      sum += std::abs(static_cast<double>(term.coefficient)) * bounds[term.value];
+    largest = std::max(largest, sum);
+    return sum;
+  };
+  for (InstrId id = 0; id < body.size(); ++id) {
+    const Instr& instr = body[id];
+    const double reach = bound(instr.index);
+    const auto number = static_cast<double>(instr.number);
+    if (instr.kind == Instr::Kind::Quotient) bounds[id] = reach / number;
+    if (instr.kind == Instr::Kind::Within) largest = std::max(largest, number);
+    // The only other values in an index are clamped ones.
+    if (instr.is_apply(ScalarOp::Min))
+      bounds[id] = static_cast<double>(body[instr.operands[1]].number);
+  }
+  for (const Store& store : body.stores) bound(store.index);
+  return largest < 0x1p30;
+}
+
+}  // namespace
+
+StepContext::Bound StepContext::generalize(const Body& body, bool all_sizes) const {
+  GeneralBody general =
+      history != nullptr ? history->generalize(body, all_sizes) : generalize_sizes(body);
+  return {{std::move(general.body), indices_fit_32_bits(body)}, std::move(general.parameters)};
+}
+
+std::unique_ptr<Step> make_step(const Kernel& kernel, const StepContext& context) {
+  if (!kernel.anchor) return make_loop_step(kernel, context);
+  const Node& anchor = *kernel.anchor;
+  if (anchor.is<op::Attention>()) return make_attention_step(kernel, context);
+  if (anchor.is<op::Recurrence>()) return make_recurrence_step(kernel, context);
+  if (anchor.is<op::Scan>()) return make_scan_step(kernel);
+  if (anchor.is<op::ArgSort>()) return make_sort_step(kernel);
+  if (anchor.is<op::Scatter>()) return make_scatter_step(kernel);
+  if (anchor.is<op::Conv>() && is_depthwise(kernel.operands[1].type.shape))
+    return make_depthwise_step(kernel, context);
+  return make_product_step(kernel, context);
+}
+
+}  // namespace glow::cpu

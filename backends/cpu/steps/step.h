@@ -1,0 +1,74 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "backends/cpu/codegen/functions.h"
+#include "torch_glow/kernels/parameters.h"
+#include "torch_glow/kernels/schedule.h"
+
+namespace glow::cpu {
+
+struct Range {
+  int64_t begin = 0, end = 0;
+  int64_t size() const { return end - begin; }
+};
+
+// Part `i` of `count` nearly equal parts of [0, total); the longer ones come first.
+constexpr Range part_of(int64_t total, int64_t count, int64_t i) {
+  const int64_t base = total / count, extra = total % count;
+  return {i * base + std::min(i, extra), (i + 1) * base + std::min(i + 1, extra)};
+}
+
+// One of the threads that run a step.
+struct Worker {
+  const Host* host = nullptr;
+  int rank = 0, size = 1;
+  std::byte* const* slots = nullptr;
+  std::byte* scratch = nullptr;  // Its own.
+
+  Range share(int64_t total) const { return part_of(total, size, rank); }
+  // Only for a step that `needs_barriers`.
+  void barrier() const {
+    if (size > 1) host->barrier();
+  }
+};
+
+// A kernel, ready to run. Every worker calls `run` and does its share.
+class Step {
+ public:
+  virtual ~Step() = default;
+  virtual void run(const Worker& worker) const = 0;
+
+  int64_t scratch_bytes = 0;
+  int64_t cycles = 0;  // An estimate, on one core.
+  bool needs_barriers = false;
+};
+
+// What steps are made with.
+struct StepContext {
+  Jit& jit;
+  // Null for kernels that run too seldom to be worth code of their own.
+  NumberHistory* history = nullptr;
+
+  struct Bound {
+    BodySpec spec;
+    std::vector<int64_t> parameters;
+  };
+  // With `all_sizes`, layers that differ only in size share their code.
+  Bound generalize(const Body& body, bool all_sizes) const;
+};
+
+std::unique_ptr<Step> make_step(const Kernel& kernel, const StepContext& context);
+
+std::unique_ptr<Step> make_loop_step(const Kernel& kernel, const StepContext& context);
+std::unique_ptr<Step> make_product_step(const Kernel& kernel, const StepContext& context);
+std::unique_ptr<Step> make_depthwise_step(const Kernel& kernel, const StepContext& context);
+std::unique_ptr<Step> make_attention_step(const Kernel& kernel, const StepContext& context);
+std::unique_ptr<Step> make_recurrence_step(const Kernel& kernel, const StepContext& context);
+std::unique_ptr<Step> make_scan_step(const Kernel& kernel);
+std::unique_ptr<Step> make_sort_step(const Kernel& kernel);
+std::unique_ptr<Step> make_scatter_step(const Kernel& kernel);
+
+}  // namespace glow::cpu

@@ -1,0 +1,88 @@
+#include "backends/cpu/steps/tiles.h"
+
+#include <bit>
+
+namespace glow::cpu {
+namespace {
+
+// From this cost on, an epilogue is limited by latency unless it has four vectors in flight.
+constexpr int64_t kLongChain = 16;
+
+}  // namespace
+
+TileProduct::TileProduct(Jit& jit, DType weights, int64_t rows,
+                         const std::optional<BodySpec>& epilogue)
+    : together_(std::clamp<int64_t>(
+          std::bit_floor<uint64_t>((jit.target.vector_registers - 4) / (2 * rows)), 1, 4)),
+      panel_(jit.target.panel(compute_type(weights))),
+      panel_bytes_(jit.target.panel_bytes()) {
+  TileSpec spec{weights, static_cast<int>(rows), 1, epilogue};
+  single_ = tile_function(jit, spec);
+  spec.panels = static_cast<int>(together_);
+  if (together_ > 1) several_ = tile_function(jit, spec);
+}
+
+void TileProduct::in_two_parts(TileArguments& arguments, int64_t panels) const {
+  arguments.tiles = panels / together_;
+  if (arguments.tiles > 0) several_(arguments);
+  const int64_t done = arguments.tiles * together_;
+  if (done == panels) return;
+  arguments.tiles = panels - done;
+  arguments.b += done * arguments.panel_stride;
+  arguments.sums += done * panel_bytes_;
+  arguments.column += done * panel_;
+  single_(arguments);
+}
+
+TileProducts::TileProducts(Jit& jit, DType weights, RowTiles tiles) {
+  for (int64_t rows : {tiles[0].size(), tiles[tiles.count() - 1].size()}) {
+    by_rows_[rows - 1] = TileProduct(jit, weights, rows);
+  }
+}
+
+Epilogue::Epilogue(const StepContext& context, const Body& body, DType sums, int64_t columns)
+    : bound_(context.generalize(body, true)) {
+  const auto panel = static_cast<int>(context.jit.target.panel(sums));
+  std::vector<int> widths;
+  if (columns >= 2 * panel && cost(body) >= kLongChain && cost(body) < 4 * kLongChain)
+    widths.push_back(2 * panel);
+  if (columns >= panel) widths.push_back(panel);
+  if (columns % panel != 0)
+    widths.push_back(static_cast<int>(std::bit_floor<uint64_t>(columns % panel)));
+  function_ = rectangle_function(context.jit, {bound_.spec, widths});
+}
+
+BatchOffsets::BatchOffsets(const Shape& batch, const Access& operand) : batch_(batch) {
+  for (int64_t axis = 0; axis < std::ssize(batch); ++axis)
+    strides_.push_back(byte_stride(operand, axis));
+}
+
+BatchOffsets::BatchOffsets(const Shape& batch, const Access& operand, int64_t matrix_bytes)
+    : batch_(batch), strides_(contiguous_strides(batch_shape(operand.type.shape))) {
+  for (size_t axis = 0; axis < batch.size(); ++axis)
+    strides_[axis] *= operand.type.shape[axis] == 1 ? 0 : matrix_bytes;
+}
+
+int64_t BatchOffsets::operator[](int64_t position) const {
+  int64_t offset = 0;
+  for (size_t axis = batch_.size(); axis-- > 0 && position > 0;) {
+    offset += position % batch_[axis] * strides_[axis];
+    position /= batch_[axis];
+  }
+  return offset;
+}
+
+Shape batch_shape(const Shape& shape) { return {shape.begin(), shape.end() - 2}; }
+
+int64_t byte_stride(const Access& operand, int64_t axis) {
+  return operand.strides.value()[axis < 0 ? axis + operand.type.rank() : axis] *
+         size_of(operand.type.dtype);
+}
+
+int64_t product_cycles(const Target& target, DType dtype, int64_t rows, int64_t columns,
+                       int64_t depth) {
+  // Two vector multiply-adds a cycle, or the time to load the panel for few rows.
+  return std::max<int64_t>(rows, 2) * ceil_div(columns, target.panel(dtype)) * (depth + 4);
+}
+
+}  // namespace glow::cpu

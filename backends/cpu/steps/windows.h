@@ -1,0 +1,38 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/cpu/steps/step.h"
+
+namespace glow::cpu {
+
+// Finds where the taps of a sliding window lie in memory. Positions and taps are numbered in
+// row-major order. A matmul's rows are the case of one axis and one tap.
+class Windows {
+ public:
+  struct Axis {
+    int64_t positions = 1;
+    int64_t extent = 1, byte_stride = 0;  // Of the input.
+    int64_t window = 1, stride = 1, dilation = 1, pad = 0;
+  };
+
+  Windows() = default;
+  explicit Windows(const std::vector<Axis>& axes);
+
+  // The batch axis, and then each spatial axis.
+  static std::vector<Axis> axes_of(const Kernel& convolution);
+
+  int64_t taps() const { return taps_; }
+  // Sets table[tap * positions.size() + i], to `padding` where the tap is outside the input.
+  void locate(const std::byte* input, const std::byte* padding, Range positions,
+              const std::byte** table) const;
+
+ private:
+  void locate_run(const std::byte* input, const std::byte* padding, size_t axis, int64_t line,
+                  int64_t lines, Range run, const std::byte**& table, int64_t table_stride) const;
+
+  std::vector<Axis> axes_;
+  int64_t taps_ = 1;
+};
+
+}  // namespace glow::cpu

@@ -1,0 +1,36 @@
+#include "backends/cpu/target.h"
+
+#include <llvm/ADT/StringMap.h>
+#include <llvm/TargetParser/Host.h>
+#include <unistd.h>
+
+#include <set>
+
+namespace glow::cpu {
+namespace {
+
+Target describe_host() {
+  Target target{llvm::sys::getHostCPUName().str()};
+  const llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
+  std::set<std::string> sorted;
+  for (const auto& feature : features)
+    sorted.insert((feature.second ? "+" : "-") + feature.first().str());
+  for (const std::string& feature : sorted)
+    target.features += (target.features.empty() ? "" : ",") + feature;
+
+  if (features.lookup("avx")) target.vector_bytes = 32;
+  if (features.lookup("avx512bw")) target.vector_bytes = 64;
+  if (features.lookup("avx512bw") || features.lookup("neon")) target.vector_registers = 32;
+  if (const int64_t l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) target.l2_bytes = l2;
+  return target;
+}
+
+}  // namespace
+
+const Target& host_target() {
+  // Never destroyed: a daemon thread may still run while the process exits.
+  static const Target& target = *new Target(describe_host());
+  return target;
+}
+
+}  // namespace glow::cpu

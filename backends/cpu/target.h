@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include "torch_glow/ir/types.h"
+
+namespace glow::cpu {
+
+// All that code generation and blocking know of a processor.
+struct Target {
+  std::string cpu, features;  // As LLVM spells them.
+  int vector_bytes = 16;
+  int vector_registers = 16;
+  int64_t l2_bytes = 512 << 10;
+
+  int lanes(DType dtype) const { return vector_bytes / static_cast<int>(size_of(dtype)); }
+  // Packed weights are cut into panels of two vectors.
+  int64_t panel_bytes() const { return int64_t{2} * vector_bytes; }
+  int64_t panel(DType dtype) const { return panel_bytes() / size_of(dtype); }
+};
+
+const Target& host_target();
+
+}  // namespace glow::cpu

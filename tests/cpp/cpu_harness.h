@@ -1,0 +1,34 @@
+#pragma once
+
+#include "backends/cpu/backend.h"
+#include "tests/cpp/harness.h"
+#include "torch_glow/ir/composites.h"
+
+namespace glow::testing {
+
+inline Value floats(Builder& builder, Shape shape, Binding binding = Binding::Activation) {
+  return add_input(builder, {DType::F32, std::move(shape)}, binding);
+}
+
+inline Value weights(Builder& builder, Shape shape) {
+  return floats(builder, std::move(shape), Binding::Frozen);
+}
+
+inline ::testing::AssertionResult cpu_agrees(const std::vector<Value>& outputs) {
+  return matches_interpreter(cpu::make_compiler, finish(outputs));
+}
+
+inline size_t kernel_count(const Graph& graph) {
+  return cpu::make_compiler(host())->compile(graph)->kernels().size();
+}
+
+// Whether the backend agrees with the Interpreter, in this many kernels.
+inline ::testing::AssertionResult cpu_agrees_in(size_t kernels, const std::vector<Value>& outputs) {
+  const Graph graph = finish(outputs);
+  if (const size_t count = kernel_count(graph); count != kernels) {
+    return ::testing::AssertionFailure() << count << " kernels instead of " << kernels;
+  }
+  return matches_interpreter(cpu::make_compiler, graph);
+}
+
+}  // namespace glow::testing

@@ -1,0 +1,122 @@
+#include "torch_glow/kernels/layouts.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "torch_glow/kernels/coordinates.h"
+
+namespace glow {
+namespace {
+
+// Axes without a preference keep their places, and the others are sorted among the rest.
+Axes preferred_order(const Strides& leaning) {
+  Axes order = all_axes(std::ssize(leaning));
+  const Axes sorted = order_of(leaning);
+  auto next = sorted.begin();
+  for (int64_t& axis : order) {
+    if (leaning[axis] != 0) axis = *next++;
+  }
+  return order;
+}
+
+Strides dense_like(const Shape& shape, const Strides& leaning) {
+  return dense_strides(shape, preferred_order(leaning));
+}
+
+}  // namespace
+
+Strides Layouts::strides(NodeId id) {
+  if (const auto* input = graph_[id].as<op::Input>()) return input->strides;
+  return dense_like(graph_[id].type.shape, leaning(id).strides);
+}
+
+const Layouts::Leaning& Layouts::leaning(NodeId id) {
+  while (std::ssize(leanings_) <= id) {
+    const auto next = static_cast<NodeId>(leanings_.size());
+    Leaning result = derive(next);
+    for (size_t axis = 0; axis < result.strides.size(); ++axis) {
+      if (graph_[next].type.shape[axis] == 1) result.strides[axis] = 0;
+    }
+    leanings_.push_back(std::move(result));
+  }
+  return leanings_[id];
+}
+
+Layouts::Leaning Layouts::derive(NodeId id) const {
+  const Node& node = graph_[id];
+  const Shape& shape = node.type.shape;
+  if (const auto* input = node.as<op::Input>()) return {input->strides};
+  if (const auto* layout = node.as<op::Layout>()) return {dense_strides(shape, layout->order)};
+  if (node.is<op::Fill>()) return {Strides(shape.size())};
+  if (node.is<op::Conv>()) return {dense_strides(shape, channels_last(node.type.rank())), true};
+  if (node.is<op::Reshape>()) return follow_reshape(node);
+  if (node.is<op::Map, op::Pad, op::Concat, op::Reduce, op::Gather>()) return follow_operands(node);
+  if (const auto* reindex = node.as<op::Reindex>()) {
+    const Leaning& source = leanings_[node.operands[0]];
+    Leaning result{Strides(shape.size()), source.from_convolution};
+    for (const auto& term : reindex->terms) {
+      result.strides[term.axis] += std::abs(term.step) * source.strides[term.source];
+    }
+    return result;
+  }
+  if (node.is<op::Attention>()) {
+    // Heads that were cut from the query's rows are put back together for free.
+    Axes order = preferred_order(leanings_[node.operands[0]].strides);
+    std::erase(order, node.type.rank() - 1);
+    order.push_back(node.type.rank() - 1);
+    return {dense_strides(shape, order)};
+  }
+  return {contiguous_strides(shape)};
+}
+
+Layouts::Leaning Layouts::follow_operands(const Node& node) const {
+  const auto* gather = node.as<op::Gather>();
+  const Leaning* best = nullptr;
+  std::pair<int64_t, bool> best_claim{0, false};
+  for (NodeId operand : node.operands) {
+    const Leaning& candidate = leanings_[operand];
+    if (candidate.strides.size() != node.type.shape.size()) continue;
+    std::pair<int64_t, bool> claim{1, candidate.from_convolution};
+    for (size_t axis = 0; axis < candidate.strides.size(); ++axis) {
+      if (candidate.strides[axis] != 0) claim.first *= graph_[operand].type.shape[axis];
+    }
+    // A gather's source counts only where its axes keep their meaning, as in resizing.
+    if (gather != nullptr && operand == node.operands[0]) {
+      for (int64_t axis = 0; axis < node.type.rank(); ++axis) {
+        if (gather->axes[axis] != op::kIndexed && gather->axes[axis] != axis) claim.first = 0;
+      }
+    }
+    if (claim > best_claim) std::tie(best, best_claim) = std::pair(&candidate, claim);
+  }
+  if (best == nullptr) return {contiguous_strides(node.type.shape)};
+  Leaning result{dense_like(node.type.shape, best->strides), best->from_convolution};
+  for (size_t axis = 0; axis < result.strides.size() && node.is<op::Map>(); ++axis) {
+    if (best->strides[axis] == 0) result.strides[axis] = 0;
+  }
+  return result;
+}
+
+Layouts::Leaning Layouts::follow_reshape(const Node& node) const {
+  const Leaning& source = leanings_[node.operands[0]];
+  Graph alone;
+  alone.nodes = {{op::Fill{}, {}, graph_[node.operands[0]].type}, {node.op, {0}, node.type}};
+  const auto view =
+      numel(node.type.shape) > 0 ? as_strided(alone, 1, source.strides) : std::nullopt;
+  return view ? Leaning{view->strides, source.from_convolution}
+              : Leaning{contiguous_strides(node.type.shape)};
+}
+
+Axes channels_last(int64_t rank) {
+  Axes order = all_axes(rank);
+  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return order;
+}
+
+bool same_placement(const Shape& shape, const Strides& a, const Strides& b) {
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] > 1 && a[axis] != b[axis]) return false;
+  }
+  return true;
+}
+
+}  // namespace glow

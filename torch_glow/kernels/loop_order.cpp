@@ -1,0 +1,133 @@
+#include "torch_glow/kernels/loop_order.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <limits>
+
+namespace glow {
+namespace {
+
+using Kind = Instr::Kind;
+
+// The access that reaches the most elements sets the order; a store wins a tie.
+void sort_loops(const Body& body, std::vector<Loop>& loops) {
+  const Index* leader = nullptr;
+  int64_t most = 0;
+  const auto consider = [&](const Index& index) {
+    int64_t reach = 1;
+    for (const auto* all : {&body.outer, &body.inner}) {
+      for (const Loop& loop : *all)
+        reach *= index.coefficient(loop.variable) != 0 ? loop.extent : 1;
+    }
+    if (reach > most) std::tie(leader, most) = std::pair(&index, reach);
+  };
+  for (const Store& store : body.stores) consider(store.index);
+  for (const Instr& instr : body.instrs) {
+    if (instr.kind == Kind::Load) consider(instr.index);
+  }
+  std::ranges::stable_sort(loops, std::greater<>(), [&](const Loop& loop) {
+    const int64_t stride = std::abs(leader->coefficient(loop.variable));
+    return stride == 0 ? std::numeric_limits<int64_t>::max() : stride;
+  });
+}
+
+void merge_loops(Body& body, std::vector<Loop>& loops) {
+  for (size_t i = loops.size(); i-- > 1;) {
+    const Loop slow = loops[i - 1], fast = loops[i];
+    bool as_one = true;
+    for_each_index(body, [&](const Index& index) {
+      as_one &= index.coefficient(slow.variable) == index.coefficient(fast.variable) * fast.extent;
+    });
+    if (!as_one) continue;
+    for_each_index(body, [&](Index& index) {
+      std::erase_if(index.terms, [&](const auto& term) { return term.value == slow.variable; });
+    });
+    loops[i - 1] = {fast.variable, slow.extent * fast.extent};
+    loops.erase(loops.begin() + static_cast<int64_t>(i));
+  }
+}
+
+// The cost per point of the loops, were this one vectorised.
+double vector_cost(const Body& body, const Loop& loop, bool inner, int lanes) {
+  const auto width =
+      static_cast<double>(std::min<int64_t>(lanes, std::bit_floor<uint64_t>(loop.extent)));
+  const std::vector<bool> varies = varies_with(body, {loop});
+  const std::vector<bool> per_element = varies_with(body, body.inner);
+  const double per_row = 1.0 / static_cast<double>(trip_count(body.inner));
+  double total = 0;
+  const auto charge = [&](double amount, bool each_element, bool vector) {
+    total += amount * (each_element ? 1 : per_row) / (vector || !inner || each_element ? width : 1);
+  };
+  const auto access_cost = [&](const Index& index) {
+    return is_scattered(index, loop, varies) ? 3 * width : 1.0;
+  };
+  for (InstrId id = 0; id < body.size(); ++id) {
+    const Instr& instr = body[id];
+    if (instr.kind == Kind::Reduce) {
+      charge(1, true, true);
+      if (inner) charge(8, false, false);
+    } else {
+      charge(instr.kind == Kind::Load ? access_cost(instr.index) : cost(instr), per_element[id],
+             varies[id]);
+    }
+  }
+  for (const Store& store : body.stores) {
+    const bool each_element = std::ranges::any_of(
+        store.index.terms, [&](const auto& term) { return per_element[term.value]; });
+    charge(1.5 * access_cost(store.index), each_element, each_element);
+  }
+  return total;
+}
+
+}  // namespace
+
+std::optional<Loop> find_split(const Body& body) {
+  for (const Instr& instr : body.instrs) {
+    if (instr.kind != Kind::Quotient) continue;
+    for (const auto* loops : {&body.outer, &body.inner}) {
+      for (const Loop& loop : *loops) {
+        const int64_t coefficient = instr.index.coefficient(loop.variable);
+        if (coefficient <= 0 || instr.number % coefficient != 0) continue;
+        const int64_t run = instr.number / coefficient;
+        if (run > 1 && run < loop.extent && loop.extent % run == 0) return Loop{loop.variable, run};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+Body with_ordered_loops(Body body) {
+  for (auto* loops : {&body.outer, &body.inner}) {
+    std::vector<Loop> sorted = *loops;
+    sort_loops(body, sorted);
+    merge_loops(body, *loops = sorted);
+  }
+  return without_dead_instrs(body);
+}
+
+bool is_scattered(const Index& index, const Loop& loop, const std::vector<bool>& varies) {
+  return std::ranges::any_of(index.terms, [&](const Index::Term& term) {
+    return varies[term.value] && (term.value != loop.variable || std::abs(term.coefficient) != 1);
+  });
+}
+
+bool choose_vector_loop(Body& body, int lanes) {
+  if (body.outer.empty()) {
+    body.outer.push_back({append(body, {.kind = Kind::Variable, .number = -1}), 1});
+  }
+  std::vector<Loop>* best_loops = nullptr;
+  size_t best = 0;
+  double least = std::numeric_limits<double>::infinity();
+  for (auto* loops : {&body.outer, &body.inner}) {
+    for (size_t i = 0; i < loops->size(); ++i) {
+      const double amount = vector_cost(body, (*loops)[i], loops == &body.inner, lanes);
+      if (amount <= least) std::tie(best_loops, best, least) = std::tuple(loops, i, amount);
+    }
+  }
+  const auto chosen = best_loops->begin() + static_cast<int64_t>(best);
+  std::rotate(chosen, chosen + 1, best_loops->end());
+  return best_loops == &body.inner;
+}
+
+}  // namespace glow

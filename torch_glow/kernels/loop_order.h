@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+
+#include "torch_glow/kernels/body.h"
+
+namespace glow {
+
+// A variable, and the extent of an inner loop to cut from it, that would do away with a Quotient.
+std::optional<Loop> find_split(const Body& body);
+
+// Orders the loops as memory is ordered, and merges neighbours that every index treats as one.
+Body with_ordered_loops(Body body);
+
+// Moves the loop that is best run a vector at a time to be the last of the outer or of the inner
+// loops, and says whether it is an inner one. A body without outer loops gets one of extent 1.
+bool choose_vector_loop(Body& body, int lanes);
+
+// Whether a loop's neighbouring points address neither one element nor neighbouring ones. `varies`
+// is `varies_with` that loop.
+bool is_scattered(const Index& index, const Loop& loop, const std::vector<bool>& varies);
+
+}  // namespace glow

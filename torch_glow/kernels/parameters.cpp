@@ -1,0 +1,82 @@
+#include "torch_glow/kernels/parameters.h"
+
+#include <cstdlib>
+
+#include "torch_glow/ir/error.h"
+
+namespace glow {
+namespace {
+
+constexpr int64_t kFirstParameter = 0x7ffd'0000'0000'0000;
+constexpr int64_t kMostParameters = 1 << 20;
+// A group whose kernels take more forms than this starts its history again.
+constexpr size_t kMostRecords = 4096;
+
+enum class Role : uint8_t { Size, Divisor, Constant };
+
+template <typename Visit>
+void for_each_number(Body& body, Visit visit) {
+  using Kind = Instr::Kind;
+  const auto visit_index = [&](Index& index) {
+    if (index.offset != 0) visit(index.offset, Role::Size);
+    for (auto& term : index.terms) {
+      if (std::abs(term.coefficient) != 1) visit(term.coefficient, Role::Size);
+    }
+  };
+  for (auto* loops : {&body.outer, &body.inner}) {
+    for (Loop& loop : *loops) visit(loop.extent, Role::Size);
+  }
+  for (Instr& instr : body.instrs) {
+    visit_index(instr.index);
+    if (instr.kind == Kind::Within) visit(instr.number, Role::Size);
+    if (instr.kind == Kind::Quotient) visit(instr.number, Role::Divisor);
+    if (instr.kind == Kind::Constant) visit(instr.number, Role::Constant);
+  }
+  for (Store& store : body.stores) visit_index(store.index);
+}
+
+// `varies` is asked about each number in turn.
+template <typename Varies>
+GeneralBody with_parameters(const Body& body, Varies varies) {
+  GeneralBody general{body, {}};
+  for_each_number(general.body, [&](int64_t& number, Role role) {
+    // A constant that happens to look like a parameter has to become one.
+    if (!varies(number, role) && !parameter_of(number)) return;
+    general.parameters.push_back(number);
+    number = kFirstParameter + std::ssize(general.parameters) - 1;
+  });
+  return general;
+}
+
+}  // namespace
+
+std::optional<int64_t> parameter_of(int64_t number) {
+  if (number < kFirstParameter || number >= kFirstParameter + kMostParameters) return std::nullopt;
+  return number - kFirstParameter;
+}
+
+GeneralBody generalize_sizes(const Body& body) {
+  return with_parameters(body, [](int64_t, Role role) { return role != Role::Constant; });
+}
+
+GeneralBody NumberHistory::generalize(const Body& body, bool all_sizes) {
+  if (records_.size() > kMostRecords) {
+    records_.clear();
+    occurrences_.clear();
+  }
+  const GeneralBody form = with_parameters(body, [](int64_t, Role) { return true; });
+  const std::string key = text(form.body);
+  std::vector<Record>& records = records_[key];
+  const size_t occurrence = occurrences_[key]++;
+  if (occurrence == records.size()) {
+    records.push_back({form.parameters, std::vector<bool>(form.parameters.size())});
+  }
+  Record& record = records[occurrence];
+  size_t i = 0;
+  return with_parameters(body, [&](int64_t number, Role role) {
+    if (number != record.first[i]) record.varies[i] = true;
+    return record.varies[i++] || (all_sizes && role == Role::Size);
+  });
+}
+
+}  // namespace glow

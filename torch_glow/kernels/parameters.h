@@ -1,0 +1,42 @@
+// Lets bodies that differ only in sizes, strides and constants share machine code.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "torch_glow/kernels/body.h"
+
+namespace glow {
+
+// In a generalised body, a number may stand for a run-time parameter. Such numbers are larger than
+// any real extent, and as doubles they are NaNs.
+std::optional<int64_t> parameter_of(int64_t number);
+
+struct GeneralBody {
+  Body body;
+  std::vector<int64_t> parameters;
+};
+
+// Makes parameters of all extents, strides and offsets, but for strides of 1.
+GeneralBody generalize_sizes(const Body& body);
+
+// Remembers the kernels of one group's plans. A number that has been seen to differ between the
+// same kernel of two plans is a parameter from then on.
+class NumberHistory {
+ public:
+  void start_plan() { occurrences_.clear(); }
+  // With `all_sizes`, whatever `generalize_sizes` makes a parameter is one at once.
+  GeneralBody generalize(const Body& body, bool all_sizes);
+
+ private:
+  struct Record {
+    std::vector<int64_t> first;
+    std::vector<bool> varies;
+  };
+  std::unordered_map<std::string, std::vector<Record>> records_;
+  std::unordered_map<std::string, size_t> occurrences_;
+};
+
+}  // namespace glow

@@ -1,0 +1,173 @@
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "torch_glow/ir/rewrite.h"
+#include "torch_glow/kernels/coordinates.h"
+#include "torch_glow/kernels/grouping.h"
+#include "torch_glow/kernels/layouts.h"
+#include "torch_glow/passes/passes.h"
+
+namespace glow {
+namespace {
+
+// With fewer channels than this, a window's row is one run of memory only if padding is stored.
+constexpr int64_t kFewChannels = 8;
+
+Axes inverse(const Axes& order) {
+  Axes result(order.size());
+  for (size_t i = 0; i < order.size(); ++i) result[order[i]] = static_cast<int64_t>(i);
+  return result;
+}
+
+Axes with_last(Axes order, int64_t axis) {
+  std::erase(order, axis);
+  order.push_back(axis);
+  return order;
+}
+
+Value held(Value x, Axes order) { return x.builder->add(op::Layout{std::move(order)}, {x}); }
+
+class Arranger {
+ public:
+  Arranger(Builder& builder, const PassOptions& options)
+      : builder_(builder), options_(options), layouts_(builder.graph()) {}
+
+  Value arrange(const Node& node, std::vector<Value> operands) {
+    const int64_t last = node.type.rank() - 1;
+    if (const auto* conv = node.as<op::Conv>())
+      return arrange_conv(*conv, operands[0], operands[1]);
+    if (node.is<op::MatMul>()) {
+      operands = {rows(operands[0], all_axes(last + 1)), matrix_panels(operands[1], last)};
+    } else if (node.is<op::Attention>()) {
+      operands[0] = rows(operands[0], all_axes(last + 1));
+      operands[1] = matrix_panels(operands[1], last - 1);
+      operands[2] = matrix_panels(operands[2], last);
+      if (operands.size() > 3) operands[3] = rows(operands[3], all_axes(last + 1));
+    } else if (node.is<op::Recurrence>()) {
+      for (size_t i : {0, 2, 3}) operands[i] = rows(operands[i], all_axes(operands[i].rank()));
+      operands[1] = panels(operands[1], {0, 1, 2}, 1);
+    } else {
+      for (Value& operand : operands) {
+        if (!view_of(operand)) operand = held(operand, all_axes(operand.rank()));
+      }
+    }
+    return builder_.add(node.op, operands);
+  }
+
+ private:
+  Value arrange_conv(op::Conv conv, Value x, Value weights) {
+    const Shape filters = weights.shape();
+    const Axes order = channels_last(x.rank());
+    Axes window_first = all_axes(weights.rank());
+    if (is_depthwise(filters)) {
+      std::rotate(window_first.begin(), window_first.begin() + 3, window_first.end());
+      return builder_.add(std::move(conv), {rows(x, order), held(weights, window_first)});
+    }
+    if (x.extent(1) < kFewChannels && filters.back() > 1) {
+      Shape before(x.rank()), after(x.rank());
+      before.back() = std::exchange(conv.pad_before.back(), 0);
+      after.back() = std::exchange(conv.pad_after.back(), 0);
+      x = pad(x, before, after, 0.0);
+    }
+    return builder_.add(std::move(conv),
+                        {rows(x, order), panels(weights, with_last(window_first, 2), 1)});
+  }
+
+  std::optional<StridedView> view_of(Value x) {
+    const Graph& graph = builder_.graph();
+    return as_strided(graph, x.id, layouts_.strides(base_of(graph, x.id)));
+  }
+
+  // `x` in its compute type, with a stride of 1 along the last axis of `order`.
+  Value rows(Value x, const Axes& order) {
+    const Shape shape = x.shape();
+    x = cast(without_repeats(x, order.back()), compute_type(x.dtype()));
+    const auto view = view_of(x);
+    const bool in_place = view && (view->strides[order.back()] == 1 || shape[order.back()] == 1) &&
+                          !builder_.graph()[base_of(builder_.graph(), x.id)].is<op::Pad>();
+    return broadcast(in_place ? x : held(x, order), shape);
+  }
+
+  // Extent 1 along each axis that only repeats its elements, but for `kept`.
+  static Value without_repeats(Value x, int64_t kept) {
+    const auto* reindex = x.node().as<op::Reindex>();
+    if (reindex == nullptr) return x;
+    const std::vector<op::Reindex::Term> terms = reindex->terms;
+    for (int64_t axis = 0; axis < x.rank(); ++axis) {
+      if (axis != kept && std::ranges::count(terms, axis, &op::Reindex::Term::axis) == 0) {
+        x = slice(x, axis, 0, 1);
+      }
+    }
+    return x;
+  }
+
+  Value matrix_panels(Value x, int64_t columns) {
+    Axes order = all_axes(x.rank());
+    if (columns == x.rank() - 1) std::swap(order.end()[-1], order.end()[-2]);
+    return panels(x, order, columns);
+  }
+
+  // `x`, read through views from a copy whose axes lie in `order`, but for `axis` being cut into
+  // zero-padded panels: `order` places the panels, and the position within one is innermost.
+  Value panels(Value x, const Axes& order, int64_t axis) const {
+    const int64_t width = options_.panel_bytes / size_of(compute_type(x.dtype()));
+    const int64_t extent = x.extent(axis);
+    Shape after(x.rank());
+    after[axis] = round_up(extent, width) - extent;
+    const Value padded = pad(x, Shape(x.rank()), after, 0.0);
+
+    Shape cut = padded.shape();
+    cut[axis] /= width;
+    cut.insert(cut.begin() + axis + 1, width);
+    Axes packed_order;
+    for (int64_t other : order) packed_order.push_back(other > axis ? other + 1 : other);
+    packed_order.push_back(axis + 1);
+    const Value packed = held(permute(reshape(padded, cut), packed_order), all_axes(x.rank() + 1));
+    return slice(reshape(permute(packed, inverse(packed_order)), padded.shape()), axis, 0, extent);
+  }
+
+  Builder& builder_;
+  const PassOptions& options_;
+  Layouts layouts_;
+};
+
+Graph place_outputs(Graph graph) {
+  Layouts layouts(graph);
+  std::set<NodeId> taken(graph.checks.begin(), graph.checks.end());
+  const auto is_given = [&](NodeId id) { return graph[id].is<op::Input, op::Constant>(); };
+  for (Output& output : graph.outputs) {
+    const TensorType type = graph[output.node].type;
+    if (is_given(output.node) || !taken.insert(output.node).second ||
+        !same_placement(type.shape, layouts.strides(output.node), output.strides)) {
+      graph.nodes.push_back({op::Layout{order_of(output.strides)}, {output.node}, type});
+      output.node = graph.size() - 1;
+    }
+  }
+  for (NodeId& check : graph.checks) {
+    if (!is_given(check)) continue;
+    graph.nodes.push_back({op::Layout{}, {check}, {DType::Bool, {}}});
+    check = graph.size() - 1;
+  }
+  return graph;
+}
+
+}  // namespace
+
+bool is_depthwise(const Shape& weights) {
+  return weights[0] > 1 && weights[1] == 1 && weights[2] == 1;
+}
+
+Graph assign_layouts(const Graph& graph, const PassOptions& options) {
+  std::optional<Arranger> arranger;
+  const Graph arranged = rewrite(
+      graph,
+      [&](Builder& builder, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
+        if (!is_anchor(graph[id])) return std::nullopt;
+        if (!arranger) arranger.emplace(builder, options);
+        return arranger->arrange(graph[id], operands);
+      });
+  return place_outputs(merge_common_nodes(arranged));
+}
+
+}  // namespace glow

@@ -1,0 +1,68 @@
+#include "torch_glow/ir/composites.h"
+#include "torch_glow/ir/rewrite.h"
+#include "torch_glow/passes/passes.h"
+#include "torch_glow/passes/weights.h"
+
+namespace glow {
+namespace {
+
+// The vector along axis 1, if the value is the same along every other axis.
+std::optional<Value> channel_vector(Value value) {
+  if (const auto* reindex = value.node().as<op::Reindex>()) {
+    for (const auto& term : reindex->terms) {
+      if (term.axis != 1) return std::nullopt;
+    }
+  } else if (numel(value.shape()) != value.extent(1)) {
+    return std::nullopt;
+  }
+  for (int64_t axis = 0; axis < value.rank(); ++axis) {
+    if (axis != 1) value = slice(value, axis, 0, 1);
+  }
+  return reshape(value, {value.extent(1)});
+}
+
+}  // namespace
+
+Graph fold_batch_norm(const Graph& graph, const PassOptions&) {
+  const std::vector<int> uses = use_counts(graph);
+  const std::vector<Binding> bindings = node_bindings(graph);
+  const auto is_weight = [&](NodeId id) { return bindings[id] != Binding::Activation; };
+
+  return rewrite(
+      graph,
+      [&](Builder& builder, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
+        const Node& node = graph[id];
+        if (!node.is_map(ScalarOp::MulAdd) || !is_weight(node.operands[1]) ||
+            !is_weight(node.operands[2])) {
+          return std::nullopt;
+        }
+        NodeId source = node.operands[0];
+        Value conv = operands[0];
+        std::optional<Value> bias;
+        if (graph[source].is_map(ScalarOp::Add) && uses[source] == 1 &&
+            is_weight(graph[source].operands[1])) {
+          bias = conv.operand(1);
+          conv = conv.operand(0);
+          source = graph[source].operands[0];
+        }
+        // Half-precision weights are left as they were rounded.
+        if (!graph[source].is<op::Conv>() || uses[source] != 1 ||
+            !is_weight(graph[source].operands[1]) || is_half(conv.operand(1).dtype())) {
+          return std::nullopt;
+        }
+        const auto scale = channel_vector(operands[1]);
+        auto shift = channel_vector(operands[2]);
+        if (!scale || !shift || (bias && !(bias = channel_vector(*bias)))) return std::nullopt;
+        if (bias) shift = mul_add(*bias, *scale, *shift);
+
+        const Value weights = conv.operand(1);
+        Shape filters(weights.rank(), 1);
+        filters[0] = weights.extent(0);
+        filters[1] = weights.extent(1);
+        const Value scaled = weights * reshape(*scale, filters);
+        const Value folded = builder.add(graph[source].op, {conv.operand(0), scaled});
+        return folded + per_channel(*shift, folded.rank());
+      });
+}
+
+}  // namespace glow

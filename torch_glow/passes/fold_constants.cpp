@@ -1,0 +1,85 @@
+#include "torch_glow/passes/fold_constants.h"
+
+#include <algorithm>
+#include <map>
+
+#include "torch_glow/kernels/coordinates.h"
+#include "torch_glow/kernels/layouts.h"
+#include "torch_glow/passes/passes.h"
+#include "torch_glow/passes/weights.h"
+
+namespace glow {
+namespace {
+
+// A result is not kept if it is this much larger than the weights behind it, unless it is small.
+constexpr int64_t kMostGrowth = 32, kSmall = 1 << 16;
+
+// For each node that can be computed ahead, the size of the largest weight behind it (0 if none).
+std::vector<std::optional<int64_t>> weight_sizes(const Graph& graph) {
+  const std::vector<Binding> bindings = node_bindings(graph);
+  std::vector<std::optional<int64_t>> sizes(graph.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (bindings[id] == Binding::Activation) continue;
+    // Reading a few rows of a live table is cheaper than hashing it all.
+    if (node.is<op::Gather>() && bindings[node.operands[0]] == Binding::Live) continue;
+    std::optional<int64_t> size = node.is<op::Input>() ? numel(node.type.shape) : 0;
+    for (NodeId operand : node.operands) {
+      size = size && sizes[operand] ? std::max(size, sizes[operand]) : std::nullopt;
+    }
+    if (size && (node.is_view() || node.is<op::Fill>() ||
+                 numel(node.type.shape) <= kMostGrowth * *size + kSmall)) {
+      sizes[id] = size;
+    }
+  }
+  return sizes;
+}
+
+Graph subgraph(const Graph& graph, NodeId root, Strides strides) {
+  std::map<NodeId, NodeId> ids{{root, 0}};
+  for (auto entry = ids.end(); entry != ids.begin();) {
+    for (NodeId operand : graph[(--entry)->first].operands) ids.emplace(operand, 0);
+  }
+  Graph result;
+  for (auto& [old, id] : ids) {
+    id = result.size();
+    for (NodeId& operand : result.nodes.emplace_back(graph[old]).operands) operand = ids[operand];
+  }
+  result.outputs = {{result.size() - 1, std::move(strides)}};
+  return result;
+}
+
+}  // namespace
+
+Folded fold_constants(const Graph& graph) {
+  std::vector<std::optional<int64_t>> sizes = weight_sizes(graph);
+  // Outputs and checks are written on each call, and so is all that follows from them.
+  for (const Output& output : graph.outputs) sizes[output.node].reset();
+  for (NodeId check : graph.checks) sizes[check].reset();
+  std::vector<bool> wanted(graph.size());
+  Folded folded{graph};
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const auto& operands = graph[id].operands;
+    if (std::ranges::any_of(operands, [&](NodeId operand) { return !sizes[operand]; }))
+      sizes[id].reset();
+    if (const auto* input = graph[id].as<op::Input>()) {
+      folded.first_constant = std::max(folded.first_constant, input->index + 1);
+    }
+    if (sizes[id]) continue;
+    for (NodeId operand : operands) wanted[base_of(graph, operand)] = true;
+  }
+
+  Layouts layouts(graph);
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (!wanted[id] || sizes[id].value_or(0) == 0 || node.is<op::Input>()) continue;
+    const int64_t index = folded.first_constant + std::ssize(folded.constants);
+    folded.constants.push_back(subgraph(graph, id, layouts.strides(id)));
+    folded.main.nodes[id] = {
+        op::Input{index, node.type, layouts.strides(id), Binding::Frozen}, {}, node.type};
+  }
+  folded.main = remove_dead_nodes(folded.main);
+  return folded;
+}
+
+}  // namespace glow

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <vector>
+
+#include "torch_glow/ir/graph.h"
+
+namespace glow {
+
+struct Folded {
+  // Reads constants[i] as its Frozen input `first_constant + i`.
+  Graph main;
+  int64_t first_constant = 0;
+  // Each has one output, and reads only weights. It is the same graph for every plan that needs the
+  // same value, whatever the activations' shapes.
+  std::vector<Graph> constants;
+};
+
+// Takes out whatever is computed from weights alone, packing included, to be computed ahead of the
+// calls. The graph has been through `assign_layouts`.
+Folded fold_constants(const Graph& graph);
+
+}  // namespace glow

@@ -1,0 +1,53 @@
+// The graph rewrites. Each gives a graph that computes the same outputs and checks.
+#pragma once
+
+#include <vector>
+
+#include "torch_glow/ir/graph.h"
+
+namespace glow {
+
+// What the passes need to know of a backend.
+struct PassOptions {
+  // The width of a matmul's or a convolution's packed weights: one panel of output channels.
+  int64_t panel_bytes = 64;
+};
+
+// Drops the nodes that no output or check depends on.
+Graph remove_dead_nodes(const Graph& graph, const PassOptions& options = {});
+
+// Computes equal nodes once.
+Graph merge_common_nodes(const Graph& graph, const PassOptions& options = {});
+
+// Leaves no tensor without elements, but for outputs, which are then Fills with nothing behind
+// them.
+Graph remove_empty_tensors(const Graph& graph, const PassOptions& options = {});
+
+// Moves a per-channel scale and shift that follow a convolution into its weights and bias. Does
+// nothing where the convolution has another user or any of them is not a weight.
+Graph fold_batch_norm(const Graph& graph, const PassOptions& options = {});
+
+// Turns into products and sums the contractions that would leave register tiles mostly empty, or
+// spend longer packing an operand than using it.
+Graph expand_thin_products(const Graph& graph, const PassOptions& options = {});
+
+// Gives a long reduction with few results partial results, for threads to share.
+Graph split_reductions(const Graph& graph, const PassOptions& options = {});
+
+// Adds the Layout nodes after which each anchor can read its operands in place, weights are in
+// panels, and each output is a computed node of its own that lies as the caller wants.
+//   MatMul      [..., M, K] with K innermost, and [..., panels, K, panel]
+//   Conv        channels innermost, and [G, panels, window..., C, panel], or [window..., G] for a
+//               depthwise convolution
+//   Attention   E innermost, [..., panels, E, panel], [..., panels, S, panel], and S innermost
+//   Recurrence  H innermost, but for the weights: [gates, panels, H in, panel]
+// The first operand of each is in its compute type.
+Graph assign_layouts(const Graph& graph, const PassOptions& options = {});
+
+// Whether a convolution has one channel in and out for each of its groups, and several groups.
+bool is_depthwise(const Shape& weights);
+
+// Runs the passes above in order, verifying after each.
+Graph optimize(Graph graph, const PassOptions& options);
+
+}  // namespace glow

@@ -1,0 +1,47 @@
+#include "torch_glow/runtime/memory_plan.h"
+
+#include <algorithm>
+#include <map>
+
+namespace glow {
+
+MemoryPlan plan_memory(const Schedule& schedule) {
+  struct Lifetime {
+    int32_t buffer = 0;
+    int64_t bytes = 0;
+    size_t first = SIZE_MAX, last = 0;
+  };
+  std::vector<Lifetime> lifetimes;
+  for (const Buffer& buffer : schedule.buffers) {
+    const int64_t bytes = buffer.kind == Buffer::Kind::Temporary ? round_up(buffer.bytes, 64) : 0;
+    lifetimes.push_back({static_cast<int32_t>(lifetimes.size()), bytes});
+  }
+  for (size_t step = 0; step < schedule.kernels.size(); ++step) {
+    for (const Place& place : schedule.kernels[step].slots) {
+      lifetimes[place.buffer].first = std::min(lifetimes[place.buffer].first, step);
+      lifetimes[place.buffer].last = step;
+    }
+  }
+  for (int32_t check : schedule.checks) lifetimes[check].last = schedule.kernels.size();
+  std::erase_if(lifetimes, [](const Lifetime& lifetime) { return lifetime.bytes == 0; });
+
+  // The largest first, each in the lowest gap that holds it.
+  std::ranges::stable_sort(lifetimes, std::greater<>(), &Lifetime::bytes);
+  MemoryPlan plan{std::vector<int64_t>(schedule.buffers.size())};
+  std::multimap<int64_t, const Lifetime*> placed;
+  for (const Lifetime& lifetime : lifetimes) {
+    int64_t offset = 0;
+    for (const auto& [start, other] : placed) {
+      if (start >= offset + lifetime.bytes) break;
+      if (other->first <= lifetime.last && lifetime.first <= other->last) {
+        offset = std::max(offset, start + other->bytes);
+      }
+    }
+    placed.emplace(offset, &lifetime);
+    plan.offsets[lifetime.buffer] = offset;
+    plan.bytes = std::max(plan.bytes, offset + lifetime.bytes);
+  }
+  return plan;
+}
+
+}  // namespace glow
