@@ -1,0 +1,58 @@
+#include "fusion/backends.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "backends/cpu/backend.h"
+#include "backends/interpreter/backend.h"
+#include "fusion/host.h"
+#include "quantization/convert_to_fp16.h"
+#include "torch_glow/ir/error.h"
+#include "torch_glow/ir/printer.h"
+
+namespace glow::fusion {
+namespace {
+
+struct Backend {
+  std::string_view name;
+  MakeCompiler make;
+};
+
+constexpr Backend kBackends[] = {
+    {"Interpreter", interpreter::make_compiler},
+#ifdef GLOW_HAS_CPU_BACKEND
+    {"CPU", cpu::make_compiler},
+#endif
+};
+
+class Pipeline final : public Compiler {
+ public:
+  Pipeline(const Settings& settings, std::unique_ptr<Compiler> backend)
+      : fp16_(settings.convert_to_fp16), clip_(settings.clip_fp16), backend_(std::move(backend)) {}
+
+  std::shared_ptr<const Executable> compile(const Graph& graph) override {
+    if (should_dump("lowered")) dump("lowered", text(graph));
+    return fp16_ ? backend_->compile(convert_to_fp16(graph, clip_)) : backend_->compile(graph);
+  }
+
+ private:
+  bool fp16_, clip_;
+  std::unique_ptr<Compiler> backend_;
+};
+
+}  // namespace
+
+std::vector<std::string> built_backends() {
+  std::vector<std::string> names;
+  for (const Backend& backend : kBackends) names.emplace_back(backend.name);
+  return names;
+}
+
+std::unique_ptr<Compiler> make_compiler(const Settings& settings) {
+  const std::string name = settings.backend == "Auto" ? "CPU" : settings.backend;
+  const auto* found = std::ranges::find(kBackends, name, &Backend::name);
+  decline_unless(found != std::end(kBackends), "the ", name, " backend is not built");
+  return std::make_unique<Pipeline>(settings, found->make(torch_host()));
+}
+
+}  // namespace glow::fusion

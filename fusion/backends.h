@@ -1,0 +1,19 @@
+// The list of backends, and the way from a lowered graph to one of them.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "torch_glow/runtime/backend.h"
+#include "torch_glow/runtime/settings.h"
+
+namespace glow::fusion {
+
+std::vector<std::string> built_backends();
+
+// A compiler that applies the settings' conversions and then their backend. Throws Unsupported if
+// that backend is not built.
+std::unique_ptr<Compiler> make_compiler(const Settings& settings);
+
+}  // namespace glow::fusion

@@ -1,0 +1,101 @@
+#include "fusion/effects.h"
+
+#include <algorithm>
+
+namespace glow::fusion {
+namespace {
+
+// Norms update their running statistics without saying so in their schemas.
+bool updates_statistics(const jit::Node* node, const c10::Argument& argument) {
+  if (!argument.name().starts_with("running_")) return false;
+  for (const char* name : {"training", "use_input_stats"}) {
+    if (const auto position = node->schema().argumentIndexWithName(name)) {
+      return jit::constant_as<bool>(node->input(*position)).value_or(true);
+    }
+  }
+  return true;
+}
+
+std::vector<jit::Value*> written_inputs(jit::Node* node) {
+  std::vector<jit::Value*> written;
+  const c10::FunctionSchema* schema = node->maybeSchema();
+  if (!schema) return written;
+  for (size_t i = 0; i < schema->arguments().size(); ++i) {
+    const c10::Argument& argument = schema->arguments()[i];
+    const c10::AliasInfo* alias = argument.alias_info();
+    const bool declared =
+        alias && (alias->isWrite() ||
+                  std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
+    if (declared || updates_statistics(node, argument)) written.push_back(node->input(i));
+  }
+  return written;
+}
+
+bool may_resize(const jit::Node* node) {
+  const jit::Operator* op = node->maybeOperator();
+  return op && (std::ranges::count(op->getTags(), at::Tag::inplace_view) > 0 ||
+                std::ranges::any_of(op->schema().arguments(), &c10::Argument::is_out));
+}
+
+}  // namespace
+
+Effects::Effects(const std::shared_ptr<jit::Graph>& graph) : graph_(graph) {
+  Effect whole;
+  collect(graph->block(), whole);
+  pure_ = whole.writes.empty() && !whole.barrier;
+}
+
+void Effects::collect(jit::Block* block, Effect& whole) {
+  for (jit::Node* node : block->nodes()) {
+    if (node->kind() == c10::prim::Constant || node->kind() == c10::prim::GetAttr) continue;
+    Effect effect{written_inputs(node), node->isNondeterministic(), node->hasSideEffects()};
+    resizes_ |= may_resize(node);
+    if (node->kind() == c10::prim::SetAttr) {
+      assigned_.insert(node->s(c10::attr::name));
+    } else if (effect.barrier) {
+      hidden_assignments_ |= std::ranges::any_of(node->inputs(), [](const jit::Value* input) {
+        return input->type()->kind() == c10::TypeKind::ClassType ||
+               input->type()->kind() == c10::TypeKind::InterfaceType;
+      });
+    }
+    for (jit::Block* inner : node->blocks()) collect(inner, effect);
+    if (effect.writes.empty() && !effect.random && !effect.barrier) continue;
+    whole.writes.insert(whole.writes.end(), effect.writes.begin(), effect.writes.end());
+    whole.random |= effect.random;
+    whole.barrier |= effect.barrier;
+    effects_.emplace(node, std::move(effect));
+  }
+}
+
+const Effect& Effects::of(const jit::Node* node) const {
+  static const Effect none;
+  const auto found = effects_.find(node);
+  return found == effects_.end() ? none : found->second;
+}
+
+const jit::AliasDb& Effects::aliases() const {
+  if (!aliases_) aliases_ = std::make_unique<jit::AliasDb>(graph_);
+  return *aliases_;
+}
+
+bool Effects::writes_into(jit::Node* writer, jit::Node* user) const {
+  const std::vector<jit::Value*>& writes = of(writer).writes;
+  if (writes.empty()) return false;
+  std::vector<jit::Value*> used;
+  for_each_operand(user, [&](jit::Value* value) { used.push_back(value); });
+  return aliases().mayContainAlias(writes, used);
+}
+
+bool Effects::conflict(jit::Node* a, jit::Node* b) const {
+  return writes_into(a, b) || writes_into(b, a);
+}
+
+bool Effects::is_written(const jit::Value* value) const {
+  return !pure_ && aliases().hasWriters(value);
+}
+
+bool Effects::is_assigned(const std::string& attribute) const {
+  return hidden_assignments_ || assigned_.contains(attribute);
+}
+
+}  // namespace glow::fusion

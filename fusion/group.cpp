@@ -1,0 +1,158 @@
+#include "fusion/group.h"
+
+#include <torch/csrc/jit/runtime/custom_operator.h>
+
+#include "fusion/guard.h"
+#include "fusion/host.h"
+#include "torch_glow/runtime/counters.h"
+
+namespace glow::fusion {
+namespace {
+
+// The groups that read module attributes. PyTorch never frees a traced module's code, so they
+// cannot count on their own destruction to release what they packed for a module.
+struct Registry {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<Group>> groups;
+};
+
+Registry& registry() {
+  static Registry& instance = *new Registry;
+  return instance;
+}
+
+void interpret(const Interpreted& code, Inputs inputs, Outputs& outputs) {
+  jit::Stack stack;
+  for (const IValue* input : inputs) stack.push_back(*input);
+  code.run(stack);
+  for (IValue& output : stack) outputs.push_back(std::move(output).toTensor());
+}
+
+// Loose enough for sums in another order and for half types, and tight enough for a wrong kernel.
+bool nearly_equal(const at::Tensor& ours, const at::Tensor& theirs) {
+  if (ours.sizes() != theirs.sizes() || ours.scalar_type() != theirs.scalar_type()) return false;
+  if (!ours.is_floating_point() || ours.numel() == 0) return ours.equal(theirs);
+  const double tolerance = ours.itemsize() == 2 ? 2e-2 : 1e-4;
+  const double scale = theirs.nan_to_num(0, 0, 0).abs().max().item<double>();
+  return ours.allclose(theirs, tolerance, tolerance * scale, true);
+}
+
+jit::Operation make_operation(const jit::Node* node) {
+  return [group = std::make_shared<Group>(node)](jit::Stack& stack) {
+    c10::SmallVector<const IValue*, 16> inputs;
+    for (const IValue& input : jit::last(stack, group->input_count())) inputs.push_back(&input);
+    Outputs outputs;
+    group->run({inputs.data(), inputs.size()}, outputs);
+    jit::drop(stack, inputs.size());
+    for (at::Tensor& output : outputs) stack.emplace_back(std::move(output));
+  };
+}
+
+// A group may write to its inputs and return views of them, so it is not a pure function.
+const jit::RegisterOperators group_operator({jit::Operator(kFusionGroup, make_operation,
+                                                           c10::AliasAnalysisKind::CONSERVATIVE)});
+
+}  // namespace
+
+void warn_about_gradients() {
+  TORCH_WARN_ONCE(
+      "torch_glow leaves calls that need gradients to PyTorch. For inference, make them inside "
+      "torch.no_grad() to get compiled code.");
+}
+
+void Group::run(Inputs inputs, Outputs& outputs) {
+  if (body_.context.pinned) return run(body_.context.pinned, inputs, outputs);
+  const SharedSettings settings = current_settings();
+  if (!settings->fusion) return fall_back("fusion is off", false, nullptr, inputs, outputs);
+  run(settings, inputs, outputs);
+}
+
+void Group::run(const SharedSettings& settings, Inputs inputs, Outputs& outputs) {
+  if (const char* obstacle = thread_obstacle()) {
+    return fall_back(obstacle, true, nullptr, inputs, outputs);
+  }
+  Operands operands(body_.sources.varying, inputs);
+  if (const char* obstacle = operands.obstacle ? operands.obstacle : body_.frozen.obstacle) {
+    return fall_back(obstacle, true, nullptr, inputs, outputs);
+  }
+  if (operands.needs_gradient) {
+    warn_about_gradients();
+    return fall_back("a tensor needs gradients; use torch.no_grad()", true, nullptr, inputs,
+                     outputs);
+  }
+  operands.key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
+  const auto route = cache_for(settings, operands.module)->route_for(operands);
+  if (route->guard_fails) throw GuardFailed();
+  if (!route->plan) {
+    return fall_back(route->reason, !route->wanted, route->pieces.get(), inputs, outputs);
+  }
+
+  const bool compare = settings->jit_vs_glow_compare;
+  const int threads = threads_per_call(settings->num_devices);
+  if (const char* obstacle = route->plan->run(operands, threads, outputs, !compare)) {
+    return fall_back(obstacle, true, nullptr, inputs, outputs);
+  }
+  counters.compiled_runs.fetch_add(1, std::memory_order_relaxed);
+  if (compare) compare_with_pytorch(inputs, outputs);
+  if (Report::active && Report::active->is_new(this)) {
+    Report::active->groups.push_back(route->plan->describe(settings->backend));
+  }
+}
+
+void Group::compare_with_pytorch(Inputs inputs, const Outputs& outputs) {
+  Outputs expected;
+  interpret(original(), inputs, expected);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (nearly_equal(outputs[i], expected[i])) continue;
+    TORCH_WARN("torch_glow: output ", i, " of this group differs from PyTorch's:\n", *body_.graph);
+  }
+}
+
+void Group::fall_back(const std::string& reason, bool is_unwanted, const Interpreted* pieces,
+                      Inputs inputs, Outputs& outputs) {
+  counters.fallback_runs.fetch_add(1, std::memory_order_relaxed);
+  if (!pieces && Report::active && Report::active->is_new(&body_)) {
+    for_each_node(body_.graph->block(), [&](const jit::Node* node) {
+      if (!is_tensor_operator(node)) return;
+      Report::active->leftovers.push_back({operator_name(node), reason, source_line(node)});
+    });
+  }
+  const SharedSettings& pinned = body_.context.pinned;
+  const bool is_error = is_unwanted && ((pinned && pinned->strict) || current_settings()->strict);
+  // PyTorch runs first even in strict mode, so that the user's own mistakes get its exception.
+  interpret(pieces && !is_error ? *pieces : original(), inputs, outputs);
+  TORCH_CHECK(!is_error, "torch_glow is in strict mode, and a group was not compiled: ", reason);
+}
+
+const Interpreted& Group::original() {
+  std::call_once(original_made_, [&] { original_.emplace(body_.graph, std::vector<Leftover>()); });
+  return *original_;
+}
+
+std::shared_ptr<PlanCache> Group::cache_for(const SharedSettings& settings,
+                                            const c10::ivalue::Object* module) {
+  std::unique_lock lock(mutex_);
+  for (const auto& cache : caches_) {
+    if (cache->serves(*settings, module)) return cache;
+  }
+  const bool is_listed = !caches_.empty();
+  auto cache = caches_.emplace_back(std::make_shared<PlanCache>(body_, settings, module));
+  lock.unlock();
+  if (module) {
+    const std::scoped_lock listing(registry().mutex);
+    if (!is_listed) registry().groups.push_back(weak_from_this());
+    std::erase_if(registry().groups, [](const std::weak_ptr<Group>& weak) {
+      const auto group = weak.lock();
+      return !group || !group->forget_dead_modules();
+    });
+  }
+  return cache;
+}
+
+bool Group::forget_dead_modules() {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(caches_, [](const auto& cache) { return cache->outlived_module(); });
+  return !caches_.empty();
+}
+
+}  // namespace glow::fusion

@@ -1,0 +1,41 @@
+// The operator behind a glow::FusionGroup node.
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "fusion/plan_cache.h"
+
+namespace glow::fusion {
+
+// Runs compiled code when it can, and the original nodes otherwise. Any number of threads may call
+// it, none of them holding the GIL.
+class Group : public std::enable_shared_from_this<Group> {
+ public:
+  explicit Group(const jit::Node* node) : body_(node) {}
+
+  size_t input_count() const { return body_.graph->inputs().size(); }
+  void run(Inputs inputs, Outputs& outputs);
+
+ private:
+  void run(const SharedSettings& settings, Inputs inputs, Outputs& outputs);
+  void compare_with_pytorch(Inputs inputs, const Outputs& outputs);
+  void fall_back(const std::string& reason, bool is_unwanted, const Interpreted* pieces,
+                 Inputs inputs, Outputs& outputs);
+  const Interpreted& original();
+  std::shared_ptr<PlanCache> cache_for(const SharedSettings& settings,
+                                       const c10::ivalue::Object* module);
+  // Returns whether any cache is left.
+  bool forget_dead_modules();
+
+  const Body body_;
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<PlanCache>> caches_;
+  std::once_flag original_made_;
+  std::optional<Interpreted> original_;
+};
+
+// Tells the user about torch.no_grad, once in a process.
+void warn_about_gradients();
+
+}  // namespace glow::fusion

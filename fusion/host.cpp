@@ -1,0 +1,47 @@
+#include "fusion/host.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
+#include <omp.h>
+#include <pthread.h>
+
+#include <algorithm>
+
+namespace glow::fusion {
+namespace {
+
+// OpenMP's workers do not survive a fork, and a child that waits for them waits forever.
+bool forked = false;
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+class TorchHost final : public Host {
+ public:
+  void run_team(int threads, TeamTask task, void* context) const override {
+    if (threads <= 1) return task(context, 0, 1);
+#pragma omp parallel num_threads(threads)
+    task(context, omp_get_thread_num(), omp_get_num_threads());
+  }
+
+  void barrier() const override {
+#pragma omp barrier
+  }
+
+  std::shared_ptr<std::byte> allocate(int64_t bytes) const override {
+    auto block = std::make_shared<c10::DataPtr>(c10::GetCPUAllocator()->allocate(bytes));
+    return {block, static_cast<std::byte*>(block->get())};
+  }
+};
+
+}  // namespace
+
+const Host& torch_host() {
+  static const Host& host = *new TorchHost;
+  return host;
+}
+
+int threads_per_call(int64_t devices) {
+  if (forked || omp_in_parallel()) return 1;
+  return static_cast<int>(std::max<int64_t>(1, at::get_num_threads() / devices));
+}
+
+}  // namespace glow::fusion

@@ -1,0 +1,175 @@
+#include "fusion/operands.h"
+
+#include <ATen/core/grad_mode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "fusion/pass.h"
+
+namespace glow::fusion {
+namespace {
+
+// In the order of DType.
+constexpr std::array kScalarTypes = {at::kBool, at::kByte, at::kChar,     at::kShort, at::kInt,
+                                     at::kLong, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
+
+constexpr c10::DispatchKeySet kPlainTensor{
+    c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU, c10::DispatchKey::ADInplaceOrView,
+    c10::DispatchKey::AutocastCPU, c10::DispatchKey::Negative};
+
+// Starts each item of a key, so that different sequences of values never give the same key.
+enum Mark : int64_t { kNone, kBool, kInt, kDouble, kString, kDevice, kSequence, kTensor };
+
+bool is_subset(c10::DispatchKeySet part, c10::DispatchKeySet whole) {
+  return (part.raw_repr() & ~whole.raw_repr()) == 0;
+}
+
+const char* tensor_obstacle(const at::Tensor& tensor) {
+  if (!tensor.defined()) return "a tensor is undefined";
+  if (!is_subset(tensor.key_set(), kPlainTensor)) {
+    if (tensor.is_nested()) return "a tensor is nested";
+    if (tensor.layout() != at::kStrided) return "a tensor is sparse, or has another special layout";
+    if (!tensor.is_cpu()) return "a tensor is not on the CPU";
+    if (tensor.is_complex()) return "a tensor is complex";
+    if (tensor.is_quantized()) return "a tensor is quantized";
+    return "a tensor is a subclass, or is wrapped by a transform such as vmap";
+  }
+  if (!dtype_of(tensor.scalar_type())) {
+    return tensor.is_complex() ? "a tensor is complex" : "a tensor has a dtype that no backend has";
+  }
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  if (impl.autograd_meta() && tensor._fw_grad(0).defined()) {
+    return "a tensor carries a forward-mode gradient";
+  }
+  if (impl.numel() > 0) {
+    if (!impl.has_storage() || !impl.storage_initialized()) return "a tensor has no storage";
+    // A storage can be resized under its tensors, and a buffer from outside can start anywhere.
+    const auto start = std::bit_cast<uintptr_t>(impl.unsafe_storage().data());
+    if ((start & (impl.dtype().itemsize() - 1)) != 0) return "a tensor's elements are misaligned";
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+std::optional<DType> dtype_of(at::ScalarType type) {
+  if (type == at::kFloat) return DType::F32;
+  const auto* found = std::ranges::find(kScalarTypes, type);
+  if (found == kScalarTypes.end()) return std::nullopt;
+  return static_cast<DType>(found - kScalarTypes.begin());
+}
+
+at::ScalarType scalar_type_of(DType dtype) { return kScalarTypes[static_cast<size_t>(dtype)]; }
+
+bool is_number(const at::Tensor& tensor, bool source_is_number) {
+  return (source_is_number && tensor.dim() == 0) ||
+         tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+Operands::Operands(std::span<const Source> sources, Inputs inputs) {
+  attributes_.reserve(sources.size() - inputs.size());
+  for (const Source& source : sources) {
+    const IValue* value = &source.constant;
+    if (source.kind == Source::Kind::Input) {
+      value = inputs[values.size()];
+      if (!module && value->isObject()) module = &value->toObjectRef();
+    } else if (source.kind == Source::Kind::Attribute) {
+      value = &attributes_.emplace_back(values[source.owner]->toObjectRef().getSlot(source.slot));
+    }
+    values.push_back(value);
+    add(*value, source.is_number);
+  }
+}
+
+void Operands::add(const IValue& value, bool is_number) {
+  if (value.isTensor()) {
+    add_tensor(value.toTensor(), is_number);
+  } else if (value.isObject()) {
+    return;
+  } else if (value.isNone()) {
+    key.push_back(kNone);
+  } else if (value.isBool()) {
+    key.append({kBool, value.toBool()});
+  } else if (value.isInt()) {
+    key.append({kInt, value.toInt()});
+  } else if (value.isDouble()) {
+    key.append({kDouble, std::bit_cast<int64_t>(value.toDouble())});
+  } else if (value.isString()) {
+    const std::string& text = value.toStringRef();
+    key.append({kString, std::ssize(text)});
+    key.append(text.begin(), text.end());
+  } else if (value.isDevice()) {
+    key.append({kDevice, static_cast<int64_t>(value.toDevice().type()), value.toDevice().index()});
+  } else if (value.isList() || value.isTuple()) {
+    const auto items =
+        value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef();
+    key.append({kSequence, std::ssize(items)});
+    for (const IValue& item : items) add(item, false);
+  } else {
+    obstacle = "an argument is not a tensor, a real number or a list of them";
+  }
+}
+
+void Operands::add_tensor(const at::Tensor& tensor, bool source_is_number) {
+  if (const char* reason = tensor_obstacle(tensor)) {
+    obstacle = reason;
+    return;
+  }
+  tensors.push_back(&tensor);
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  needs_gradient |= impl.autograd_meta() && impl.requires_grad() && at::GradMode::is_enabled();
+  const auto sizes = impl.sizes(), strides = impl.strides();
+  key.push_back(kTensor | static_cast<int64_t>(tensor.scalar_type()) << 8 | impl.is_neg() << 16 |
+                impl.is_wrapped_number() << 17 | std::ssize(sizes) << 24);
+  key.append(sizes.begin(), sizes.end());
+  key.append(strides.begin(), strides.end());
+  if (is_number(tensor, source_is_number)) {
+    key.push_back(0);
+    std::memcpy(&key.back(), impl.data(), impl.dtype().itemsize());
+  }
+}
+
+Sources::Sources(jit::Graph& graph) {
+  std::unordered_map<const jit::Value*, size_t> position;
+  const auto add_varying = [&](Source source) {
+    position[source.value] = varying.size();
+    varying.push_back(std::move(source));
+  };
+  for (const jit::Value* input : graph.inputs()) add_varying({input});
+  for_each_node(graph.block(), [&](jit::Node* node) {
+    if (node->kind() == c10::prim::GetAttr) {
+      const auto owner = position.find(node->input());
+      if (owner == position.end()) return;
+      const auto& type = node->input()->type()->expectRef<c10::ClassType>();
+      add_varying({node->output(), Source::Kind::Attribute, owner->second,
+                   type.getAttributeSlot(node->s(c10::attr::name))});
+    } else if (node->kind() == c10::prim::Constant && holds_tensor(*node->output()->type())) {
+      Source source{.value = node->output(),
+                    .kind = Source::Kind::Constant,
+                    .constant = *jit::toIValue(node->output())};
+      const bool is_frozen = node->hasAttribute(kFrozen);
+      source.is_number = source.constant.isTensor() &&
+                         (is_frozen || (node->hasAttribute(kReadOnly) &&
+                                        source.constant.toTensor().scalar_type() == at::kLong));
+      if (is_frozen) {
+        frozen.push_back(std::move(source));
+      } else {
+        add_varying(std::move(source));
+      }
+    }
+  });
+}
+
+const char* thread_obstacle() {
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  if (!keys.excluded_.has(c10::DispatchKey::AutocastCPU)) return "autocast is on";
+  if (is_subset(keys.included_, c10::default_included_set)) return nullptr;
+  return keys.included_.has(c10::DispatchKey::Tracer)
+             ? "the call is being traced"
+             : "a dispatch mode or a transform such as vmap is active";
+}
+
+}  // namespace glow::fusion

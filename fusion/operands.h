@@ -1,0 +1,69 @@
+// Gathers all that a group reads on one call: its inputs, module attributes and tensor constants.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <optional>
+#include <span>
+
+#include "fusion/nodes.h"
+#include "torch_glow/ir/types.h"
+
+namespace glow::fusion {
+
+using Inputs = std::span<const IValue* const>;
+using Outputs = c10::SmallVector<at::Tensor, 4>;
+
+// Two calls with equal keys are served by one plan.
+using Key = c10::SmallVector<int64_t, 64>;
+
+std::optional<DType> dtype_of(at::ScalarType type);
+at::ScalarType scalar_type_of(DType dtype);
+
+// A value of the group's graph that comes from outside it.
+struct Source {
+  enum class Kind : uint8_t { Input, Attribute, Constant };
+
+  const jit::Value* value = nullptr;
+  Kind kind = Kind::Input;
+  size_t owner = 0, slot = 0;  // Of an attribute: the source that is its object, and its place.
+  IValue constant;
+  // It is a 0-dim tensor that the plan reads as a number, so that sizes may depend on it.
+  bool is_number = false;
+};
+
+// The sources' values on one call. It points into the inputs and the sources.
+class Operands {
+ public:
+  Operands() = default;
+  Operands(std::span<const Source> sources, Inputs inputs);
+  Operands(const Operands&) = delete;
+
+  c10::SmallVector<const IValue*, 16> values;       // One for each source.
+  c10::SmallVector<const at::Tensor*, 16> tensors;  // All that are in those, in order.
+  Key key;
+  const c10::ivalue::Object* module = nullptr;  // The first object among the inputs.
+  const char* obstacle = nullptr;               // Why no backend can take them.
+  bool needs_gradient = false;
+
+ private:
+  void add(const IValue& value, bool is_number);
+  void add_tensor(const at::Tensor& tensor, bool is_number);
+
+  // Held, because another thread may assign to an attribute during the call.
+  std::vector<IValue> attributes_;
+};
+
+struct Sources {
+  explicit Sources(jit::Graph& graph);
+
+  std::vector<Source> varying;  // The inputs come first.
+  std::vector<Source> frozen;
+};
+
+bool is_number(const at::Tensor& tensor, bool source_is_number);
+
+// Why this thread's state keeps backends from running, or null.
+const char* thread_obstacle();
+
+}  // namespace glow::fusion

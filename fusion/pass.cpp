@@ -1,0 +1,146 @@
+#include "fusion/pass.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "fusion/partition.h"
+
+namespace glow::fusion {
+namespace {
+
+const Symbol kContext = Symbol::attr("context");
+
+struct HeldContext : torch::CustomClassHolder {
+  explicit HeldContext(GroupContext context) : context(std::move(context)) {}
+  GroupContext context;
+};
+
+// Makes the node of one group, and moves the members into it.
+class Extraction {
+ public:
+  Extraction(const Step& step, const Roles& roles, const FuseOptions& options)
+      : roles_(roles), body_(std::make_shared<jit::Graph>()) {
+    group_ = step.nodes.front()->owningGraph()->create(kFusionGroup, 0);
+    group_->g_(c10::attr::Subgraph, body_);
+    group_->setSourceRange(step.nodes.front()->sourceRange());
+    if (options.pinned || options.depth > 0) {
+      const GroupContext context{options.pinned ? options.settings : nullptr, options.depth};
+      group_->ival_(kContext, IValue::make_capsule(c10::make_intrusive<HeldContext>(context)));
+    }
+    for (jit::Node* member : step.nodes) copy(member);
+  }
+
+  jit::Node* group() const { return group_; }
+
+  // All that comes later in the block must have been extracted, so that the uses left are real.
+  void replace(const Step& step) {
+    for (jit::Node* member : step.nodes | std::views::reverse) {
+      for (jit::Value* result : member->outputs() | std::views::reverse) {
+        if (!result->hasUses()) continue;
+        body_->block()->insertOutput(0, inner_.at(result));
+        result->replaceAllUsesWith(group_->insertOutput(0)->copyMetadata(result));
+      }
+      member->destroy();
+    }
+  }
+
+ private:
+  void copy(jit::Node* node) {
+    jit::Node* twin = body_->createClone(node, [&](jit::Value* value) { return inner(value); });
+    body_->appendNode(twin);
+    for (size_t i = 0; i < node->outputs().size(); ++i) inner_[node->output(i)] = twin->output(i);
+  }
+
+  jit::Value* inner(jit::Value* value) {
+    if (const auto found = inner_.find(value); found != inner_.end()) return found->second;
+    if (roles_[value->node()].copied) {
+      copy(value->node());
+    } else {
+      group_->addInput(value);
+      inner_[value] = body_->addInput()->copyMetadata(value);
+    }
+    return inner_.at(value);
+  }
+
+  const Roles& roles_;
+  std::shared_ptr<jit::Graph> body_;
+  jit::Node* group_;
+  std::unordered_map<const jit::Value*, jit::Value*> inner_;
+};
+
+struct BlockSteps {
+  jit::Block* block;
+  std::vector<Step> steps;
+};
+
+void rewrite(const BlockSteps& plan, const Roles& roles, const FuseOptions& options) {
+  jit::Node* end = plan.block->return_node();
+  std::vector<Extraction> groups;
+  for (const Step& step : plan.steps) {
+    if (step.is_group) {
+      groups.emplace_back(step, roles, options).group()->insertBefore(end);
+    } else {
+      step.nodes.front()->moveBefore(end);
+    }
+  }
+  // Whatever was copied into the groups goes, unless a node outside them needs it too.
+  for (const Step& step : plan.steps | std::views::reverse) {
+    if (!step.is_group) {
+      jit::Node* node = step.nodes.front();
+      if (roles[node].copied && !node->hasUses()) node->destroy();
+      continue;
+    }
+    groups.back().replace(step);
+    groups.pop_back();
+  }
+}
+
+// A group sees only its own nodes, so the whole graph's knowledge is left on the constants.
+void flag_constants(jit::Graph& graph, const Effects& effects, bool frozen) {
+  for_each_node(graph.block(), [&](jit::Node* node) {
+    if (node->kind() != c10::prim::Constant || !holds_tensor(*node->output()->type()) ||
+        effects.is_written(node->output())) {
+      return;
+    }
+    node->i_(frozen ? kFrozen : kReadOnly, 1);
+  });
+}
+
+}  // namespace
+
+std::vector<Leftover> fuse(const std::shared_ptr<jit::Graph>& graph, const FuseOptions& options) {
+  const Effects effects(graph);
+  Roles roles(*graph, effects, options);
+  if (options.depth == 0) flag_constants(*graph, effects, options.frozen);
+
+  // Every block is divided before any is changed, because the analyses describe the graph as it is.
+  std::vector<BlockSteps> plans{{graph->block()}};
+  std::vector<Leftover> leftovers;
+  for (size_t i = 0; i < plans.size(); ++i) {
+    jit::Block* block = plans[i].block;
+    plans[i].steps = partition(block, roles, effects, options);
+    for (jit::Node* node : block->nodes()) {
+      if (roles[node].fusible()) continue;
+      for (jit::Block* inner : node->blocks()) plans.push_back({inner});
+      if (is_tensor_operator(node)) {
+        leftovers.push_back({operator_name(node), roles[node].reason, source_line(node)});
+      }
+    }
+  }
+  for (const BlockSteps& plan : plans | std::views::reverse) rewrite(plan, roles, options);
+  return leftovers;
+}
+
+bool is_node_supported(const jit::Node* node) {
+  if (speaks_of_tensors(node)) return why_unsupported(node).empty();
+  return node->kind() == c10::prim::Constant || node->kind() == c10::prim::GetAttr ||
+         is_bookkeeping(node);
+}
+
+GroupContext context_of(const jit::Node* group) {
+  if (!group->hasAttribute(kContext)) return {};
+  return c10::static_intrusive_pointer_cast<HeldContext>(group->ival(kContext).toCapsule())
+      ->context;
+}
+
+}  // namespace glow::fusion

@@ -1,0 +1,39 @@
+// Replaces the supported parts of a TorchScript graph with glow::FusionGroup nodes.
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+
+#include "fusion/nodes.h"
+#include "fusion/report.h"
+#include "torch_glow/runtime/settings.h"
+
+namespace glow::fusion {
+
+struct FuseOptions {
+  SharedSettings settings;
+  bool pinned = false;  // The groups keep these settings, whatever the current ones are.
+  bool frozen = false;  // Nothing outside the graph changes its tensor constants.
+  int depth = 0;        // How many groups around this graph were split to get it.
+  std::unordered_map<const jit::Node*, std::string> declined;  // Nodes to leave, and why.
+  std::optional<std::vector<std::string>> kinds;  // If given, exactly these kinds are fused.
+};
+
+// Returns the tensor operators that it left outside.
+std::vector<Leftover> fuse(const std::shared_ptr<jit::Graph>& graph, const FuseOptions& options);
+
+// Whether the pass would put this node into a group, if its neighbours allow.
+bool is_node_supported(const jit::Node* node);
+
+// What the pass tells a group through its node.
+struct GroupContext {
+  SharedSettings pinned;
+  int depth = 0;
+};
+GroupContext context_of(const jit::Node* group);
+
+// Flags on a tensor constant in a group: no node of the graph writes it, and nothing at all does.
+inline const Symbol kReadOnly = Symbol::attr("read_only");
+inline const Symbol kFrozen = Symbol::attr("frozen");
+
+}  // namespace glow::fusion

@@ -1,0 +1,142 @@
+#include "fusion/plan.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include <algorithm>
+
+#include "fusion/guard.h"
+#include "torch_glow/ir/error.h"
+
+namespace glow::fusion {
+namespace {
+
+// The bytes from a tensor's first element to just past its last.
+std::pair<const char*, const char*> extent_of(const at::Tensor& tensor) {
+  const auto* start = static_cast<const char*>(tensor.const_data_ptr());
+  if (tensor.numel() == 0) return {start, start};
+  int64_t last = 0;
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
+    last += (tensor.size(axis) - 1) * tensor.stride(axis);
+  }
+  return {start, start + (last + 1) * tensor.itemsize()};
+}
+
+bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
+  const auto [a_start, a_end] = extent_of(a);
+  const auto [b_start, b_end] = extent_of(b);
+  return a_start < b_end && b_start < a_end;
+}
+
+// False if each axis steps over all that the axes with smaller strides cover.
+bool may_overlap_itself(const at::Tensor& tensor) {
+  if (tensor.is_non_overlapping_and_dense()) return false;
+  Axes order = order_of(tensor.strides().vec());
+  std::ranges::reverse(order);
+  int64_t covered = 1;
+  for (const int64_t axis : order) {
+    if (tensor.size(axis) <= 1) continue;
+    if (tensor.stride(axis) < covered) return true;
+    covered += (tensor.size(axis) - 1) * tensor.stride(axis);
+  }
+  return false;
+}
+
+}  // namespace
+
+Plan::Plan(Translation translation, size_t output_count, const Operands& frozen, Compiler& compiler)
+    : frozen_(frozen),
+      results_(std::move(translation.lowered.results)),
+      write_backs_(std::move(translation.lowered.write_backs)),
+      kinds_(std::move(translation.kinds)),
+      tensor_operators_(translation.tensor_operators) {
+  verdicts_.assign(results_.begin() + static_cast<int64_t>(output_count), results_.end());
+  results_.resize(output_count);
+  for (const at::Tensor* tensor : frozen.tensors) frozen_data_.push_back(tensor->const_data_ptr());
+  if (std::ranges::count(kinds_, Symbol(c10::aten::detach)) > 0) {
+    for (const aten::Result& result : results_) {
+      if (result.storage == aten::Result::Storage::Input) detached_.push_back(result.index);
+    }
+  }
+
+  Graph& graph = translation.lowered.graph;
+  for (Node& node : graph.nodes) {
+    auto* input = std::get_if<op::Input>(&node.op);
+    if (!input || std::ranges::count(write_backs_, input->index, &aten::WriteBack::input) == 0) {
+      continue;
+    }
+    decline_unless(input->binding != Binding::Frozen, "it writes to a frozen weight");
+    input->binding = Binding::Activation;
+  }
+  for (const Output& output : graph.outputs) {
+    const TensorType& type = graph[output.node].type;
+    buffers_.push_back({scalar_type_of(type.dtype), type.shape, output.strides});
+  }
+  executable_ = compiler.compile(graph);
+}
+
+const at::Tensor& Plan::input(const Operands& operands, int64_t index) const {
+  const int64_t frozen = std::ssize(frozen_data_);
+  return index < frozen ? *frozen_.tensors[index] : *operands.tensors[index - frozen];
+}
+
+const char* Plan::aliasing_obstacle(const Operands& operands) const {
+  for (const aten::WriteBack& write : write_backs_) {
+    const at::Tensor& written = input(operands, write.input);
+    if (may_overlap_itself(written)) return "an input that is written overlaps itself";
+    for (size_t i = 0; i < operands.tensors.size(); ++i) {
+      if (std::cmp_not_equal(i + frozen_data_.size(), write.input) &&
+          may_overlap(written, *operands.tensors[i])) {
+        return "an input that is written overlaps another input";
+      }
+    }
+  }
+  for (const int64_t index : detached_) {
+    if (input(operands, index).requires_grad()) return "it detaches a tensor that needs gradients";
+  }
+  return nullptr;
+}
+
+const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
+                      bool write_inputs) const {
+  if (const char* obstacle = aliasing_obstacle(operands)) return obstacle;
+  c10::SmallVector<const void*, 128> sources(frozen_data_.begin(), frozen_data_.end());
+  for (const at::Tensor* tensor : operands.tensors) {
+    sources.push_back(tensor->unsafeGetTensorImpl()->data());
+  }
+  c10::SmallVector<at::Tensor, 8> buffers;
+  c10::SmallVector<void*, 8> targets;
+  for (const Buffer& buffer : buffers_) {
+    buffers.emplace_back(at::detail::empty_strided_cpu(buffer.shape, buffer.strides, buffer.type));
+    targets.push_back(buffers.back().unsafeGetTensorImpl()->mutable_data());
+  }
+  if (!executable_->run({sources.data(), sources.size()}, {targets.data(), targets.size()},
+                        threads)) {
+    return "the data holds a bad value, such as an index out of range";
+  }
+
+  const auto tensor_of = [&](const aten::Result& result) {
+    const at::Tensor& base = result.storage == aten::Result::Storage::Output
+                                 ? buffers[result.index]
+                                 : input(operands, result.index);
+    if (!result.view) return base;
+    return base.as_strided(result.view->shape, result.view->strides,
+                           base.storage_offset() + result.view->offset);
+  };
+  for (const aten::Result& verdict : verdicts_) {
+    if (!*tensor_of(verdict).const_data_ptr<bool>()) throw GuardFailed();
+  }
+  if (write_inputs) {
+    for (const auto& write : write_backs_)
+      input(operands, write.input).copy_(buffers[write.output]);
+  }
+  for (const aten::Result& result : results_) outputs.push_back(tensor_of(result));
+  return nullptr;
+}
+
+CompiledGroup Plan::describe(const std::string& backend) const {
+  CompiledGroup group{backend, {}, tensor_operators_, executable_->kernels()};
+  for (const Symbol kind : kinds_) group.kinds.emplace_back(kind.toQualString());
+  return group;
+}
+
+}  // namespace glow::fusion

@@ -1,0 +1,42 @@
+// A group compiled for one kind of call, and all that it takes to run it on tensors.
+#pragma once
+
+#include "fusion/translate.h"
+#include "torch_glow/runtime/backend.h"
+
+namespace glow::fusion {
+
+class Plan {
+ public:
+  // `frozen` outlives the plan. Throws Unsupported.
+  Plan(Translation translation, size_t output_count, const Operands& frozen, Compiler& compiler);
+
+  // Appends the group's outputs and returns null, or else changes nothing and returns why PyTorch
+  // must run this call. Throws GuardFailed.
+  const char* run(const Operands& operands, int threads, Outputs& outputs,
+                  bool write_inputs = true) const;
+
+  CompiledGroup describe(const std::string& backend) const;
+
+ private:
+  struct Buffer {
+    at::ScalarType type;
+    Shape shape;
+    Strides strides;
+  };
+
+  const at::Tensor& input(const Operands& operands, int64_t index) const;
+  const char* aliasing_obstacle(const Operands& operands) const;
+
+  const Operands& frozen_;
+  std::vector<const void*> frozen_data_;
+  std::shared_ptr<const Executable> executable_;
+  std::vector<Buffer> buffers_;
+  std::vector<aten::Result> results_, verdicts_;
+  std::vector<aten::WriteBack> write_backs_;
+  std::vector<int64_t> detached_;  // Inputs that may come back through aten::detach.
+  std::vector<Symbol> kinds_;
+  int64_t tensor_operators_;
+};
+
+}  // namespace glow::fusion

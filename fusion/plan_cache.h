@@ -1,0 +1,67 @@
+// All that one group has compiled for one module instance under one set of settings.
+#pragma once
+
+#include <list>
+#include <map>
+#include <mutex>
+
+#include "fusion/interpreted.h"
+#include "fusion/plan.h"
+
+namespace glow::fusion {
+
+// The parts of a group that never change.
+struct Body {
+  explicit Body(const jit::Node* group);
+
+  std::shared_ptr<jit::Graph> graph;
+  GroupContext context;
+  Sources sources;
+  Operands frozen;
+};
+
+// How calls with one key are run: by a plan, in pieces around a node that PyTorch runs, or else
+// wholly by PyTorch.
+struct Route {
+  Key key;
+  std::optional<Plan> plan;
+  std::shared_ptr<const Interpreted> pieces;
+  std::string reason;   // Why there is no plan.
+  bool wanted = false;  // The user asked for it, so it is no error in strict mode.
+  bool guard_fails = false;
+};
+
+class PlanCache {
+ public:
+  PlanCache(const Body& body, SharedSettings settings, const c10::ivalue::Object* module);
+
+  bool serves(const Settings& settings, const c10::ivalue::Object* module) const;
+  bool outlived_module() const;
+
+  std::shared_ptr<const Route> route_for(const Operands& operands);
+
+ private:
+  using Routes = std::list<std::shared_ptr<const Route>>;
+  struct KeyHash {
+    size_t operator()(const Key& key) const;
+  };
+
+  std::shared_ptr<const Route> find(const Key& key);
+  void decide(const Operands& operands, Route& route);
+  std::shared_ptr<const Interpreted> pieces_around(const Refusal& refusal);
+
+  const Body& body_;
+  SharedSettings settings_;
+  // A weak reference also keeps the address from being given to another module.
+  std::optional<c10::weak_intrusive_ptr<c10::ivalue::Object>> module_;
+
+  std::mutex routes_mutex_;
+  Routes routes_;  // The most recently used first.
+  std::unordered_map<Key, Routes::iterator, KeyHash> index_;
+
+  std::mutex compile_mutex_;
+  std::unique_ptr<Compiler> compiler_;
+  std::map<const jit::Node*, std::shared_ptr<const Interpreted>> pieces_;
+};
+
+}  // namespace glow::fusion

@@ -1,0 +1,71 @@
+#include "fusion/program.h"
+
+#include <ATen/core/grad_mode.h>
+#include <torch/csrc/jit/passes/inliner.h>
+#include <torch/csrc/jit/passes/lower_tuples.h>
+
+#include "fusion/group.h"
+#include "fusion/guard.h"
+#include "fusion/snapshot.h"
+
+namespace glow::fusion {
+
+FusedGraph fused_copy(jit::Graph& source, const std::optional<IValue>& module,
+                      SharedSettings settings) {
+  std::shared_ptr<jit::Graph> graph = source.copy();
+  jit::Inline(*graph);
+  jit::LowerSimpleTuples(graph);
+  if (!settings) {
+    return {graph, fuse(graph, {.settings = std::make_shared<const Settings>(),
+                                .kinds = std::vector<std::string>()})};
+  }
+  if (module) fold_attributes(graph, *module);
+  settle_guards(*graph);
+  return {graph, fuse(graph, {.settings = std::move(settings), .pinned = true, .frozen = true})};
+}
+
+Program::Program(FusedGraph fused) {
+  if (adopt_only_group(*fused.graph)) return;
+  code_ = std::make_unique<Interpreted>(fused.graph, std::move(fused.leftovers));
+}
+
+Program::~Program() = default;
+
+bool Program::adopt_only_group(jit::Graph& graph) {
+  const jit::Node* group = *graph.nodes().begin();
+  const jit::Node* last = graph.outputs()[0]->node();
+  returns_tuple_ = last->kind() == c10::prim::TupleConstruct &&
+                   !last->output()->type()->expectRef<c10::TupleType>().name();
+  const jit::Node* end = returns_tuple_ ? last : graph.return_node();
+  if (group->kind() != kFusionGroup || group->next() != end ||
+      (returns_tuple_ && last->next() != graph.return_node())) {
+    return false;
+  }
+  for (const jit::Value* result : end->inputs()) {
+    if (result->node() != group) return false;
+    results_.push_back(result->offset());
+  }
+  for (const jit::Value* input : group->inputs()) group_inputs_.push_back(input->offset());
+  group_ = std::make_shared<Group>(group);
+  return true;
+}
+
+IValue Program::run(std::span<const IValue> inputs) const {
+  const at::NoGradGuard no_gradients;
+  if (code_) {
+    jit::Stack stack(inputs.begin(), inputs.end());
+    code_->run(stack);
+    return std::move(stack.front());
+  }
+  c10::SmallVector<const IValue*, 16> chosen;
+  for (const size_t index : group_inputs_) chosen.push_back(&inputs[index]);
+  Outputs outputs;
+  group_->run({chosen.data(), chosen.size()}, outputs);
+  if (!returns_tuple_) return std::move(outputs[results_[0]]);
+  std::vector<IValue> items;
+  items.reserve(results_.size());
+  for (const size_t index : results_) items.emplace_back(outputs[index]);
+  return c10::ivalue::Tuple::create(std::move(items));
+}
+
+}  // namespace glow::fusion

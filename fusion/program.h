@@ -1,0 +1,45 @@
+// A whole method under settings of its own, as `lower` makes it.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "fusion/pass.h"
+
+namespace glow::fusion {
+
+class Group;
+class Interpreted;
+
+struct FusedGraph {
+  std::shared_ptr<jit::Graph> graph;
+  std::vector<Leftover> leftovers;
+};
+
+// A copy whose groups keep these settings; without settings it gets no new groups. `module`, if
+// given, is the first input. Nothing else may change it, or the graph's tensor constants.
+FusedGraph fused_copy(jit::Graph& source, const std::optional<IValue>& module,
+                      SharedSettings settings);
+
+class Program {
+ public:
+  explicit Program(FusedGraph fused);
+  ~Program();
+
+  // Runs without recording gradients. The caller does not hold the GIL.
+  IValue run(std::span<const IValue> inputs) const;
+
+ private:
+  bool adopt_only_group(jit::Graph& graph);
+
+  // When the graph is one group, it is called directly, and these say which inputs it takes and
+  // which of its outputs are returned.
+  std::shared_ptr<Group> group_;
+  std::vector<size_t> group_inputs_, results_;
+  bool returns_tuple_ = false;
+
+  std::unique_ptr<Interpreted> code_;
+};
+
+}  // namespace glow::fusion

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "fusion/nodes.h"
+
+namespace glow::fusion {
+
+// Turns the attributes that an inlined method reads and never assigns into constants. `module` is
+// its first input, and nothing else may change it. Unlike torch.jit.freeze, this registers no new
+// class with PyTorch, which would keep the weights alive for ever.
+void fold_attributes(std::shared_ptr<jit::Graph>& graph, const IValue& module);
+
+}  // namespace glow::fusion

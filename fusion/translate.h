@@ -1,0 +1,30 @@
+// Walks a group's graph for one kind of call, working out lists, numbers and branches, and handing
+// every tensor operator to the rules.
+#pragma once
+
+#include <variant>
+
+#include "fusion/operands.h"
+#include "torch_glow/aten/lowering.h"
+
+namespace glow::fusion {
+
+struct Translation {
+  // Its inputs are the frozen tensors and then the call's. After the group's outputs, its results
+  // go on with one Bool for each guard that depends on data.
+  aten::Lowered lowered;
+  std::vector<Symbol> kinds;  // Of the nodes that were walked.
+  int64_t tensor_operators = 0;
+};
+
+struct Refusal {
+  const jit::Node* node = nullptr;  // The top-level node at fault, if it is one.
+  std::string reason;
+};
+
+// Throws GuardFailed if shapes and arguments alone show that a guard fails.
+std::variant<Translation, Refusal> translate(const std::shared_ptr<jit::Graph>& graph,
+                                             const Sources& sources, const Operands& frozen,
+                                             const Operands& operands);
+
+}  // namespace glow::fusion

@@ -1,0 +1,26 @@
+if(NOT GLOW_WITH_TORCH)
+  return()
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+
+# pybind11 comes from PyTorch's headers: graphs and nodes can only cross between equal versions.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(_native MODULE ${sources})
+target_link_libraries(_native PRIVATE glow_fusion glow_libtorch torch_python Python::Module)
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+# Importing torch first loads its libraries, so the module needs no path to them.
+set_target_properties(_native PROPERTIES PREFIX "" SUFFIX .${Python_SOABI}.so UNITY_BUILD ON
+                                         SKIP_BUILD_RPATH ON)
+
+# The package checks this before it loads the module, which might not even link otherwise.
+if(SKBUILD)
+  set(package ${CMAKE_CURRENT_BINARY_DIR})
+else()
+  set(package ${PROJECT_SOURCE_DIR}/python/torch_glow)
+endif()
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+file(CONFIGURE OUTPUT ${package}/_native.torch-version CONTENT "${GLOW_TORCH_VERSION}\n")
+install(TARGETS _native LIBRARY DESTINATION torch_glow)
+install(FILES ${package}/_native.torch-version DESTINATION torch_glow)

@@ -1,0 +1,208 @@
+#include "python/bindings/method.h"
+
+#include <ATen/core/grad_mode.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include "fusion/program.h"
+#include "python/bindings/settings.h"
+
+namespace glow::python {
+namespace {
+
+namespace py = pybind11;
+namespace jit = torch::jit;
+using c10::IValue;
+
+py::object to_python(IValue value) {
+  if (!value.isTensor()) return jit::toPyObject(std::move(value));
+  PyObject* tensor = THPVariable_Wrap(std::move(value).toTensor());
+  if (!tensor) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(tensor);
+}
+
+std::optional<IValue> object_of(const std::optional<jit::Module>& module) {
+  return module ? std::optional<IValue>(module->_ivalue()) : std::nullopt;
+}
+
+fusion::FusedGraph fused_copy(const std::shared_ptr<jit::Graph>& graph,
+                              const std::optional<jit::Module>& module, py::handle settings) {
+  return fusion::fused_copy(
+      *graph, object_of(module),
+      settings.is_none() ? nullptr : std::make_shared<const Settings>(settings_from(settings)));
+}
+
+// A program, with the module that is its first input if it has one.
+class Method {
+ public:
+  Method(const std::shared_ptr<jit::Graph>& graph, std::optional<c10::FunctionSchema> schema,
+         const std::optional<jit::Module>& module, py::handle settings)
+      : program_(fused_copy(graph, module, settings)),
+        schema_(std::move(schema)),
+        self_(object_of(module)) {}
+
+  // Arguments as the schema has them.
+  py::object call(const py::args& args, const py::kwargs& kwargs) const {
+    if (!schema_) return call_on_tensors(args);
+    const jit::Stack stack = jit::createStackForSchema(*schema_, args, kwargs, self_);
+    return run(stack);
+  }
+
+  py::object call_on_tensors(py::handle args) const {
+    c10::SmallVector<IValue, 8> inputs;
+    if (self_) inputs.push_back(*self_);
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args.ptr()); ++i) {
+      PyObject* argument = PyTuple_GET_ITEM(args.ptr(), i);
+      TORCH_CHECK_TYPE(THPVariable_Check(argument), "argument ", i, " is not a tensor");
+      inputs.emplace_back(THPVariable_Unpack(argument));
+    }
+    return run({inputs.data(), inputs.size()});
+  }
+
+ private:
+  py::object run(std::span<const IValue> inputs) const {
+    // Taking the GIL back ends a daemon thread when Python is exiting, by an unwinding that must
+    // not start in a destructor.
+    IValue result;
+    std::exception_ptr failure;
+    PyThreadState* thread = PyEval_SaveThread();
+    try {
+      result = program_.run(inputs);
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+    PyEval_RestoreThread(thread);
+    if (failure) std::rethrow_exception(failure);
+    return to_python(std::move(result));
+  }
+
+  fusion::Program program_;
+  std::optional<c10::FunctionSchema> schema_;
+  std::optional<IValue> self_;
+};
+
+// The common call: plain tensors of known dtypes and ranks, passed by position.
+struct Shortcut {
+  struct Input {
+    at::ScalarType type;
+    int64_t rank;
+  };
+
+  bool accepts(PyObject* args) const {
+    if (PyTuple_GET_SIZE(args) != std::ssize(inputs)) return false;
+    for (const py::dict& table : hooks) {
+      if (PyDict_GET_SIZE(table.ptr()) != 0) return false;
+    }
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      PyObject* argument = PyTuple_GET_ITEM(args, i);
+      if (!THPVariable_CheckExact(argument)) return false;
+      const at::Tensor& tensor = THPVariable_Unpack(argument);
+      if (tensor.scalar_type() != inputs[i].type || tensor.dim() != inputs[i].rank ||
+          !tensor.is_cpu() || (tensor.requires_grad() && at::GradMode::is_enabled())) {
+        return false;
+      }
+      // A model may behave differently when two of its arguments are one object.
+      for (size_t j = 0; j < i; ++j) {
+        if (argument == PyTuple_GET_ITEM(args, j)) return false;
+      }
+    }
+    return !jit::tracer::isTracing();
+  }
+
+  std::shared_ptr<const Method> method;
+  std::vector<Input> inputs;
+  std::vector<py::dict> hooks;
+  py::object rebuild;  // None, or gives the results the model's structure.
+  bool retry;          // After an exception, the general way makes the call again.
+};
+
+struct FastCall {
+  PyObject ob_base;
+  std::shared_ptr<const Shortcut> shortcut;
+};
+
+// Null with no exception set if the general way must take the call.
+PyObject* try_shortcut(const Shortcut& shortcut, PyObject* args) {
+  HANDLE_TH_ERRORS
+  py::object result;
+  try {
+    result = shortcut.method->call_on_tensors(args);
+  } catch (const std::exception&) {
+    if (!shortcut.retry) throw;
+    return nullptr;
+  }
+  return (shortcut.rebuild.is_none() ? result : shortcut.rebuild(result)).release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+PyObject* fast_call(PyObject* self, PyObject* args, PyObject* kwargs) {
+  const auto shortcut = reinterpret_cast<FastCall*>(self)->shortcut;
+  if (shortcut && (!kwargs || PyDict_GET_SIZE(kwargs) == 0) && shortcut->accepts(args)) {
+    PyObject* result = try_shortcut(*shortcut, args);
+    if (result || PyErr_Occurred()) return result;
+  }
+  PyObject* general = PyObject_GetAttrString(self, "_wrapped_call_impl");
+  if (!general) return nullptr;
+  PyObject* result = PyObject_Call(general, args, kwargs);
+  Py_DECREF(general);
+  return result;
+}
+
+PyObject* new_fast_call(PyTypeObject* type, PyObject* /*args*/, PyObject* /*kwargs*/) {
+  PyObject* self = type->tp_alloc(type, 0);
+  if (self) std::construct_at(&reinterpret_cast<FastCall*>(self)->shortcut);
+  return self;
+}
+
+void delete_fast_call(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  std::destroy_at(&reinterpret_cast<FastCall*>(self)->shortcut);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+// A base for an nn.Module. Python calls its slot directly, where a method would cost a frame.
+py::object make_fast_call_type() {
+  static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_fast_call)},
+                                {Py_tp_dealloc, reinterpret_cast<void*>(delete_fast_call)},
+                                {Py_tp_call, reinterpret_cast<void*>(fast_call)},
+                                {0, nullptr}};
+  static PyType_Spec spec = {"torch_glow._native.FastCall", sizeof(FastCall), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+  PyObject* type = PyType_FromSpec(&spec);
+  if (!type) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(type);
+}
+
+}  // namespace
+
+void bind_methods(py::module_& module) {
+  py::class_<Method, std::shared_ptr<Method>>(module, "Method")
+      .def(py::init<const std::shared_ptr<jit::Graph>&, std::optional<c10::FunctionSchema>,
+                    const std::optional<jit::Module>&, py::handle>(),
+           py::arg("graph"), py::arg("schema"), py::arg("module"), py::arg("settings"))
+      .def("__call__", torch::wrap_pybind_function(
+                           [](const Method& method, const py::args& args,
+                              const py::kwargs& kwargs) { return method.call(args, kwargs); }));
+
+  module.def("fused_copy",
+             [](const std::shared_ptr<jit::Graph>& graph, const jit::Module& owner,
+                py::handle settings) { return fused_copy(graph, owner, settings).graph; });
+
+  const py::object type = make_fast_call_type();
+  module.attr("FastCall") = type;
+  module.def("set_shortcut", [type](py::handle target, std::shared_ptr<Method> method,
+                                    const std::vector<at::Tensor>& examples,
+                                    std::vector<py::dict> hooks, py::object rebuild, bool retry) {
+    TORCH_CHECK_TYPE(py::isinstance(target, type), "only a FastCall can have a shortcut");
+    Shortcut shortcut{std::move(method), {}, std::move(hooks), std::move(rebuild), retry};
+    for (const at::Tensor& example : examples) {
+      shortcut.inputs.push_back({example.scalar_type(), example.dim()});
+    }
+    reinterpret_cast<FastCall*>(target.ptr())->shortcut =
+        std::make_shared<const Shortcut>(std::move(shortcut));
+  });
+}
+
+}  // namespace glow::python

@@ -1,0 +1,72 @@
+#include <torch/csrc/jit/python/pybind.h>
+
+#include "fusion/activation.h"
+#include "fusion/backends.h"
+#include "fusion/guard.h"
+#include "fusion/pass.h"
+#include "python/bindings/method.h"
+#include "python/bindings/settings.h"
+#include "torch_glow/runtime/counters.h"
+
+namespace glow::python {
+namespace {
+
+namespace py = pybind11;
+
+py::dict stats() {
+  py::dict values;
+#define GLOW_STAT(name) values[#name] = counters.name.load();
+  GLOW_COUNTERS(GLOW_STAT)
+#undef GLOW_STAT
+  return values;
+}
+
+// Calls `action`, and returns its result with the groups and the leftovers that it ran.
+py::tuple observe(const py::function& action) {
+  fusion::Report report;
+  fusion::Report* outer = std::exchange(fusion::Report::active, &report);
+  const auto result = py::reinterpret_steal<py::object>(PyObject_CallNoArgs(action.ptr()));
+  fusion::Report::active = outer;
+  if (!result) throw py::error_already_set();
+  py::list groups, leftovers;
+  for (const fusion::CompiledGroup& group : report.groups) {
+    groups.append(py::make_tuple(group.backend, py::tuple(py::cast(group.kinds)),
+                                 group.tensor_operators, py::tuple(py::cast(group.kernels))));
+  }
+  for (const fusion::Leftover& node : report.leftovers) {
+    leftovers.append(py::make_tuple(node.kind, node.reason, node.source));
+  }
+  return py::make_tuple(result, groups, leftovers);
+}
+
+void fuse_in_place(const std::shared_ptr<torch::jit::Graph>& graph,
+                   std::optional<std::vector<std::string>> kinds) {
+  fusion::fuse(graph, {.settings = current_settings(), .kinds = std::move(kinds)});
+}
+
+bool is_tensor_constant(torch::jit::Node* node) {
+  const auto value = torch::jit::toIValue(node->output());
+  return value && value->isTensor() && !value->unsafeToTensorImpl()->is_wrapped_number();
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  module.def("get_settings", [] { return to_dict(*current_settings()); });
+  module.def("set_settings",
+             [](py::handle value) { fusion::apply_settings(settings_from(value)); });
+  module.def("built_backends", fusion::built_backends);
+  module.def("operator_names", fusion::operator_names);
+  module.def("stats", stats);
+  module.def("observe", observe);
+  module.def("fuse", fuse_in_place);
+  module.def(
+      "is_node_supported", [](torch::jit::Node* node) { return fusion::is_node_supported(node); },
+      py::arg("node").none(false));
+  module.def("is_tensor_constant", is_tensor_constant);
+  module.def("count_fallback", [] { ++counters.fallback_runs; });
+  module.attr("GUARD_FAILED") = fusion::GuardFailed::kMessage;
+  bind_methods(module);
+}
+
+}  // namespace glow::python

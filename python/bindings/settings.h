@@ -1,0 +1,26 @@
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+#include "torch_glow/runtime/settings.h"
+
+namespace glow::python {
+
+// From an object with an attribute for each setting, already validated.
+inline Settings settings_from(pybind11::handle object) {
+  Settings settings;
+#define GLOW_READ(type, name, initial, keyed) settings.name = object.attr(#name).cast<type>();
+  GLOW_SETTINGS(GLOW_READ)
+#undef GLOW_READ
+  return settings;
+}
+
+inline pybind11::dict to_dict(const Settings& settings) {
+  pybind11::dict values;
+#define GLOW_WRITE(type, name, initial, keyed) values[#name] = settings.name;
+  GLOW_SETTINGS(GLOW_WRITE)
+#undef GLOW_WRITE
+  return values;
+}
+
+}  // namespace glow::python

@@ -1,0 +1,206 @@
+"""Traces a Python model for one kind of call, with guards that tell when the trace holds."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_glow import _native, jit
+from torch_glow._reads import Reads, tracing_paused
+from torch_glow._settings import Settings
+from torch_glow._snapshot import held_tensors, own_constants, storages_of, tensor_constants
+from torch_glow._structure import Structure, split
+
+_C: Any = torch._C
+_SIZE_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "floor_divide", "remainder", "neg"}
+
+
+class CaptureError(RuntimeError):
+    """No graph can stand for the model, so `lower` refuses it."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"torch_glow.lower cannot capture this model: {cause}")
+
+
+@contextlib.contextmanager
+def rehearsal(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Undoes what the block does to these tensors and to the random generator."""
+    saved = [(tensor, tensor._version, tensor.clone()) for tensor in tensors]
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for tensor, version, elements in saved:
+            if tensor._version != version:
+                tensor.copy_(elements)
+
+
+def _layout(tensors: Sequence[Tensor]) -> list[object]:
+    return [(t.shape, t.stride(), t.storage_offset()) for t in tensors]
+
+
+def _is_size(value: Any) -> bool:
+    """Whether eager PyTorch has a Python number where the trace has this tensor."""
+    node = value.node()
+    if node.kind().removeprefix("aten::") not in _SIZE_ARITHMETIC:
+        return bool(node.kind() == "prim::NumToTensor")
+    operands = [item for item in node.inputs() if item.node().kind() != "prim::Constant"]
+    return value.type().dim() == 0 and bool(operands) and all(map(_is_size, operands))
+
+
+def _agree(ours: Tensor, eager: Tensor) -> bool:
+    if ours.is_nested or ours.layout != torch.strided or ours.is_meta:
+        return ours.dtype == eager.dtype
+    if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
+        return False
+    if not eager.is_floating_point() or eager.numel() == 0:
+        return torch.allclose(ours, eager, equal_nan=True)
+    tolerance = max(1e-3, 8 * torch.finfo(eager.dtype).eps)
+    scale = eager.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(ours, eager, tolerance, tolerance * scale, equal_nan=True)
+
+
+class _ScriptedParts(nn.Module):
+    """The tracer can call a ScriptModule only if it belongs to the module being traced."""
+
+    def __init__(self, parts: list[nn.Module], function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+        self.function = function
+
+    def forward(self, *tensors: Tensor) -> Any:
+        return self.function(*tensors)
+
+
+def _scripted_parts(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, torch.jit.ScriptModule):
+        return [module]
+    return [part for child in module.children() for part in _scripted_parts(child)]
+
+
+class Capture:
+    """Holds for calls with the example's structure, dtypes and ranks, while its guards pass."""
+
+    def __init__(
+        self, model: nn.Module, structure: Structure, tensors: Sequence[Tensor], settings: Settings
+    ) -> None:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            tracing_paused(),
+        ):
+            inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]
+            mutable = inputs + [
+                t for _, t in held_tensors(model) if not isinstance(t, nn.Parameter)
+            ]
+            with rehearsal(mutable):
+                expected = self._run_eagerly(model, structure, [t.detach() for t in inputs])
+            with rehearsal(mutable):
+                traced, reads = self._trace(model, structure, inputs, expected)
+            graph = traced.graph
+            self._check_constants(graph, reads.computed | storages_of(inputs))
+            own_constants(graph, model)
+        self.layout = _layout(tensors) if reads.saw_layout else None
+        self.method = _native.Method(graph, None, getattr(traced, "_c", None), settings)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        """Raises if a guard fails, and has then changed nothing."""
+        if self.layout is not None and self.layout != _layout(tensors):
+            raise RuntimeError("the model reads strides that differ from the traced ones")
+        operands = [*tensors, *self._state]
+        saved = [(operands[i], operands[i].clone()) for i in self._written]
+        try:
+            results = self.method(*operands)
+        except Exception:
+            with torch.no_grad():
+                for tensor, elements in saved:
+                    tensor.copy_(elements)
+            raise
+        return self.rebuild(results) if self.rebuild else results
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether calling `method` and then `rebuild` is all there is to do."""
+        return self.layout is None and not self._written
+
+    def _run_eagerly(
+        self, model: nn.Module, structure: Structure, inputs: list[Tensor]
+    ) -> list[Tensor]:
+        """Raises the user's own errors, finds what the model writes, and returns its results."""
+        held = list({id(t): t for _, t in held_tensors(model)}.values())
+        versions = {id(t): t._version for t in (*inputs, *held)}
+        args, kwargs = structure.fill(inputs)
+        results = split(model(*args, **kwargs))[1]
+        after, kept = split((args, kwargs))
+        if after != split(structure.fill(inputs))[0] or list(map(id, kept)) != list(
+            map(id, inputs)
+        ):
+            raise CaptureError("it changes a list, a dict or an object that is passed to it")
+        # Written buffers become inputs, because the tracer drops a write to a constant.
+        self._state = [t for t in held if t._version != versions[id(t)]]
+        self._written = [
+            i for i, t in enumerate((*inputs, *self._state)) if t._version != versions[id(t)]
+        ]
+        return [result.clone() for result in results]
+
+    def _trace(
+        self, model: nn.Module, structure: Structure, inputs: list[Tensor], expected: list[Tensor]
+    ) -> tuple[Any, Reads]:
+        watchers: list[Reads] = []
+
+        def flat_forward(*tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
+            args, kwargs = structure.fill(tensors)
+            watchers.append(Reads())
+            with watchers[0].watching():
+                output = model(*args, **kwargs)
+            return self._flatten_output(output, expected)
+
+        before = dict(held_tensors(model))
+        parts = _scripted_parts(model)
+        with warnings.catch_warnings():
+            for category in (torch.jit.TracerWarning, DeprecationWarning, FutureWarning):
+                warnings.simplefilter("ignore", category)
+            traced = jit.trace(  # type: ignore[no-untyped-call]
+                _ScriptedParts(parts, flat_forward) if parts else flat_forward,
+                (*inputs, *self._state),
+                check_trace=False,
+                _store_inputs=False,
+            )
+        read = {id(tensor) for _, tensor in tensor_constants(traced.graph)}
+        for path, tensor in held_tensors(model):
+            if before.get(path, tensor) is not tensor and id(before[path]) in read:
+                raise CaptureError(f"it keeps state between calls by assigning to `{path}`")
+        return traced, watchers[0]
+
+    def _flatten_output(
+        self, output: object, expected: list[Tensor]
+    ) -> Tensor | tuple[Tensor, ...]:
+        structure, tensors = split(output)
+        sizes = [_is_size(_C._get_value_trace(tensor)) for tensor in tensors]
+        proper = [tensor for tensor, is_size in zip(tensors, sizes, strict=True) if not is_size]
+        with tracing_paused():
+            if len(proper) != len(expected) or not all(map(_agree, proper, expected)):
+                raise CaptureError(
+                    "two runs on the same input disagree, so it keeps state in Python or behaves "
+                    "differently while it is traced"
+                )
+
+        def rebuild(results: tuple[Tensor, ...]) -> Any:
+            pairs = zip(results, sizes, strict=True)
+            return structure.fill([r.item() if is_size else r for r, is_size in pairs])
+
+        is_flat = type(output) is tuple and list(map(id, output)) == list(map(id, tensors))
+        as_is = not any(sizes) and (is_flat or isinstance(output, Tensor))
+        self.rebuild = None if as_is else rebuild
+        return output if as_is and isinstance(output, Tensor) else tuple(tensors)
+
+    @staticmethod
+    def _check_constants(graph: torch.Graph, from_inputs: set[Any]) -> None:
+        if storages_of(tensor for _, tensor in tensor_constants(graph)) & from_inputs:
+            raise CaptureError(
+                "a tensor bypasses the tracer, as through `.data` or NumPy; `.detach()` does not"
+            )

@@ -1,0 +1,97 @@
+"""Lets a lowered module be part of a model that is traced or scripted.
+
+Either way the outer graph calls back into the module, which so keeps its guards and its settings.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_glow._reads import tracing_paused
+from torch_glow._runners import Runner, refuse_gradients
+from torch_glow._structure import Structure, split
+
+
+class _FlatCall:
+    def __init__(self, runner: Runner, arguments: Structure) -> None:
+        self.runner, self.arguments = runner, arguments
+        self.results: Structure | None = None
+
+    def __call__(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        with tracing_paused():
+            results, outputs = split(self.runner.run(*self.arguments.fill(tensors))[0])
+        self.results = self.results or results
+        if results != self.results:
+            raise RuntimeError("A lowered module's result has another structure than was traced")
+        return tuple(outputs)
+
+    def __repr__(self) -> str:
+        # The tracer checks itself by comparing the text of two traces.
+        return type(self.runner.source).__name__
+
+
+class LoweredModuleCall(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _FlatCall, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return call(tensors)
+
+
+def record_call(runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs the call, and adds it to the current trace as one node."""
+    arguments, tensors = split((args, kwargs))
+    refuse_gradients(tensors)
+    call = _FlatCall(runner, arguments)
+    outputs = LoweredModuleCall.apply(call, *tensors)  # type: ignore[no-untyped-call]
+    assert call.results is not None
+    return call.results.fill(outputs)
+
+
+def _annotation(value: object) -> Any:
+    if isinstance(value, Tensor):
+        return Tensor
+    if isinstance(value, tuple):
+        return tuple[tuple(map(_annotation, value))]  # type: ignore[misc]
+    if isinstance(value, list) and value:
+        return list[_annotation(value[0])]  # type: ignore[misc]
+    if isinstance(value, dict) and value:
+        return dict[str, _annotation(next(iter(value.values())))]  # type: ignore[misc]
+    return type(value) if isinstance(value, bool | int | float | str | None) else Any
+
+
+@dataclass(frozen=True)
+class CallTypes:
+    """The types in an example call, which TorchScript needs in order to compile a caller."""
+
+    positional: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...]
+    result: Any
+
+    @staticmethod
+    def of(args: tuple[Any, ...], kwargs: dict[str, Any], result: object) -> "CallTypes":
+        keywords = tuple((name, _annotation(value)) for name, value in kwargs.items())
+        return CallTypes(tuple(map(_annotation, args)), keywords, _annotation(result))
+
+
+def scriptable_forward(runner: Runner, types: CallTypes) -> Callable[..., Any]:
+    """A `forward` for TorchScript, which passes a `self` of its own and no keywords."""
+    count = len(types.positional)
+
+    def lowered_module_forward(self: object, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self, torch.jit.ScriptModule):
+            kwargs = dict(zip((name for name, _ in types.keywords), args[count:], strict=False))
+            return runner.run(args[:count], kwargs)[0]
+        return type(self).__mro__[1].forward(self, *args, **kwargs)  # type: ignore[attr-defined]
+
+    named = [(f"input{i}", kind) for i, kind in enumerate(types.positional)] + list(types.keywords)
+    parameters = [
+        inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
+        for name, kind in [("self", inspect.Parameter.empty), *named]
+    ]
+    signature = inspect.Signature(parameters, return_annotation=types.result)
+    lowered_module_forward.__signature__ = signature  # type: ignore[attr-defined]
+    lowered_module_forward.__annotations__ = {**dict(named), "return": types.result}
+    return torch.jit.ignore(lowered_module_forward)  # type: ignore[no-any-return,no-untyped-call]

@@ -1,0 +1,104 @@
+"""Compiles one model under settings of its own."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_glow._lowered import LoweredModule
+from torch_glow._runners import CaptureRunner, Runner, ScriptRunner, refuse_gradients
+from torch_glow._settings import Backend, Settings, changed, checked_count, get_settings
+from torch_glow._snapshot import snapshot
+from torch_glow._structure import split
+
+_TRAINING_LAYERS = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
+
+
+def as_arguments(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example_inputs, Tensor):
+        return (example_inputs,), {}
+    if isinstance(example_inputs, tuple | list):
+        return tuple(example_inputs), {}
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    raise TypeError(
+        "example_inputs is a tensor, a tuple or list of arguments, or a dict of keyword "
+        f"arguments, not {type(example_inputs).__name__}"
+    )
+
+
+def refuse_training(model: object) -> None:
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        return
+    for path, module in model.named_modules():
+        rate = getattr(module, "dropout", None) if module.training else None
+        drops = isinstance(rate, float) and rate > 0
+        if drops or (module.training and isinstance(module, _TRAINING_LAYERS)):
+            raise ValueError(
+                f"A lowered module is for inference, but {path or 'the model'} "
+                f"({type(module).__name__}) is in training mode. Call model.eval() first."
+            )
+
+
+def pinned_settings(
+    base: Settings,
+    backend: str | Backend,
+    convert_to_fp16: bool | None,
+    num_devices: int | None,
+    replication_count: int | None,
+    options: Mapping[str, str] | None,
+) -> Settings:
+    if options:
+        raise ValueError(f"Unknown backend option {next(iter(options))!r}: no backend has options")
+    chosen = changed(
+        base, backend=backend, convert_to_fp16=convert_to_fp16, num_devices=num_devices
+    )
+    if replication_count is None:
+        return chosen
+    replicas = checked_count("replication_count", replication_count, 1)
+    return changed(chosen, num_devices=chosen.num_devices * replicas)
+
+
+def runner_for(model: object, settings: Settings, method: str = "forward") -> Runner:
+    if isinstance(model, LoweredModule):
+        model = model._runner.source
+    if isinstance(model, torch.jit.ScriptFunction):
+        return ScriptRunner(model, settings)
+    if isinstance(model, torch.jit.ScriptModule):
+        return ScriptRunner(snapshot(model), settings, method)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected an nn.Module or a ScriptModule, not {type(model).__name__}")
+    return CaptureRunner(snapshot(model), settings)
+
+
+def lower(
+    model: nn.Module,
+    example_inputs: Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any],
+    backend: str | Backend = "Auto",
+    convert_to_fp16: bool | None = None,
+    num_devices: int | None = None,
+    replication_count: int | None = None,
+    backend_specific_options: Mapping[str, str] | None = None,
+    *,
+    blocklist: Iterable[str] | None = None,
+) -> LoweredModule:
+    """Compiles a snapshot of `model` for inference, and leaves the model as it is.
+
+    The result is called like the model, on the examples' shapes or on others. An argument that is
+    None takes its value from the current settings, and later changes to those do not reach it.
+    """
+    settings = pinned_settings(
+        changed(get_settings(), blocklist=blocklist),
+        backend,
+        convert_to_fp16,
+        num_devices,
+        replication_count,
+        backend_specific_options,
+    )
+    args, kwargs = as_arguments(example_inputs)
+    refuse_gradients(split((args, kwargs))[1])
+    refuse_training(model)
+    lowered = LoweredModule(runner_for(model, settings))
+    lowered._compile_for(args, kwargs)
+    return lowered

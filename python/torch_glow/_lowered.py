@@ -1,0 +1,93 @@
+"""The module that `lower` returns."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from torch_glow import _native
+from torch_glow._capture import rehearsal
+from torch_glow._embedding import CallTypes, record_call, scriptable_forward
+from torch_glow._runners import Runner, Shortcut
+from torch_glow._snapshot import held_tensors
+from torch_glow._structure import split
+
+
+class LoweredModule(_native.FastCall, nn.Module):
+    """A compiled snapshot of a model. It is called like the model, and has its attributes."""
+
+    def __init__(self, runner: Runner, types: CallTypes | None = None) -> None:
+        nn.Module.__init__(self)
+        self.training = False
+        self._runner = runner
+        self._types = types
+        self._shortcut: Shortcut | None = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch._C._is_tracing():
+            return record_call(self._runner, args, kwargs)
+        result, shortcut = self._runner.run(args, kwargs)
+        if shortcut and shortcut != self._shortcut and not kwargs and _are_distinct_tensors(args):
+            self._install(shortcut, args)
+        return result
+
+    def _install(self, shortcut: Shortcut, args: tuple[Tensor, ...]) -> None:
+        hooks = [
+            self._forward_pre_hooks,
+            self._forward_hooks,
+            torch_module._global_forward_pre_hooks,
+            torch_module._global_forward_hooks,
+        ]
+        _native.set_shortcut(self, shortcut.method, args, hooks, shortcut.rebuild, shortcut.retry)
+        self._shortcut = shortcut
+
+    def _compile_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Makes a call that leaves no trace but its compiled code."""
+        structure, tensors = split((args, kwargs))
+        source = self._runner.source
+        held = held_tensors(source) if isinstance(source, nn.Module) else ()
+        with torch.inference_mode(False), torch.no_grad():
+            inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]
+            with rehearsal(inputs + [t for _, t in held if not isinstance(t, nn.Parameter)]):
+                args, kwargs = structure.fill(inputs)
+                result = self.forward(*args, **kwargs)
+        self._types = self._types or CallTypes.of(args, kwargs, result)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return nn.Module.__getattr__(self, name)
+        except AttributeError:
+            if name.startswith("_") or not hasattr(self._runner.source, name):
+                raise
+        return getattr(self._runner.source, name)
+
+    def extra_repr(self) -> str:
+        source = self._runner.source
+        return str(getattr(source, "original_name", type(source).__name__))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoweredModule, (self._runner, self._types)
+
+    def __prepare_scriptable__(self) -> "LoweredModule":
+        if self._types is None:
+            raise RuntimeError("Give this lowered module example inputs before it is scripted")
+        if type(self) is LoweredModule:
+            # TorchScript looks for an uncompiled `forward` on the class.
+            forward = scriptable_forward(self._runner, self._types)
+            self.__class__ = type("LoweredModule", (LoweredModule,), {"forward": forward})
+        return self
+
+    def save(self, *args: object, **kwargs: object) -> NoReturn:
+        """What TorchScript's `save` calls."""
+        raise RuntimeError(
+            "A lowered module cannot be saved as TorchScript. Pickle it, or save the original "
+            "model and lower it after loading."
+        )
+
+    save_to_buffer = save
+
+
+def _are_distinct_tensors(args: tuple[Any, ...]) -> bool:
+    are_tensors = all(isinstance(item, Tensor) and item.is_cpu for item in args)
+    return are_tensors and len(set(map(id, args))) == len(args)

@@ -1,0 +1,156 @@
+"""Turns what Python reads from tensors during a trace into guards in the traced graph.
+
+While tracing, a size is a 0-dim tensor, so arithmetic on sizes is recorded. The trace goes wrong
+only where such a tensor, or any other, becomes a Python value: in a branch, an index or `.item()`.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from torch_glow._snapshot import storages_of
+
+_C: Any = torch._C
+
+# These methods look at a tensor without going through the dispatcher.
+_READS_ELEMENTS = {"tolist", "numpy", "data_ptr", "__dlpack__"}
+_READS_LAYOUT = {"stride", "is_contiguous", "storage_offset"}
+_TO_NUMBER = {"aten::Int", "aten::ScalarImplicit", "aten::Float"}
+_SQUEEZES = {"aten::squeeze", "aten::squeeze_"}
+
+
+@contextlib.contextmanager
+def tracing_paused() -> Iterator[None]:
+    state = _C._get_tracing_state()
+    _C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        _C._set_tracing_state(state)
+
+
+@dataclass
+class _NumberRead:
+    site: tuple[FrameType, int]
+    guard: torch.Node
+
+
+def _is_passed_on(guard: torch.Node) -> bool:
+    """Whether an operator that was recorded after the guard takes the guarded value as a number."""
+    for use in reversed(guard.inputsAt(0).uses()):
+        if use.user.kind() in _TO_NUMBER and any(
+            taker.user.isAfter(guard) for taker in use.user.output().uses()
+        ):
+            return True
+    return False
+
+
+class Reads(TorchDispatchMode):
+    """Active inside a trace. A torch function mode would turn off PyTorch's own fast paths."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.graph: Any = _C._get_tracing_state().graph()
+        self.saw_layout = False
+        self.computed: set[StorageWeakRef] = set()
+        self._recent: list[_NumberRead] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Skipping it would import it, which takes seconds.
+        return False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        profiler: Any = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            with self:
+                yield
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            if hasattr(profiler, "enable"):
+                profiler.enable()
+            self._recent.clear()
+        self._guard_counts()
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        frame = sys._getframe(1)
+        site = (frame, frame.f_lasti)
+        self._recent = [read for read in self._recent if read.site == site]
+        # The tracer steps aside while an operator that it has recorded runs.
+        if _C._get_tracing_state() is None:
+            self._excuse_arguments()
+            if all(item.alias_info is None for item in func._schema.returns):
+                self.computed |= storages_of(t for t in tree_leaves(result) if type(t) is Tensor)
+        elif func._schema.name == "aten::_local_scalar_dense":
+            self._recent.append(_NumberRead(site, self._guard_elements(args[0])))
+        elif isinstance(result, bool | int | float):
+            self._guard_answer(func._schema.name, map(self._value_of, args), result)
+        return result
+
+    def _excuse_arguments(self) -> None:
+        """In `x.view(n, -1)` PyTorch reads `n` too, but the same instruction records its use."""
+        for read in list(self._recent):
+            if _is_passed_on(read.guard):
+                self._recent = [other for other in self._recent if other is not read]
+                read.guard.destroy()
+
+    def _on_event(self, frame: FrameType, event: str, function: Callable[..., Any]) -> None:
+        if event != "c_call":
+            return
+        name = getattr(function, "__name__", None)
+        if name not in _READS_ELEMENTS and name not in _READS_LAYOUT:
+            return
+        tensor = getattr(function, "__self__", None)
+        if isinstance(tensor, Tensor) and _C._get_tracing_state() is not None:
+            if name in _READS_LAYOUT:
+                self.saw_layout = True
+            else:
+                self._guard_elements(tensor)
+
+    def _guard_counts(self) -> None:
+        """Python sees how many pieces a split gave, and how many axes a squeeze left."""
+        for node in list(self.graph.nodes()):
+            if node.kind() == "prim::ListUnpack":
+                self._guard_answer("aten::len", [node.input()], node.outputsSize())
+            elif node.kind() in _SQUEEZES:
+                self._guard_answer("aten::dim", [node.output()], node.output().type().dim())
+
+    def _value_of(self, argument: object) -> Any:
+        if isinstance(argument, Tensor):
+            return _C._get_value_trace(argument)
+        return self.graph.insertConstant(argument)
+
+    def _guard_elements(self, tensor: Tensor) -> torch.Node:
+        with tracing_paused(), _C._DisableTorchDispatch():
+            expected = tensor.clone()
+        return self._guard(self._value_of(tensor), expected)
+
+    def _guard_answer(self, question: str, operands: Any, answer: float) -> None:
+        actual = self.graph.insert(question, list(operands))
+        with tracing_paused(), _C._DisableTorchDispatch():
+            expected = torch.tensor(answer, dtype=type(answer))  # type: ignore[arg-type]
+        self._guard(self.graph.insert("prim::NumToTensor", [actual]), expected)
+
+    def _guard(self, actual: Any, expected: Tensor) -> torch.Node:
+        operands = [actual, self.graph.insertConstant(expected)]
+        node: torch.Node = self.graph.create("glow::traced_guard", operands, 0)
+        self.graph.insertNode(node)
+        return node

@@ -1,0 +1,71 @@
+"""Private copies of a model and its weights, which nothing else can change."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from torch_glow import _native
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+def held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Parameters, buffers and plain tensor attributes, with their paths."""
+    for path, module in model.named_modules():
+        for table in (module._parameters, module._buffers, vars(module)):
+            for name, value in table.items():
+                if isinstance(value, Tensor):
+                    yield f"{path}.{name}".lstrip("."), value
+
+
+def snapshot(model: _Module) -> _Module:
+    """A deep copy whose weights need no gradients."""
+    with torch.inference_mode(False), torch.no_grad():
+        # Pruning and weight_norm leave computed weights behind, which deepcopy refuses.
+        memo: dict[int, Any] = {
+            id(tensor): tensor.clone() for _, tensor in held_tensors(model) if not tensor.is_leaf
+        }
+        try:
+            twin = copy.deepcopy(model, dict(memo))
+        except (TypeError, RuntimeError):
+            twin = copy.deepcopy(model, memo | _uncopyable_attributes(model, memo))
+        for _, tensor in held_tensors(twin):
+            if tensor.requires_grad:
+                tensor.detach_()
+    return twin
+
+
+def _uncopyable_attributes(model: nn.Module, memo: dict[int, Any]) -> dict[int, Any]:
+    """Such as locks and open files, which the copy shares."""
+    known = memo | {id(item): item for item in (*model.modules(), *model.parameters())}
+    shared = {}
+    for module in model.modules():
+        for value in vars(module).values():
+            try:
+                copy.deepcopy(value, dict(known))
+            except (TypeError, RuntimeError):
+                shared[id(value)] = value
+    return shared
+
+
+def storages_of(tensors: Iterable[Tensor]) -> set[StorageWeakRef]:
+    return {StorageWeakRef(t.untyped_storage()) for t in tensors if t.layout == torch.strided}
+
+
+def tensor_constants(graph: torch.Graph) -> Iterator[tuple[torch.Node, Tensor]]:
+    """All but the Python numbers that PyTorch wrapped, which Python must not get hold of."""
+    for node in graph.findAllNodes("prim::Constant"):
+        if _native.is_tensor_constant(node):
+            yield node, node.t("value")
+
+
+def own_constants(graph: torch.Graph, owner: nn.Module | None) -> None:
+    """Copies the tensor constants that are not `owner`'s, since they share the user's memory."""
+    owned = storages_of(tensor for _, tensor in held_tensors(owner)) if owner is not None else set()
+    for node, tensor in tensor_constants(graph):
+        if not storages_of([tensor]) <= owned:
+            node.t_("value", tensor.clone())

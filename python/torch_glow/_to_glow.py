@@ -1,0 +1,198 @@
+"""The original torch_glow's longer way to lower a module, as a layer over `lower`."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_glow import _native
+from torch_glow._lower import as_arguments, pinned_settings, refuse_training, runner_for
+from torch_glow._lowered import LoweredModule
+from torch_glow._runners import Runner, ScriptRunner, Shortcut, owned_graph
+from torch_glow._settings import Settings, changed, get_settings
+from torch_glow._snapshot import snapshot
+from torch_glow._specs import CompilationGroupSettings, CompilationSpec
+
+_Shapes = tuple[tuple[tuple[int, ...], torch.dtype], ...]
+
+
+def _settings_of(spec: CompilationSpec, group: CompilationGroupSettings) -> Settings:
+    fuser = dataclasses.asdict(spec.fuser_settings) if spec.settings.enable_fuser else {}
+    return pinned_settings(
+        changed(get_settings(), **fuser),
+        spec.settings.glow_backend,
+        group.convert_to_fp16,
+        None if group.num_devices_to_use == -1 else group.num_devices_to_use,
+        group.replication_count,
+        group.backend_specific_opts,
+    )
+
+
+def _checked(spec: object) -> CompilationSpec:
+    if not isinstance(spec, CompilationSpec):
+        raise TypeError(f"Expected a CompilationSpec, not {type(spec).__name__}")
+    return spec
+
+
+@dataclasses.dataclass
+class _ByShapes:
+    """Sends a call to the runner with its input set's settings."""
+
+    runners: dict[_Shapes, Runner]
+    default: Runner
+
+    @property
+    def source(self) -> Any:
+        return self.default.source
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]:
+        shapes = tuple((tuple(t.shape), t.dtype) for t in args if isinstance(t, Tensor))
+        return self.runners.get(shapes, self.default).run(args, kwargs)[0], None
+
+
+def _lower_method(module: nn.Module, spec: CompilationSpec, name: str) -> LoweredModule:
+    default = _settings_of(spec, spec.default_group_settings)
+    chosen = {
+        tuple((item.dims, item.dtype) for item in inputs): _settings_of(spec, group.settings)
+        for group in spec.compilation_groups
+        for inputs in group.input_sets
+    }
+    runners = {item: runner_for(module, item, name) for item in {default, *chosen.values()}}
+    by_shapes = _ByShapes({key: runners[item] for key, item in chosen.items()}, runners[default])
+    lowered = LoweredModule(by_shapes if len(runners) > 1 else runners[default])
+    for shapes in chosen:
+        _compile_ahead(lowered, shapes)
+    return lowered
+
+
+def _compile_ahead(lowered: LoweredModule, shapes: _Shapes) -> None:
+    """A spec has no values, and zeros are bad divisors while ones may be bad indices."""
+    try:
+        lowered._compile_for(tuple(torch.zeros(dims, dtype=dtype) for dims, dtype in shapes), {})
+    except (RuntimeError, torch.jit.Error):
+        lowered._compile_for(tuple(torch.ones(dims, dtype=dtype) for dims, dtype in shapes), {})
+
+
+def to_glow(
+    module: nn.Module, spec: CompilationSpec | Mapping[str, CompilationSpec]
+) -> LoweredModule:
+    """Lowers `forward`, or each named method, and compiles every input set of its spec."""
+    specs = spec if isinstance(spec, Mapping) else {"forward": spec}
+    if not isinstance(module, torch.jit.ScriptModule) and set(specs) != {"forward"}:
+        raise TypeError("Only a ScriptModule can have methods other than forward lowered")
+    if not specs:
+        raise ValueError("The dict of specs names no method")
+    refuse_training(module)
+    methods = {name: _lower_method(module, _checked(item), name) for name, item in specs.items()}
+    lowered = methods.pop("forward", None)
+    if lowered is None:
+        first = next(iter(methods.values()))
+        has_forward = module._c._has_method("forward")  # type: ignore[operator,union-attr]
+        lowered = LoweredModule(_Parts(snapshot(module), {}) if has_forward else first._runner)
+    for name, method in methods.items():
+        setattr(lowered, name, method)
+    return lowered
+
+
+class _Parts(ScriptRunner):
+    """A ScriptModule's `forward` in which only the calls of some submodules are fused."""
+
+    def __init__(self, source: Any, parts: dict[str, Settings]) -> None:
+        self._parts = parts
+        super().__init__(source, get_settings())
+
+    def _compile(self, function: Any, module: Any) -> _native.Method:
+        graph = self._expanded(self.source, "", "forward")
+        return _native.Method(graph, function.schema, module, None)
+
+    def _expanded(self, module: Any, path: str, method: str) -> Any:
+        """The method's graph, with the methods that it calls on submodules put in their place."""
+        graph = module._c._get_method(method).graph
+        if path in self._parts:
+            return _native.fused_copy(owned_graph(graph), module._c, self._parts[path])
+        graph = graph.copy()
+        for call in graph.findAllNodes("prim::CallMethod"):
+            names, owner = [], call.inputsAt(0).node()
+            while owner.kind() == "prim::GetAttr":
+                names.insert(0, owner.s("name"))
+                owner = owner.input().node()
+            callee = module
+            for name in names:
+                callee = getattr(callee, name, None)
+            if owner.kind() != "prim::Param" or not isinstance(callee, torch.jit.ScriptModule):
+                continue
+            body = self._expanded(callee, ".".join(filter(None, [path, *names])), call.s("name"))
+            graph.setInsertPoint(call)
+            call.output().replaceAllUsesWith(graph.insertGraph(body, list(call.inputs()))[0])
+            graph.setInsertPoint(graph.return_node())
+            call.destroy()
+        return graph
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(
+            "A ScriptModule of which only parts are lowered cannot be pickled or copied"
+        )
+
+
+def _submodule(model: nn.Module, path: str) -> nn.Module:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    if not path or path not in modules:
+        raise ValueError(f"The model has no submodule {path!r}")
+    return modules[path]  # type: ignore[no-any-return]
+
+
+def to_glow_selective(
+    model: nn.Module, specs: Mapping[str, Any], inplace: bool = False
+) -> nn.Module:
+    """Lowers the submodules at the given paths, and leaves the rest of the model to PyTorch.
+
+    Each value is a spec and example inputs or, for a ScriptModule, the spec alone.
+    """
+    submodules = {path: _submodule(model, path) for path in specs}
+    if isinstance(model, torch.jit.ScriptModule):
+        return _lower_script_parts(model, specs, inplace)
+    lowered = {}
+    for path, value in specs.items():
+        if not isinstance(value, tuple | list) or len(value) != 2:
+            raise TypeError(f"The value for {path!r} must be a spec and example inputs")
+        lowered[path] = to_glow(submodules[path], _checked(value[0]))
+        lowered[path]._compile_for(*as_arguments(value[1]))
+    if not inplace:
+        model = copy.deepcopy(model)
+    for path, module in lowered.items():
+        parent, _, name = path.rpartition(".")
+        setattr(model.get_submodule(parent), name, module)
+    return model
+
+
+def _lower_script_parts(model: nn.Module, specs: Mapping[str, Any], inplace: bool) -> nn.Module:
+    parts = {}
+    for path, value in specs.items():
+        spec = _checked(value)
+        groups = [group.settings for group in spec.compilation_groups]
+        parts[path] = _settings_of(spec, groups[0] if groups else spec.default_group_settings)
+    lowered = LoweredModule(_Parts(snapshot(model), parts))
+    if not inplace:
+        return lowered
+    vars(model)["forward"] = lowered.__call__
+    return model
+
+
+def get_submod_inputs(model: nn.Module, path: str, example_inputs: object) -> tuple[Any, ...]:
+    """The positional arguments that a submodule receives when the model is called."""
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("The calls inside a ScriptModule cannot be watched; pass the Python model")
+    calls: list[tuple[Any, ...]] = []
+
+    def record(module: nn.Module, args: tuple[Any, ...]) -> None:
+        calls.append(tuple(item.clone() if isinstance(item, Tensor) else item for item in args))
+
+    args, kwargs = as_arguments(example_inputs)
+    with _submodule(model, path).register_forward_pre_hook(record), torch.no_grad():
+        model(*args, **kwargs)
+    if not calls:
+        raise ValueError(f"The model does not call {path!r} on these inputs")
+    return calls[0]
