@@ -25,6 +25,7 @@ struct Program::Call {
   const Host& host;
   const Pointers& pointers;
   std::byte* arena;
+  mutable std::atomic<bool> spoiled = false;
   // When each step began, and the last ended; empty unless times are dumped.
   mutable std::vector<Clock::time_point> times;
 };
@@ -75,8 +76,8 @@ Program::Program(const Graph& graph, int64_t first_constant, const StepContext& 
   if (shared_cycles < kCyclesPerTeam) most_workers_ = 1;
 }
 
-bool Program::run(const Host& host, ArenaPool& arenas, const Pointers& pointers,
-                  int threads) const {
+Program::Outcome Program::run(const Host& host, ArenaPool& arenas, const Pointers& pointers,
+                              int threads) const {
   const int workers = std::min(threads, most_workers_);
   const int64_t bytes = shared_bytes_ + workers * worker_bytes_;
   alignas(64) std::array<std::byte, kStackArenaBytes> stack;
@@ -97,7 +98,7 @@ bool Program::run(const Host& host, ArenaPool& arenas, const Pointers& pointers,
   const bool held = std::ranges::all_of(
       checks_, [&](const Slot& check) { return *resolve(call, check) != std::byte{0}; });
   if (lent.memory) arenas.give_back(std::move(lent));
-  return held;
+  return call.spoiled ? Outcome::Spoiled : held ? Outcome::Done : Outcome::CheckFailed;
 }
 
 std::byte* Program::resolve(const Call& call, const Slot& slot) const {
@@ -124,7 +125,7 @@ void Program::run_steps(const Call& call, int rank, int size) const {
     previous = workers;
     if (rank >= workers) continue;
     for (size_t i = 0; i < entry.slots.size(); ++i) slots[i] = resolve(call, entry.slots[i]);
-    entry.step->run({&call.host, rank, workers, slots, own + slot_bytes_});
+    entry.step->run({&call.host, rank, workers, slots, own + slot_bytes_, &call.spoiled});
   }
 }
 

@@ -19,8 +19,8 @@ class Program {
     std::span<const void* const> inputs, constants;
     std::span<void* const> outputs;
   };
-  // Returns whether the checks held.
-  bool run(const Host& host, ArenaPool& arenas, const Pointers& pointers, int threads) const;
+  enum class Outcome : uint8_t { Done, CheckFailed, Spoiled };
+  Outcome run(const Host& host, ArenaPool& arenas, const Pointers& pointers, int threads) const;
 
   std::vector<std::string> kernels() const;
 

@@ -66,6 +66,28 @@ TEST(CpuConv, EveryGeometry) {
   }
 }
 
+TEST(CpuConv, WinogradAgreesAndLeavesNaNsWhereTheyBelong) {
+  for (const Shape& input :
+       {Shape{1, 64, 28, 28}, Shape{3, 50, 13, 18}, Shape{1, 256, 7, 7}, Shape{1, 48, 2, 90}}) {
+    Builder b;
+    const Value x = floats(b, input);
+const Value y = conv(x, weights(b, {1, 75, input[1], 3, 3}), 1, 1);
+    const Graph graph = finish({maximum(y + floats(b, y.shape()), -1)});
+    const std::vector<std::string> kernels = cpu::make_compiler(host())->compile(graph)->kernels();
+    EXPECT_NE(kernels.back().find("winograd"), std::string::npos) << kernels.back();
+    Arrays inputs = random_inputs(graph);
+    EXPECT_TRUE(matches_interpreter(cpu::make_compiler, graph, inputs)) << Listed{input};
+
+    for (double poison : {NAN, INFINITY}) {
+      Numbers pixels = numbers(inputs[0]);
+      pixels[input[3] + 3] = poison;
+      inputs[0] = array_of({DType::F32, input}, pixels);
+      EXPECT_TRUE(matches_interpreter(cpu::make_compiler, graph, inputs))
+          << Listed{input} << poison;
+    }
+  }
+}
+
 Value conv_and_norm(Builder& b, Value x, Shape filters, Binding binding) {
   const Value y = conv(x, floats(b, filters, binding), 1, filters.back() / 2);
   const auto vector = [&] { return floats(b, {y.extent(1)}, binding); };

@@ -143,6 +143,9 @@ struct MatMul {
 // [N, G * C, spatial...] x [G, O, C, window...] -> [N, G * O, spatial...], padded with zeros.
 struct Conv {
   Shape stride, dilation, pad_before, pad_after;
+  // Set only by `use_winograd`, for the backends that ask for it: the weights are then in
+  // Winograd's domain for this many results along each axis.
+  Shape tile;
   bool operator==(const Conv&) const = default;
 };
 

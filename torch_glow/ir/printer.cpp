@@ -63,6 +63,7 @@ struct OpPrinter {
   void operator()(const op::Conv& op) const {
     out << "conv stride=" << Listed{op.stride} << " dilation=" << Listed{op.dilation}
         << " pad=" << Listed{op.pad_before} << Listed{op.pad_after};
+    if (!op.tile.empty()) out << " winograd=" << Listed{op.tile};
   }
   void operator()(const op::Attention& op) const {
     out << "attention scale=" << to_string(Literal::of(op.scale, DType::F64), DType::F64)

@@ -164,7 +164,8 @@ class Inference {
                  conv.pad_before[i] >= 0 && conv.pad_after[i] >= 0,
              "positive strides, dilations and windows, and no negative padding");
       const int64_t room =
-          x[i + 2] + conv.pad_before[i] + conv.pad_after[i] - conv.dilation[i] * (w[i + 3] - 1) - 1;
+          x[i + 2] + conv.pad_before[i] + conv.pad_after[i] -
+          conv.dilation[i] * (w[i + 3] - (conv.tile.empty() ? 1 : conv.tile.at(i))) - 1;
       expect(room >= 0, "a window no larger than the padded input");
       shape.push_back(room / conv.stride[i] + 1);
     }

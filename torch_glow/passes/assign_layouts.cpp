@@ -64,6 +64,9 @@ class Arranger {
       std::rotate(window_first.begin(), window_first.begin() + 3, window_first.end());
       return builder_.add(std::move(conv), {rows(x, order), held(weights, window_first)});
     }
+    if (!conv.tile.empty()) {
+      return builder_.add(std::move(conv), {rows(x, order), panels(weights, {0, 3, 4, 1, 2}, 1)});
+    }
     if (x.extent(1) < kFewChannels && filters.back() > 1) {
       Shape before(x.rank()), after(x.rank());
       before.back() = std::exchange(conv.pad_before.back(), 0);

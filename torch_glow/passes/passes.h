@@ -11,6 +11,7 @@ namespace glow {
 struct PassOptions {
   // The width of a matmul's or a convolution's packed weights: one panel of output channels.
   int64_t panel_bytes = 64;
+  bool winograd = false;
 };
 
 // Drops the nodes that no output or check depends on.
@@ -27,6 +28,10 @@ Graph remove_empty_tensors(const Graph& graph, const PassOptions& options = {});
 // nothing where the convolution has another user or any of them is not a weight.
 Graph fold_batch_norm(const Graph& graph, const PassOptions& options = {});
 
+// Moves the weights of 3x3 convolutions into Winograd's domain, where that is estimated to be
+// faster. A NaN or an infinity then spreads to the whole tile, which the backend has to notice.
+Graph use_winograd(const Graph& graph, const PassOptions& options = {});
+
 // Turns into products and sums the contractions that would leave register tiles mostly empty, or
 // spend longer packing an operand than using it.
 Graph expand_thin_products(const Graph& graph, const PassOptions& options = {});
@@ -39,6 +44,7 @@ Graph split_reductions(const Graph& graph, const PassOptions& options = {});
 //   MatMul      [..., M, K] with K innermost, and [..., panels, K, panel]
 //   Conv        channels innermost, and [G, panels, window..., C, panel], or [window..., G] for a
 //               depthwise convolution
+//               In Winograd's domain the weights are [points..., panels, C, panel]
 //   Attention   E innermost, [..., panels, E, panel], [..., panels, S, panel], and S innermost
 //   Recurrence  H innermost, but for the weights: [gates, panels, H in, panel]
 // The first operand of each is in its compute type.

@@ -121,4 +121,26 @@ struct DepthwiseArguments {
 
 Function<DepthwiseArguments> depthwise_function(Jit& jit, const DepthwiseSpec& spec);
 
+// ---- Winograd's transforms of one tile of F32 pixels, whose points are in row-major order.
+
+struct WinogradInputArguments {
+  const std::byte* const* pixels = nullptr;
+  int64_t channels = 0;
+  std::byte* points = nullptr;
+  int64_t point_stride = 0;
+};
+
+inline constexpr int64_t kWinogradPixelBytes = 512;
+
+struct WinogradOutputArguments {
+  const std::byte* points = nullptr;
+  int64_t point_stride = 0;
+  int64_t bytes = 0;            // Of one pixel: whole vectors, and at most kWinogradPixelBytes.
+  std::byte* pixels = nullptr;  // kWinogradPixelBytes apart.
+  bool* spoiled = nullptr;      // Set if a result is not finite.
+};
+
+Function<WinogradInputArguments> winograd_input_function(Jit& jit, const Shape& tile);
+Function<WinogradOutputArguments> winograd_output_function(Jit& jit, const Shape& tile);
+
 }  // namespace glow::cpu

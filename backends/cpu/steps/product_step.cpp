@@ -1,7 +1,7 @@
 // Matmul and convolution. A block of the packed weights stays in the second-level cache while tiles
 // of rows, read in place, pass over it; meanwhile the next block is prefetched.
+#include <bit>
 #include <cstdlib>
-#include <limits>
 
 #include "backends/cpu/steps/tiles.h"
 #include "backends/cpu/steps/windows.h"
@@ -139,10 +139,8 @@ class ProductStep final : public Step {
 
   void run(const Worker& worker) const override {
     const int64_t count = tiles_.count();
-    const int64_t across = workers_across(worker.size);
-    if (worker.rank >= worker.size / across * across) return;
-    const Range tiles = part_of(shape_.batches * count, worker.size / across, worker.rank / across);
-    const Range panels = part_of(panels_, across, worker.rank % across);
+    const auto [tiles, panels] =
+        grid_share(worker, shape_.batches * count, panels_, std::min(count, kChunkTiles), 1);
     if (panels.size() == 0) return;
     for (int64_t tile = tiles.begin; tile < tiles.end;) {
       const int64_t first = tile % count;
@@ -154,19 +152,6 @@ class ProductStep final : public Step {
   }
 
  private:
-  // The workers form a grid. Each pays for its tiles, and for fetching its rows and its panels.
-  int64_t workers_across(int64_t workers) const {
-    int64_t best = 1, least = std::numeric_limits<int64_t>::max();
-    for (int64_t across = 1; across <= std::min(workers, panels_); ++across) {
-      const int64_t tiles = ceil_div(shape_.batches * tiles_.count(), workers / across);
-      const int64_t panels = ceil_div(panels_, across);
-      const int64_t price = 2 * tiles * panels * kTileRows + tiles * kTileRows +
-                            12 * panels * ceil_div(tiles, std::min(tiles_.count(), kChunkTiles));
-      if (price < least) std::tie(best, least) = std::pair(across, price);
-    }
-    return best;
-  }
-
   int64_t offset_of(const DepthBlock& block) const {
     return (block.taps.begin * shape_.depth + block.depth.begin) * row_bytes_;
   }
@@ -176,8 +161,6 @@ class ProductStep final : public Step {
     auto* table = reinterpret_cast<const std::byte**>(worker.scratch);
     shape_.windows.locate(worker.slots[0] + shape_.a[batch], padding_.data(), rows, table);
     const std::byte* weights = worker.slots[1] + shape_.b[batch];
-    const int64_t height = tiles_[tiles_.count() - 1].size(),
-                  taller = shape_.rows - height * tiles_.count();
 
     TileArguments arguments{.a_stride = rows.size() * 8,
                             .panel_stride = panel_stride_,
@@ -198,15 +181,14 @@ class ProductStep final : public Step {
 
         const int64_t steps = arguments.blocks * arguments.depth;
         const bool more = !is_last || panel + width < panels.end;
-        arguments.prefetch_step =
-            more ? std::min<int64_t>(64, ceil_div(2 * row_bytes_, tiles.size())) : 0;
+        arguments.prefetch_step = more ? prefetch_step(row_bytes_, tiles.size()) : 0;
         arguments.prefetch_offset = !more     ? 0
                                     : is_last ? width * panel_stride_ - offset_of(block)
                                               : steps * row_bytes_;
 
         int64_t row = rows.begin;
         for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-          const int64_t count = height + (tile < taller ? 1 : 0);
+          const int64_t count = tiles_.height(tile);
           arguments.a = table + block.taps.begin * rows.size() + (row - rows.begin);
           arguments.b = b;
           arguments.sums = worker.scratch + table_bytes_ +

@@ -50,6 +50,8 @@ std::unique_ptr<Step> make_step(const Kernel& kernel, const StepContext& context
   if (anchor.is<op::Scan>()) return make_scan_step(kernel);
   if (anchor.is<op::ArgSort>()) return make_sort_step(kernel);
   if (anchor.is<op::Scatter>()) return make_scatter_step(kernel);
+  if (anchor.is<op::Conv>() && !anchor.as<op::Conv>()->tile.empty())
+    return make_winograd_step(kernel, context);
   if (anchor.is<op::Conv>() && is_depthwise(kernel.operands[1].type.shape))
     return make_depthwise_step(kernel, context);
   return make_product_step(kernel, context);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <utility>
 
@@ -27,6 +28,8 @@ struct Worker {
   int rank = 0, size = 1;
   std::byte* const* slots = nullptr;
   std::byte* scratch = nullptr;  // Its own.
+  // Set when a fast algorithm has met a NaN or an infinity, and may have spread it.
+  std::atomic<bool>* spoiled = nullptr;
 
   Range share(int64_t total) const { return part_of(total, size, rank); }
   // Only for a step that `needs_barriers`.
@@ -64,6 +67,7 @@ std::unique_ptr<Step> make_step(const Kernel& kernel, const StepContext& context
 
 std::unique_ptr<Step> make_loop_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_product_step(const Kernel& kernel, const StepContext& context);
+std::unique_ptr<Step> make_winograd_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_depthwise_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_attention_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_recurrence_step(const Kernel& kernel, const StepContext& context);

@@ -1,14 +1,33 @@
 #include "backends/cpu/steps/tiles.h"
 
 #include <bit>
+#include <limits>
 
 namespace glow::cpu {
 namespace {
 
 // From this cost on, an epilogue is limited by latency unless it has four vectors in flight.
 constexpr int64_t kLongChain = 16;
+// Fetching a panel from memory, mostly hidden by prefetching, in half rows multiplied with it.
+constexpr int64_t kPanelPrice = 12;
 
 }  // namespace
+
+std::pair<Range, Range> grid_share(const Worker& worker, int64_t tiles, int64_t panels,
+                                   int64_t chunk, int64_t row_price) {
+  if (worker.size == 1) return {{0, tiles}, {0, panels}};
+  int64_t best = 1, least = std::numeric_limits<int64_t>::max();
+  for (int64_t across = 1; across <= std::min<int64_t>(worker.size, panels); ++across) {
+    const int64_t my_tiles = ceil_div(tiles, worker.size / across),
+                  my_panels = ceil_div(panels, across);
+    const int64_t price = my_tiles * kTileRows * (2 * my_panels + row_price) +
+                          kPanelPrice * my_panels * ceil_div(my_tiles, chunk);
+    if (price < least) std::tie(best, least) = std::pair(across, price);
+  }
+  const int64_t down = worker.size / best;
+  if (worker.rank >= down * best) return {};
+  return {part_of(tiles, down, worker.rank / best), part_of(panels, best, worker.rank % best)};
+}
 
 TileProduct::TileProduct(Jit& jit, DType weights, int64_t rows,
                          const std::optional<BodySpec>& epilogue)

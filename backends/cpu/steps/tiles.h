@@ -11,12 +11,37 @@ namespace glow::cpu {
 inline constexpr int kTileRows = 6;
 
 // Rows cut into tiles whose heights differ by at most one.
-struct RowTiles {
-  int64_t rows = 0;
+class RowTiles {
+ public:
+  explicit RowTiles(int64_t rows)
+      : rows(rows),
+        count_(ceil_div(rows, kTileRows)),
+        least_(rows / count_),
+        taller_(rows % count_) {}
 
-  int64_t count() const { return ceil_div(rows, kTileRows); }
-  Range operator[](int64_t i) const { return part_of(rows, count(), i); }
+  int64_t count() const { return count_; }
+  int64_t height(int64_t i) const { return least_ + (i < taller_ ? 1 : 0); }
+  Range operator[](int64_t i) const {
+    const int64_t begin = i * least_ + std::min(i, taller_);
+    return {begin, begin + height(i)};
+  }
+
+  const int64_t rows;
+
+ private:
+  int64_t count_, least_, taller_;
 };
+
+// The tiles and the panels of a worker in a grid. The grid is the one in which a worker pays least:
+// for its products, for fetching its panels once per `chunk` tiles, and `row_price` for each of its
+// rows, where 2 is what a row times a panel costs.
+std::pair<Range, Range> grid_share(const Worker& worker, int64_t tiles, int64_t panels,
+                                   int64_t chunk, int64_t row_price);
+
+// The step with which this many tiles prefetch a block as large as the one that they multiply.
+constexpr int64_t prefetch_step(int64_t panel_row_bytes, int64_t tiles) {
+  return std::min<int64_t>(64, ceil_div(2 * panel_row_bytes, tiles));
+}
 
 // Multiplies one tile of rows with any number of panels.
 class TileProduct {

@@ -1,0 +1,100 @@
+#include <algorithm>
+#include <cstdlib>
+
+#include "torch_glow/ir/rewrite.h"
+#include "torch_glow/kernels/winograd.h"
+#include "torch_glow/passes/passes.h"
+#include "torch_glow/passes/weights.h"
+
+namespace glow {
+namespace {
+
+// What one core fetches from memory per cycle, when the weights of a whole model pass through it.
+const double kBytesPerCycle = std::getenv("BPC") ? std::atof(std::getenv("BPC")) : 6;
+// Cycles to transform one vector at one point of a tile, on the way in or out.
+constexpr double kTransformCycles = 3;
+
+struct Layer {
+  double inputs = 0, outputs = 0, lanes = 0;
+
+  // For products of `rows` rows at each of `points` points, in core cycles.
+  double cycles(double rows, double points, bool transformed) const {
+    double compute = points * std::max(rows, 4.0) * (inputs + 4) * outputs / (2 * lanes);
+    if (transformed) compute += points * rows * (inputs + outputs) / lanes * kTransformCycles;
+    const double memory = points * inputs * outputs * 4 / kBytesPerCycle;
+    return std::max(compute, memory) + std::min(compute, memory) / 4;
+  }
+};
+
+// The cheapest tile, or none for the direct algorithm.
+Shape choose_tile(const Shape& result, int64_t inputs, int64_t lanes) {
+  const Layer layer{static_cast<double>(inputs),
+                    static_cast<double>(round_up(result[1], 2 * lanes)),
+                    static_cast<double>(lanes)};
+  Shape best;
+  // A small gain is not worth the larger weights and errors.
+  double least =
+      0.85 * layer.cycles(static_cast<double>(result[0] * result[2] * result[3]), 9, false);
+  for (const Shape& tile : {Shape{2, 2}, Shape{2, 4}, Shape{4, 2}, Shape{4, 4}}) {
+    const int64_t tiles = result[0] * ceil_div(result[2], tile[0]) * ceil_div(result[3], tile[1]);
+    const int64_t points = winograd_points(tile[0]) * winograd_points(tile[1]);
+    const double cycles =
+        layer.cycles(static_cast<double>(tiles), static_cast<double>(points), true);
+    if (cycles < least) std::tie(best, least) = std::pair(tile, cycles);
+  }
+  return best;
+}
+
+// In double, so that each transformed weight is rounded once.
+Value transformed(Value weights, const Shape& tile) {
+  const auto down = winograd_transforms(tile[0]).filter,
+             across = winograd_transforms(tile[1]).filter;
+  std::vector<double> factors;
+  for (const auto& row : down) {
+    for (const auto& column : across) {
+      for (double a : row) {
+        for (double b : column) factors.push_back(a * b);
+      }
+    }
+  }
+  Builder& builder = *weights.builder;
+  const int64_t outputs = weights.extent(1), inputs = weights.extent(2),
+                taps = kWinogradWindow * kWinogradWindow;
+  const Value by_tap =
+      builder.add(op::Layout{{3, 2, 1, 0}}, {reshape(weights, {outputs, inputs, 1, taps})});
+  const Value table = builder.constant({DType::F64, {std::ssize(factors) / taps, taps}}, factors);
+  const Value sums = reduce(ScalarOp::Add, cast(by_tap, DType::F64) * table, {3});
+  return reshape(cast(sums, DType::F32),
+                 {1, outputs, inputs, std::ssize(down), std::ssize(across)});
+}
+
+}  // namespace
+
+Graph use_winograd(const Graph& graph, const PassOptions& options) {
+  if (!options.winograd) return graph;
+  const std::vector<Binding> bindings = node_bindings(graph);
+  const int64_t lanes = options.panel_bytes / 8;
+  return rewrite(
+      graph,
+      [&](Builder& builder, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
+        const Node& node = graph[id];
+        const auto* conv = node.as<op::Conv>();
+        if (conv == nullptr || conv->stride != Shape{1, 1} || conv->dilation != Shape{1, 1})
+          return std::nullopt;
+        const TensorType& weights = graph[node.operands[1]].type;
+        const int64_t inputs = weights.shape[2];
+        if (weights !=
+                TensorType{DType::F32,
+                           {1, node.type.shape[1], inputs, kWinogradWindow, kWinogradWindow}} ||
+            inputs < 2 * lanes || bindings[node.operands[0]] != Binding::Activation ||
+            bindings[node.operands[1]] == Binding::Activation) {
+          return std::nullopt;
+        }
+        op::Conv fast = *conv;
+        fast.tile = choose_tile(node.type.shape, inputs, lanes);
+        if (fast.tile.empty()) return std::nullopt;
+        return builder.add(fast, {operands[0], transformed(operands[1], fast.tile)});
+      });
+}
+
+}  // namespace glow
