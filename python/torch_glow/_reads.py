@@ -38,6 +38,14 @@ def tracing_paused() -> Iterator[None]:
         _C._set_tracing_state(state)
 
 
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """Hides operators from the tracer and from `Reads`, also inside a dispatch mode's handler."""
+    tracer = _C.DispatchKeySet(_C._parse_dispatch_key("Tracer"))
+    with _C._ExcludeDispatchKeyGuard(tracer), _C._DisableTorchDispatch():
+        yield
+
+
 @dataclass
 class _NumberRead:
     site: tuple[FrameType, int]
@@ -139,13 +147,13 @@ class Reads(TorchDispatchMode):
         return self.graph.insertConstant(argument)
 
     def _guard_elements(self, tensor: Tensor) -> torch.Node:
-        with tracing_paused(), _C._DisableTorchDispatch():
+        with _unobserved():
             expected = tensor.clone()
         return self._guard(self._value_of(tensor), expected)
 
     def _guard_answer(self, question: str, operands: Any, answer: float) -> None:
         actual = self.graph.insert(question, list(operands))
-        with tracing_paused(), _C._DisableTorchDispatch():
+        with _unobserved():
             expected = torch.tensor(answer, dtype=type(answer))  # type: ignore[arg-type]
         self._guard(self.graph.insert("prim::NumToTensor", [actual]), expected)
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch_glow import _native
 
 
-class Backend(str, enum.Enum):
+class Backend(enum.StrEnum):
     """Where groups run. `Auto` sends CPU tensors to `CPU`."""
 
     Auto = "Auto"
