@@ -23,7 +23,7 @@ lint: setup-lint configure
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
 	$(LLVM)/bin/run-clang-tidy -clang-tidy-binary $(LLVM)/bin/clang-tidy -p build -j $(JOBS) -quiet \
-	  '\.cpp$$'
+	  '\.cpp$$' '/Unity/'
 
 format: setup-lint
 	@$(LLVM)/bin/clang-format -i $(CPP_FILES)
