@@ -1,0 +1,63 @@
+"""A slice of the random programs that `make fuzz` runs, and tests of the checker itself."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tools.fuzz.campaign import try_seed
+from tools.fuzz.check import Expectation
+from tools.fuzz.generate import generate
+from tools.fuzz.program import Input, Kind, Layout, Program, Step
+from tools.fuzz.shrink import shrink
+
+SEEDS_PER_TEST = 50
+
+
+@pytest.mark.parametrize("first", range(0, 200, SEEDS_PER_TEST))
+def test_backends_agree_with_eager(first, backends):
+    verdicts = [try_seed(seed, backends) for seed in range(first, first + SEEDS_PER_TEST)]
+    faults = [verdict.fault for verdict in verdicts if verdict.fault]
+    assert not faults, "\n".join(faults)
+    assert sum(verdict.compiled for verdict in verdicts) >= 0.8 * SEEDS_PER_TEST
+
+
+def test_a_seed_always_gives_the_same_program():
+    assert generate(7) == generate(7) != generate(8)
+
+
+PROGRAM = Program(
+    inputs=(Input("x0", torch.float32, (Layout((3, 4), (0, 1)),), seed=1),),
+    steps=(
+        Step("v0", "x0.relu_()", Kind.EXACT),
+        Step("v1", "v0.t()", Kind.EXACT),
+        Step("v2", "v1.sin()", Kind.ROUNDED),
+    ),
+    outputs=("v1", "v2"),
+    runs=(0,),
+    lowered=False,
+)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (lambda x, view, sine: [x, view, sine * (1 + 1e-7)], None),
+        (lambda x, view, sine: [x, view, sine * (1 + 1e-4)], "elements differ"),
+        (lambda x, view, sine: [x, view, sine * torch.nan], "is nan"),
+        (lambda x, view, sine: [x.mul_(1 + 1e-7), view, sine], "x0["),
+        (lambda x, view, sine: [x, view, sine.double()], "dtype"),
+        (lambda x, view, sine: [x, view, sine.contiguous()], "strides"),
+        (lambda x, view, sine: [x, view.clone(), sine], "alias"),
+    ],
+)
+def test_the_checker_sees_each_kind_of_difference(spoil, complaint):
+    difference = Expectation(PROGRAM, 0).difference(spoil(*Expectation(PROGRAM, 0).tensors))
+    assert complaint in difference if complaint else difference is None
+
+
+def test_shrinking_keeps_only_the_step_at_fault():
+    small = shrink(replace(PROGRAM, lowered=True), lambda program: "sin" in program.source())
+    assert [step.code for step in small.steps] == ["x0.sin()"]
+    assert small.outputs == ("v2",)
+    assert not small.lowered

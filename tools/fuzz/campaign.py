@@ -1,0 +1,22 @@
+"""From a seed to a verdict."""
+
+from collections.abc import Sequence
+
+from tools.fuzz.check import Verdict, check
+from tools.fuzz.generate import generate
+from tools.fuzz.program import Invalid
+from tools.fuzz.shrink import shrink
+
+
+def try_seed(seed: int, backends: Sequence[str], strict: bool = False) -> Verdict:
+    """A fault comes with the smallest program found that shows it."""
+    program = generate(seed)
+    try:
+        verdict = check(program, backends, strict)
+    except Invalid:
+        return Verdict()
+    if not verdict.fault:
+        return verdict
+    small = shrink(program, lambda candidate: bool(check(candidate, backends, strict).fault))
+    fault = check(small, backends, strict).fault or f"{verdict.fault} (not on every try)"
+    return Verdict(f"seed {seed}: {fault}\n{small}")
