@@ -25,11 +25,11 @@ class Workload:
         return module.eval(), inputs
 
 
-def vision(name: str, batch: int = 1, size: int = 224) -> Built:
+def vision(name: str, batch: int = 1, size: int = 224, **options: object) -> Built:
     """A torchvision model whose batch norms hold the statistics of random images."""
     import torchvision
 
-    model = torchvision.models.get_model(name)
+    model = torchvision.models.get_model(name, **options)
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = None
