@@ -29,6 +29,8 @@ void run_pass(std::shared_ptr<jit::Graph>& graph) {
         return is_tensor(input) && input->type()->requires_grad();
       });
   saw_inference_graph = !differentiated;
+  // A group would keep these scraps apart, and then they give a grad_fn even where none is due.
+  if (differentiated) return;
   fuse(graph, {.settings = settings, .frozen = is_frozen(*graph)});
 }
 

@@ -32,7 +32,7 @@ class Extraction {
 
   jit::Node* group() const { return group_; }
 
-  // All that comes later in the block must have been extracted, so that the uses left are real.
+  // Only nodes that stay may still use the members.
   void replace(const Step& step) {
     for (jit::Node* member : step.nodes | std::views::reverse) {
       for (jit::Value* result : member->outputs() | std::views::reverse) {
@@ -68,6 +68,11 @@ class Extraction {
   std::unordered_map<const jit::Value*, jit::Value*> inner_;
 };
 
+void drop_operands(jit::Node* node) {
+  node->removeAllInputs();
+  while (!node->blocks().empty()) node->eraseBlock(0);
+}
+
 struct BlockSteps {
   jit::Block* block;
   std::vector<Step> steps;
@@ -82,6 +87,9 @@ void rewrite(const BlockSteps& plan, const Roles& roles, const FuseOptions& opti
     } else {
       step.nodes.front()->moveBefore(end);
     }
+  }
+  for (const Step& step : plan.steps) {
+    if (step.is_group) std::ranges::for_each(step.nodes, drop_operands);
   }
   // Whatever was copied into the groups goes, unless a node outside them needs it too.
   for (const Step& step : plan.steps | std::views::reverse) {

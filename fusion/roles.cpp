@@ -129,12 +129,9 @@ Role Roles::classify_tensor_operator(jit::Node* node) const {
   bool on_sizes = node->kind() == c10::prim::NumToTensor, on_data = false;
   for (const jit::Value* input : node->inputs()) {
     if (!holds_tensor(*input->type())) continue;
-    if (is_size_tensor(input)) {
-      on_sizes = true;
-    } else {
-      const auto constant = jit::toIValue(input);
-      on_data |= !constant || !constant->isTensor() || constant->toTensor().dim() > 0;
-    }
+    const auto constant = jit::toIValue(input);
+    const bool is_literal = constant && constant->isTensor() && constant->toTensor().dim() == 0;
+    (is_literal || is_size_tensor(input) ? on_sizes : on_data) = true;
   }
   if (on_sizes && !on_data) {
     const bool stable = !touches_written(node, is_tensor) && !effects_.of(node).random;

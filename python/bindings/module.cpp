@@ -1,3 +1,5 @@
+#include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/python/pybind.h>
 
 #include "fusion/activation.h"
@@ -25,9 +27,8 @@ py::dict stats() {
 py::tuple observe(const py::function& action) {
   fusion::Report report;
   fusion::Report* outer = std::exchange(fusion::Report::active, &report);
-  const auto result = py::reinterpret_steal<py::object>(PyObject_CallNoArgs(action.ptr()));
-  fusion::Report::active = outer;
-  if (!result) throw py::error_already_set();
+  const auto undo = c10::make_scope_exit([&] { fusion::Report::active = outer; });
+  const py::object result = action();
   py::list groups, leftovers;
   for (const fusion::CompiledGroup& group : report.groups) {
     groups.append(py::make_tuple(group.backend, py::tuple(py::cast(group.kinds)),
@@ -37,6 +38,33 @@ py::tuple observe(const py::function& action) {
     leftovers.append(py::make_tuple(node.kind, node.reason, node.source));
   }
   return py::make_tuple(result, groups, leftovers);
+}
+
+thread_local const py::function* item_watcher = nullptr;
+
+std::unique_ptr<at::ObserverContext> on_operator(const at::RecordFunction& call) {
+  if (std::string_view(call.name()) == "aten::item" && item_watcher &&
+      torch::jit::tracer::isTracing()) {
+    const py::gil_scoped_acquire gil;
+    (*item_watcher)(call.inputs()[0].toTensor());
+  }
+  return nullptr;
+}
+
+// Calls `action`, and `watcher` with each tensor that becomes a number while the tracer looks on. A
+// dispatch mode would miss some: torch.tensor([x.size(0)]) turns modes off while it reads its list.
+py::object watch_items(const py::function& watcher, const py::function& action) {
+  const at::RecordFunctionGuard enabled;
+  const at::CallbackHandle handle =
+      at::addThreadLocalCallback(at::RecordFunctionCallback(on_operator)
+                                     .needsInputs(true)
+                                     .scopes({at::RecordScope::FUNCTION}));
+  const py::function* outer = std::exchange(item_watcher, &watcher);
+  const auto undo = c10::make_scope_exit([&] {
+    item_watcher = outer;
+    at::removeCallback(handle);
+  });
+  return action();
 }
 
 void fuse_in_place(const std::shared_ptr<torch::jit::Graph>& graph,
@@ -59,6 +87,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("operator_names", fusion::operator_names);
   module.def("stats", stats);
   module.def("observe", observe);
+  module.def("watch_items", watch_items);
   module.def("fuse", fuse_in_place);
   module.def(
       "is_node_supported", [](torch::jit::Node* node) { return fusion::is_node_supported(node); },

@@ -2,16 +2,16 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_glow import _native, jit
+from torch_glow import _native
 from torch_glow._reads import Reads, tracing_paused
 from torch_glow._settings import Settings
-from torch_glow._snapshot import held_tensors, own_constants, storages_of, tensor_constants
+from torch_glow._snapshot import held_tensors, own_constants, tensor_constants
 from torch_glow._structure import Structure, split
 
 _C: Any = torch._C
@@ -63,22 +63,21 @@ def _agree(ours: Tensor, eager: Tensor) -> bool:
     return torch.allclose(ours, eager, tolerance, tolerance * scale, equal_nan=True)
 
 
-class _ScriptedParts(nn.Module):
-    """The tracer can call a ScriptModule only if it belongs to the module being traced."""
-
-    def __init__(self, parts: list[nn.Module], function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.parts = nn.ModuleList(parts)
-        self.function = function
-
-    def forward(self, *tensors: Tensor) -> Any:
-        return self.function(*tensors)
-
-
 def _scripted_parts(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, torch.jit.ScriptModule):
         return [module]
     return [part for child in module.children() for part in _scripted_parts(child)]
+
+
+def _script_owner(model: nn.Module) -> Any:
+    """The tracer can call a ScriptModule only as part of the module that it is tracing."""
+    parts = _scripted_parts(model)
+    if not parts:
+        return None
+    holder = nn.Module()
+    for number, part in enumerate(parts):
+        holder.add_module(f"part{number}", part)
+    return torch.jit._recursive.create_script_module(holder, lambda _: [], share_types=False)._c  # type: ignore[no-untyped-call]
 
 
 class Capture:
@@ -87,6 +86,7 @@ class Capture:
     def __init__(
         self, model: nn.Module, structure: Structure, tensors: Sequence[Tensor], settings: Settings
     ) -> None:
+        owner = _script_owner(model)
         with (
             torch.inference_mode(False),
             torch.no_grad(),
@@ -100,12 +100,10 @@ class Capture:
             with rehearsal(mutable):
                 expected = self._run_eagerly(model, structure, [t.detach() for t in inputs])
             with rehearsal(mutable):
-                traced, reads = self._trace(model, structure, inputs, expected)
-            graph = traced.graph
-            self._check_constants(graph, reads.computed | storages_of(inputs))
+                graph = self._trace(model, structure, inputs, expected, owner)
             own_constants(graph, model)
-        self.layout = _layout(tensors) if reads.saw_layout else None
-        self.method = _native.Method(graph, None, getattr(traced, "_c", None), settings)
+        self.layout = _layout(tensors) if self._reads_layout else None
+        self.method = _native.Method(graph, None, owner, settings)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         """Raises if a guard fails, and has then changed nothing."""
@@ -113,9 +111,12 @@ class Capture:
             raise RuntimeError("the model reads strides that differ from the traced ones")
         operands = [*tensors, *self._state]
         saved = [(operands[i], operands[i].clone()) for i in self._written]
+        generator = torch.get_rng_state() if self._draws else None
         try:
             results = self.method(*operands)
         except Exception:
+            if generator is not None:
+                torch.set_rng_state(generator)
             with torch.no_grad():
                 for tensor, elements in saved:
                     tensor.copy_(elements)
@@ -125,7 +126,7 @@ class Capture:
     @property
     def is_direct(self) -> bool:
         """Whether calling `method` and then `rebuild` is all there is to do."""
-        return self.layout is None and not self._written
+        return self.layout is None and not self._written and not self._draws
 
     def _run_eagerly(
         self, model: nn.Module, structure: Structure, inputs: list[Tensor]
@@ -134,7 +135,9 @@ class Capture:
         held = list({id(t): t for _, t in held_tensors(model)}.values())
         versions = {id(t): t._version for t in (*inputs, *held)}
         args, kwargs = structure.fill(inputs)
+        generator = torch.get_rng_state()
         results = split(model(*args, **kwargs))[1]
+        self._draws = not torch.equal(generator, torch.get_rng_state())
         after, kept = split((args, kwargs))
         if after != split(structure.fill(inputs))[0] or list(map(id, kept)) != list(
             map(id, inputs)
@@ -148,33 +151,32 @@ class Capture:
         return [result.clone() for result in results]
 
     def _trace(
-        self, model: nn.Module, structure: Structure, inputs: list[Tensor], expected: list[Tensor]
-    ) -> tuple[Any, Reads]:
-        watchers: list[Reads] = []
-
+        self,
+        model: nn.Module,
+        structure: Structure,
+        inputs: list[Tensor],
+        expected: list[Tensor],
+        owner: Any,
+    ) -> torch.Graph:
         def flat_forward(*tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
             args, kwargs = structure.fill(tensors)
-            watchers.append(Reads())
-            with watchers[0].watching():
-                output = model(*args, **kwargs)
+            reads = Reads()
+            output = reads.watch(lambda: model(*args, **kwargs))
+            self._reads_layout = reads.saw_layout
             return self._flatten_output(output, expected)
 
         before = dict(held_tensors(model))
-        parts = _scripted_parts(model)
         with warnings.catch_warnings():
-            for category in (torch.jit.TracerWarning, DeprecationWarning, FutureWarning):
-                warnings.simplefilter("ignore", category)
-            traced = jit.trace(  # type: ignore[no-untyped-call]
-                _ScriptedParts(parts, flat_forward) if parts else flat_forward,
-                (*inputs, *self._state),
-                check_trace=False,
-                _store_inputs=False,
-            )
-        read = {id(tensor) for _, tensor in tensor_constants(traced.graph)}
+            warnings.simplefilter("ignore", torch.jit.TracerWarning)
+            # Unlike torch.jit.trace, this registers no function that would outlive the capture.
+            graph: torch.Graph = _C._create_graph_by_tracing(
+                flat_forward, [*inputs, *self._state], lambda _: "", True, False, owner, []
+            )[0]
+        read = {id(tensor) for _, tensor in tensor_constants(graph)}
         for path, tensor in held_tensors(model):
             if before.get(path, tensor) is not tensor and id(before[path]) in read:
                 raise CaptureError(f"it keeps state between calls by assigning to `{path}`")
-        return traced, watchers[0]
+        return graph
 
     def _flatten_output(
         self, output: object, expected: list[Tensor]
@@ -197,10 +199,3 @@ class Capture:
         as_is = not any(sizes) and (is_flat or isinstance(output, Tensor))
         self.rebuild = None if as_is else rebuild
         return output if as_is and isinstance(output, Tensor) else tuple(tensors)
-
-    @staticmethod
-    def _check_constants(graph: torch.Graph, from_inputs: set[Any]) -> None:
-        if storages_of(tensor for _, tensor in tensor_constants(graph)) & from_inputs:
-            raise CaptureError(
-                "a tensor bypasses the tracer, as through `.data` or NumPy; `.detach()` does not"
-            )

@@ -7,17 +7,14 @@ only where such a tensor, or any other, becomes a Python value: in a branch, an 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from torch_glow._snapshot import storages_of
+from torch_glow import _native
 
 _C: Any = torch._C
 
@@ -46,10 +43,12 @@ def _unobserved() -> Iterator[None]:
         yield
 
 
-@dataclass
-class _NumberRead:
-    site: tuple[FrameType, int]
-    guard: torch.Node
+_Site = tuple[FrameType, int]
+
+
+def _site(frame: FrameType) -> _Site:
+    """The instruction that the frame is running."""
+    return frame, frame.f_lasti
 
 
 def _is_passed_on(guard: torch.Node) -> bool:
@@ -69,27 +68,29 @@ class Reads(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph: Any = _C._get_tracing_state().graph()
         self.saw_layout = False
-        self.computed: set[StorageWeakRef] = set()
-        self._recent: list[_NumberRead] = []
+        self._recent: list[tuple[_Site, torch.Node]] = []
+        self._failure: Exception | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # Skipping it would import it, which takes seconds.
         return False
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watch(self, action: Callable[[], Any]) -> Any:
         profiler: Any = sys.getprofile()
         sys.setprofile(self._on_event)
         try:
             with self:
-                yield
+                result = _native.watch_items(self._on_item, action)
         finally:
             sys.setprofile(profiler if callable(profiler) else None)
             if hasattr(profiler, "enable"):
                 profiler.enable()
             self._recent.clear()
+        if self._failure:
+            raise self._failure
         self._guard_counts()
+        return result
 
     def __torch_dispatch__(
         self,
@@ -99,26 +100,39 @@ class Reads(TorchDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        frame = sys._getframe(1)
-        site = (frame, frame.f_lasti)
-        self._recent = [read for read in self._recent if read.site == site]
+        name = func._schema.name
         # The tracer steps aside while an operator that it has recorded runs.
         if _C._get_tracing_state() is None:
-            self._excuse_arguments()
-            if all(item.alias_info is None for item in func._schema.returns):
-                self.computed |= storages_of(t for t in tree_leaves(result) if type(t) is Tensor)
-        elif func._schema.name == "aten::_local_scalar_dense":
-            self._recent.append(_NumberRead(site, self._guard_elements(args[0])))
-        elif isinstance(result, bool | int | float):
-            self._guard_answer(func._schema.name, map(self._value_of, args), result)
+            self._excuse_arguments(_site(sys._getframe(1)))
+        elif name == "aten::lift_fresh":
+            return self._copy_on_each_call(result)
+        elif isinstance(result, bool | int | float) and name != "aten::_local_scalar_dense":
+            self._guard_answer(name, map(self._value_of, args), result)
         return result
 
-    def _excuse_arguments(self) -> None:
+    def _on_item(self, tensor: Tensor) -> None:
+        try:
+            self._recent.append((_site(sys._getframe(1)), self._guard_elements(tensor)))
+        except Exception as error:
+            # PyTorch would only log it.
+            self._failure = error
+
+    def _copy_on_each_call(self, literal: Tensor) -> Tensor:
+        """`torch.tensor([1, 2])` becomes a constant, which the model must not write or return."""
+        with _unobserved():
+            fresh = literal.clone()
+        _C._set_value_trace(fresh, self.graph.insert("aten::clone", [self._value_of(literal)]))
+        return fresh
+
+    def _excuse_arguments(self, site: _Site) -> None:
         """In `x.view(n, -1)` PyTorch reads `n` too, but the same instruction records its use."""
-        for read in list(self._recent):
-            if _is_passed_on(read.guard):
-                self._recent = [other for other in self._recent if other is not read]
-                read.guard.destroy()
+        guards = [guard for where, guard in self._recent if where == site]
+        self._recent = []
+        for guard in guards:
+            if _is_passed_on(guard):
+                guard.destroy()
+            else:
+                self._recent.append((site, guard))
 
     def _on_event(self, frame: FrameType, event: str, function: Callable[..., Any]) -> None:
         if event != "c_call":

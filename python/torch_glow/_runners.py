@@ -104,12 +104,15 @@ class CaptureRunner:
             if found := self._try(added, key, tensors):
                 return found
             capture = Capture(self.source, structure, tensors, self._settings)
-            self._remember((key, capture))
+            self._count_capture()
             try:
-                return capture(tensors), _shortcut(capture)
+                result = capture(tensors)
             except RuntimeError as error:
                 if _native.GUARD_FAILED not in str(error):
                     raise
+            else:
+                self._captures = [(key, capture), *self._captures[: _MAX_CAPTURES - 1]]
+                return result, _shortcut(capture)
             # The guard is on a random number, or on one that compiled code rounds differently.
             if self._settings.strict:
                 raise RuntimeError(f"torch_glow is in strict mode, and {_native.GUARD_FAILED}")
@@ -134,8 +137,7 @@ class CaptureRunner:
             return result, _shortcut(entry[1])
         return None
 
-    def _remember(self, entry: tuple[object, Capture]) -> None:
-        self._captures = [entry, *self._captures[: _MAX_CAPTURES - 1]]
+    def _count_capture(self) -> None:
         self.capture_count += 1
         if self.capture_count == 2 * _MAX_CAPTURES:
             warnings.warn(

@@ -52,7 +52,7 @@ def _uncopyable_attributes(model: nn.Module, memo: dict[int, Any]) -> dict[int, 
     return shared
 
 
-def storages_of(tensors: Iterable[Tensor]) -> set[StorageWeakRef]:
+def _storages_of(tensors: Iterable[Tensor]) -> set[StorageWeakRef]:
     return {StorageWeakRef(t.untyped_storage()) for t in tensors if t.layout == torch.strided}
 
 
@@ -65,7 +65,9 @@ def tensor_constants(graph: torch.Graph) -> Iterator[tuple[torch.Node, Tensor]]:
 
 def own_constants(graph: torch.Graph, owner: nn.Module | None) -> None:
     """Copies the tensor constants that are not `owner`'s, since they share the user's memory."""
-    owned = storages_of(tensor for _, tensor in held_tensors(owner)) if owner is not None else set()
+    owned = (
+        _storages_of(tensor for _, tensor in held_tensors(owner)) if owner is not None else set()
+    )
     for node, tensor in tensor_constants(graph):
-        if not storages_of([tensor]) <= owned:
+        if not _storages_of([tensor]) <= owned:
             node.t_("value", tensor.clone())

@@ -1,0 +1,246 @@
+"""`lower` never bakes in what Python read while the model was traced."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import torch_glow
+from tests.observing import compiled, counting
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def captures(lowered):
+    return lowered._runner.capture_count
+
+
+def index_then_view(x):
+    rows = x.size(0)
+    scale = list(range(100))[rows]
+    return x.view(rows, -1) * scale
+
+
+def constant_then_write(x):
+    total = torch.tensor([1.0, 2.0])
+    total += x.sum()
+    return total
+
+
+READS = {
+    "rank": lambda x: x + 1 if x.dim() == 2 else x - 1,
+    "dtype": lambda x: x + 1 if x.dtype == torch.float32 else x - 1,
+    "size": lambda x: x + 1 if x.size(0) > 2 else x - 1,
+    "shape": lambda x: x + 1 if x.shape == (3, 4) else x - 1,
+    "len": lambda x: x * len(x),
+    "float_of_size": lambda x: x / math.sqrt(x.size(0)),
+    "numel_of_shape": lambda x: x * x.shape.numel(),
+    "range": lambda x: sum(x[i] for i in range(x.size(0))),
+    "iteration": lambda x: sum(row * 2 for row in x),
+    "piece_count": lambda x: x * len(x.split(1)),
+    "squeezed_rank": lambda x: x * x.squeeze().dim(),
+    "index_then_view": index_then_view,
+    "size_as_float_argument": lambda x: F.layer_norm(x, x.shape[-1:], eps=x.size(0)),
+    "tensor_of_sizes": lambda x: x * torch.tensor([x.size(0)]),
+    "value": lambda x: x + 1 if x.sum() > 0 else x - 1,
+    "item": lambda x: x * x.max().item(),
+    "tolist": lambda x: x * x.flatten().tolist()[0],
+    "numpy": lambda x: x + torch.from_numpy(x.numpy()),
+    "data": lambda x: x.sin().data + x.data,
+    "equal": lambda x: x + 1 if torch.equal(x, x.abs()) else x - 1,
+    "contiguity": lambda x: x + 1 if x.is_contiguous() else x - 1,
+    "strides": lambda x: x * x.stride(0),
+    "constant_then_write": constant_then_write,
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_what_python_reads_is_guarded(backend, read):
+    function, x = READS[read], torch.rand(3, 4) + 1
+    fast = torch_glow.lower(Function(function), x, backend)
+    others = [-x, x[:2], x[:1], torch.rand(5, 4), x[0], x.double(), x.t().contiguous().t(), x]
+    for other in others * 2:
+        with counting() as growth:
+            assert_close(fast(other), function(other))
+        assert growth["compiled_runs"] > 0
+    count = captures(fast)
+    fast(x)
+    assert captures(fast) == count <= len(others)
+
+
+def test_sizes_that_only_reach_operators_need_no_new_capture(backend):
+    def sized(x):
+        rows, columns = x.shape
+        y = x.view(rows * 2, columns // 2)[:rows, 1 : columns - 1].sum() * torch.arange(rows)
+        return y.expand(columns, -1) / rows + x.new_zeros(rows).narrow(0, 0, rows)
+
+    fast = torch_glow.lower(Function(sized), torch.rand(3, 4), backend)
+    for x in (torch.rand(5, 8), torch.rand(1, 6)):
+        with compiled():
+            assert_close(fast(x), sized(x))
+    assert captures(fast) == 1
+
+
+def test_a_branch_on_a_value_stays_one_group(backend):
+    fast = torch_glow.lower(Function(READS["value"]), torch.ones(3), backend)
+    with compiled() as growth:
+        assert fast(torch.ones(3) * 2).tolist() == [3, 3, 3]
+    assert growth["compiled_runs"] == 1
+
+
+def test_plain_arguments_and_identity_are_guarded(backend):
+    def pick(x, y, mode="add", factor=1):
+        return x * 3 if x is y else (x + y if mode == "add" else x - y) * factor
+
+    x, y = torch.arange(3), torch.arange(3) * 5
+    fast = torch_glow.lower(Function(pick), (x, y), backend)
+    for arguments in [(x, x), (x, y), (x, y, "sub"), (x, y, "add", 2), (x, y, "add", 2.0)]:
+        with compiled():
+            assert_close(fast(*arguments), pick(*arguments))
+
+
+def test_a_write_happens_once_whichever_branch_follows(backend):
+    def bump(x):
+        x.add_(1)
+        return x * 2 if x.nonzero().sum() > 0 else x * 3
+
+    x = torch.tensor([0.0, 0.0])
+    fast = torch_glow.lower(Function(bump), x, backend)
+    assert x.tolist() == [0, 0]
+    y = torch.tensor([0.0, -1.0])
+    assert (fast(y).tolist(), y.tolist()) == ([3, 0], [1, 0])
+
+
+class Stateful(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
+        self.calls, self.step = 0, step
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def test_a_buffer_that_is_written_keeps_its_state(backend):
+    def step(self, x):
+        result = x + self.total
+        self.total += 1
+        return result
+
+    model, x = Stateful(step), torch.zeros(2)
+    fast = torch_glow.lower(model, x, backend)
+    with compiled():
+        assert [fast(x)[0].item() for _ in range(3)] == [0, 1, 2]
+    assert model.total.tolist() == [0, 0]
+
+
+def count(self, x):
+    self.calls += 1
+    return x * self.calls
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (count, "keeps state in Python"),
+        (
+            lambda self, x: (self.total + x, setattr(self, "total", x * 0))[0],
+            "assigning to `total`",
+        ),
+    ],
+)
+def test_what_no_graph_can_stand_for_is_refused(step, cause):
+    with pytest.raises(RuntimeError, match=cause):
+        torch_glow.lower(Stateful(step), torch.ones(2), "Interpreter")
+
+
+def test_a_model_that_changes_its_argument_is_refused():
+    model = Function(lambda xs: xs.append(xs[0] + 1) or xs[1])
+    with pytest.raises(RuntimeError, match="changes a list"):
+        torch_glow.lower(model, ([torch.ones(2)],), "Interpreter")
+
+
+def test_a_branch_on_a_random_number_follows_eagers_draws():
+    def flip(x):
+        return x * torch.rand(()).item()
+
+    fast = torch_glow.lower(Function(flip), torch.ones(2), "Interpreter")
+    for seed in range(3):
+        torch.manual_seed(seed)
+        result = fast(torch.ones(2))
+        torch.manual_seed(seed)
+        assert_close(result, flip(torch.ones(2)))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_transformer_encoder_padded_on_the_other_side(backend):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 16)
+    right = torch.tensor([[0, 0, 0, 1, 1], [0, 0, 0, 0, 1]]).bool()
+    fast = torch_glow.lower(model, {"src": x, "src_key_padding_mask": right}, backend)
+    for mask in (right.flip(1), right, right.flip(0)):
+        expected = model(x, src_key_padding_mask=mask)
+        assert_close(fast(src=x, src_key_padding_mask=mask), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_swin_at_another_resolution(cpu_backend):
+    swin = pytest.importorskip("torchvision.models.swin_transformer")
+    model = swin.SwinTransformer([4, 4], 8, [2, 2], [2, 2], [4, 4], num_classes=5).eval()
+    fast = torch_glow.lower(model, torch.randn(1, 3, 32, 32))
+    for size in (32, 72, 16):
+        x = torch.randn(2, 3, size, size)
+        with compiled():
+            assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+def text_model(kind, **sizes):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(kind, vocab_size=50, **sizes)
+    return transformers.AutoModel.from_config(config).eval()
+
+
+def tokens(batch, length, padding):
+    mask = torch.ones(batch, length, dtype=torch.long)
+    mask[:, length - padding :] = 0
+    return {"input_ids": torch.randint(50, (batch, length)), "attention_mask": mask}
+
+
+def test_bert_at_a_new_length_is_not_captured_again(backend):
+    model = text_model(
+        "bert", hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32
+    )
+    fast = torch_glow.lower(model, tokens(1, 8, 0), backend)
+    for inputs in (tokens(1, 13, 0), tokens(3, 5, 2)):
+        with compiled() as growth:
+            result = fast(**inputs)
+        expected = model(**inputs)
+        assert type(result) is type(expected) and growth["compiled_runs"] == 1
+        assert_close(result.to_tuple(), expected.to_tuple(), atol=1e-4, rtol=1e-4)
+    assert captures(fast) == 1 and fast.config.hidden_size == 16
+
+
+def test_gpt2_returns_its_cache(backend):
+    model = text_model("gpt2", n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    fast, inputs = torch_glow.lower(model, tokens(1, 8, 0), backend), tokens(2, 5, 1)
+    with compiled():
+        result = fast(**inputs)
+    expected = model(**inputs)
+    assert_close(result.last_hidden_state, expected.last_hidden_state, atol=1e-4, rtol=1e-4)
+    assert type(result.past_key_values) is type(expected.past_key_values)
+    assert result.past_key_values.get_seq_length() == 5
