@@ -22,9 +22,7 @@ class TorchHost final : public Host {
     task(context, omp_get_thread_num(), omp_get_num_threads());
   }
 
-  void barrier() const override {
-#pragma omp barrier
-  }
+  int thread_count() const override { return threads_per_call(1); }
 
   std::shared_ptr<std::byte> allocate(int64_t bytes) const override {
     auto block = std::make_shared<c10::DataPtr>(c10::GetCPUAllocator()->allocate(bytes));

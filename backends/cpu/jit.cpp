@@ -30,8 +30,6 @@ namespace {
 
 // Functions that stay loaded without a user, at about 12 KB each.
 constexpr size_t kKeptFunctions = 512;
-// Compiling scales little beyond this many threads.
-constexpr int kMostCompileThreads = 8;
 
 // libgcc has the half-precision conversions of processors that lack them.
 constexpr std::array kLibraries{"libm.so.6", "libmvec.so.1", "libgcc_s.so.1", "libc.so.6"};
@@ -196,8 +194,7 @@ std::shared_ptr<const Code> Jit::request(const std::string& key, Generator gener
   const std::string full_key = text(target.cpu, ' ', target.vector_bytes, ' ',
                                     std::hash<std::string>()(target.features), ' ', key);
   std::shared_ptr<Code> code = Library::instance().find_or_add(full_key, [&] {
-    return std::make_shared<Code>(
-        std::make_unique<Code::Source>(target, std::move(generator)));
+    return std::make_shared<Code>(std::make_unique<Code::Source>(target, std::move(generator)));
   });
   if (!code->is_compiled() && std::ranges::count(pending_, code) == 0) pending_.push_back(code);
   return code;
@@ -220,13 +217,8 @@ void Jit::compile(const Host& host) {
       }
     }
   };
-  // A team is started only for a whole model: a forked process cannot start one where its parent
-  // has, and must still finish the small calls that PyTorch finishes.
-  if (work.functions.size() >= size_t{kMostCompileThreads}) {
-    host.run_team(kMostCompileThreads, compile_some, &work);
-  } else {
-    compile_some(&work, 0, 1);
-  }
+  const int threads = host.thread_count();
+  host.run_team(work.functions.size() > 1 ? threads : 1, compile_some, &work);
   for (const std::exception_ptr& error : work.errors) {
     if (error) std::rethrow_exception(error);
   }

@@ -3,6 +3,7 @@
 #include <array>
 #include <chrono>
 
+#include "backends/cpu/relay.h"
 #include "torch_glow/ir/error.h"
 #include "torch_glow/ir/printer.h"
 #include "torch_glow/runtime/memory_plan.h"
@@ -22,9 +23,10 @@ constexpr int64_t kStackArenaBytes = 16 << 10;
 
 struct Program::Call {
   const Program& program;
-  const Host& host;
   const Pointers& pointers;
   std::byte* arena;
+  int workers;
+  std::span<Relay::Counter> counters;
   mutable std::atomic<bool> spoiled = false;
   // When each step began, and the last ended; empty unless times are dumped.
   mutable std::vector<Clock::time_point> times;
@@ -63,10 +65,8 @@ Program::Program(const Graph& graph, int64_t first_constant, const StepContext& 
     Entry& entry = entries_.emplace_back(Entry{kernel.name, make_step(kernel, context)});
     for (const Place& place : kernel.slots)
       entry.slots.emplace_back(buffers[place.buffer]).byte_offset += place.byte_offset;
-    entry.most_workers = static_cast<int>(
-        entry.step->needs_barriers
-            ? kMostWorkers
-            : std::clamp<int64_t>(entry.step->cycles / kCyclesPerWorker, 1, kMostWorkers));
+    entry.most_workers = static_cast<int>(std::clamp<int64_t>(
+        entry.step->cycles / entry.step->phases / kCyclesPerWorker, 1, kMostWorkers));
     if (entry.most_workers > 1) shared_cycles += entry.step->cycles;
     most_workers_ = std::max(most_workers_, entry.most_workers);
     slot_bytes_ = std::max(slot_bytes_, round_up(8 * std::ssize(entry.slots), 64));
@@ -79,18 +79,22 @@ Program::Program(const Graph& graph, int64_t first_constant, const StepContext& 
 Program::Outcome Program::run(const Host& host, ArenaPool& arenas, const Pointers& pointers,
                               int threads) const {
   const int workers = std::min(threads, most_workers_);
-  const int64_t bytes = shared_bytes_ + workers * worker_bytes_;
+  const int64_t counters_start = shared_bytes_ + workers * worker_bytes_;
+  const int64_t bytes =
+      counters_start + (workers + 1) * static_cast<int64_t>(sizeof(Relay::Counter));
   alignas(64) std::array<std::byte, kStackArenaBytes> stack;
   ArenaPool::Arena lent = bytes > kStackArenaBytes ? arenas.take(bytes) : ArenaPool::Arena{};
-  Call call{*this, host, pointers, lent.memory ? lent.memory.get() : stack.data()};
+  Call call{*this, pointers, lent.memory ? lent.memory.get() : stack.data(), workers};
   if (workers == 1) {
-    run_steps(call, 0, 1);
+    for (const Entry& entry : entries_) run_alone(call, entry, 0);
   } else {
+    call.counters = {new (call.arena + counters_start) Relay::Counter[workers + 1],
+                     static_cast<size_t>(workers) + 1};
     host.run_team(
         workers,
-        [](void* context, int rank, int size) {
+        [](void* context, int rank, int) {
           const Call& running = *static_cast<const Call*>(context);
-          running.program.run_steps(running, rank, size);
+          running.program.run_member(running, rank);
         },
         &call);
   }
@@ -113,20 +117,42 @@ std::byte* Program::resolve(const Call& call, const Slot& slot) const {
   return static_cast<std::byte*>(const_cast<void*>(start)) + slot.byte_offset;
 }
 
-void Program::run_steps(const Call& call, int rank, int size) const {
-  std::byte* own = call.arena + shared_bytes_ + rank * worker_bytes_;
-  auto* slots = reinterpret_cast<std::byte**>(own);
-  int previous = 0;
-  for (const Entry& entry : entries_) {
-    const int workers = std::min(size, entry.most_workers);
-    // Worker 0 runs a series of small steps without waiting for the others.
-    if (previous > 0 && std::max(previous, workers) > 1) call.host.barrier();
-    if (timed_ && rank == 0) call.times.push_back(Clock::now());
-    previous = workers;
-    if (rank >= workers) continue;
-    for (size_t i = 0; i < entry.slots.size(); ++i) slots[i] = resolve(call, entry.slots[i]);
-    entry.step->run({&call.host, rank, workers, slots, own + slot_bytes_, &call.spoiled});
+void Program::run_member(const Call& call, int rank) const {
+  Relay relay(call.counters, rank);
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    if (entry->most_workers == 1) {
+      // A series of small steps is one share.
+      const auto end = std::find_if(entry, entries_.end(),
+                                    [](const Entry& next) { return next.most_workers > 1; });
+      relay.run_phase(1, [&](int) {
+        std::for_each(entry, end, [&](const Entry& each) { run_alone(call, each, rank); });
+      });
+      entry = end;
+      continue;
+    }
+    const int shares = std::min(call.workers, entry->most_workers);
+    for (int64_t phase = 0; phase < entry->step->phases; ++phase) {
+      relay.run_phase(shares,
+                      [&](int share) { run_share(call, *entry, rank, {share, shares, phase}); });
+    }
+    ++entry;
   }
+}
+
+void Program::run_alone(const Call& call, const Entry& entry, int member) const {
+  for (int64_t phase = 0; phase < entry.step->phases; ++phase)
+    run_share(call, entry, member, {0, 1, phase});
+}
+
+void Program::run_share(const Call& call, const Entry& entry, int member, Worker worker) const {
+  if (timed_ && worker.rank == 0 && worker.phase == 0) call.times.push_back(Clock::now());
+  std::byte* own = call.arena + shared_bytes_ + member * worker_bytes_;
+  auto* slots = reinterpret_cast<std::byte**>(own);
+  for (size_t i = 0; i < entry.slots.size(); ++i) slots[i] = resolve(call, entry.slots[i]);
+  worker.slots = slots;
+  worker.scratch = own + slot_bytes_;
+  worker.spoiled = &call.spoiled;
+  entry.step->run(worker);
 }
 
 void Program::dump_times(const Call& call) const {

@@ -39,7 +39,9 @@ class Program {
   struct Call;
 
   std::byte* resolve(const Call& call, const Slot& slot) const;
-  void run_steps(const Call& call, int rank, int size) const;
+  void run_member(const Call& call, int rank) const;
+  void run_alone(const Call& call, const Entry& entry, int member) const;
+  void run_share(const Call& call, const Entry& entry, int member, Worker worker) const;
   void dump_times(const Call& call) const;
 
   bool timed_;

@@ -1,7 +1,6 @@
 #include "tests/cpp/harness.h"
 
 #include <algorithm>
-#include <barrier>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
@@ -23,17 +22,13 @@ constexpr std::byte kPoison{0xff};  // A NaN in every float type.
 class ThreadHost final : public Host {
  public:
   void run_team(int threads, TeamTask task, void* context) const override {
-    std::barrier<> meeting(threads);
-    const auto member = [&](int rank) {
-      team_barrier = &meeting;
-      task(context, rank, threads);
-    };
+    const auto member = [&](int rank) { task(context, rank, threads); };
     std::vector<std::jthread> others;
     for (int rank = 1; rank < threads; ++rank) others.emplace_back(member, rank);
     member(0);
   }
 
-  void barrier() const override { team_barrier->arrive_and_wait(); }
+  int thread_count() const override { return 2; }
 
   std::shared_ptr<std::byte> allocate(int64_t bytes) const override {
     const int64_t size = round_up(bytes + 1, 64);
@@ -41,9 +36,6 @@ class ThreadHost final : public Host {
     std::fill_n(data, size, kPoison);
     return {data, std::free};
   }
-
- private:
-  static inline thread_local std::barrier<>* team_barrier = nullptr;
 };
 
 // Memory for a strided tensor between two poisoned margins, aligned to no more than 8 bytes.

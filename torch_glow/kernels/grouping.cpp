@@ -90,12 +90,13 @@ class Grouper {
     if (node.is<op::Gather, op::Pad, op::Concat>()) result.cost = 3;
     for (NodeId operand : node.operands) {
       const Upstream& other = upstream_[operand];
-      result.cost = std::min(result.cost + other.cost, 100 * kCheapCost);
+
       // What is broadcast is decided on its own, when its turn comes.
       if (numel(graph_[base_of(graph_, operand)].type.shape) < numel(node.type.shape) &&
           node.is<op::Map>()) {
         continue;
       }
+      result.cost = std::min(result.cost + other.cost, 100 * kCheapCost);
       result.contraction |= other.contraction;
       result.reduction |= other.reduction;
     }

@@ -12,7 +12,7 @@ namespace glow {
 namespace {
 
 // A result is not kept if it is this much larger than the weights behind it, unless it is small.
-constexpr int64_t kMostGrowth = 32, kSmall = 1 << 16;
+constexpr int64_t kMostGrowth = 64, kSmall = 1 << 16;
 
 // For each node that can be computed ahead, the size of the largest weight behind it (0 if none).
 std::vector<std::optional<int64_t>> weight_sizes(const Graph& graph) {
@@ -27,10 +27,7 @@ std::vector<std::optional<int64_t>> weight_sizes(const Graph& graph) {
     for (NodeId operand : node.operands) {
       size = size && sizes[operand] ? std::max(size, sizes[operand]) : std::nullopt;
     }
-    if (size && (node.is_view() || node.is<op::Fill>() ||
-                 numel(node.type.shape) <= kMostGrowth * *size + kSmall)) {
-      sizes[id] = size;
-    }
+    sizes[id] = size;
   }
   return sizes;
 }
@@ -56,7 +53,6 @@ Folded fold_constants(const Graph& graph) {
   // Outputs and checks are written on each call, and so is all that follows from them.
   for (const Output& output : graph.outputs) sizes[output.node].reset();
   for (NodeId check : graph.checks) sizes[check].reset();
-  std::vector<bool> wanted(graph.size());
   Folded folded{graph};
   for (NodeId id = 0; id < graph.size(); ++id) {
     const auto& operands = graph[id].operands;
@@ -65,8 +61,13 @@ Folded fold_constants(const Graph& graph) {
     if (const auto* input = graph[id].as<op::Input>()) {
       folded.first_constant = std::max(folded.first_constant, input->index + 1);
     }
+  }
+  std::vector<bool> wanted(graph.size());
+  for (NodeId id = graph.size(); id-- > 0;) {
+    if (wanted[id] && numel(graph[id].type.shape) > kMostGrowth * sizes[id].value_or(0) + kSmall)
+      sizes[id].reset();
     if (sizes[id]) continue;
-    for (NodeId operand : operands) wanted[base_of(graph, operand)] = true;
+    for (NodeId operand : graph[id].operands) wanted[base_of(graph, operand)] = true;
   }
 
   Layouts layouts(graph);

@@ -16,8 +16,8 @@ class Host {
   // Runs `task` at once on each member of a team of at most `threads` threads, the caller among
   // them, and returns when all have finished. `size` is the team's real size. Tasks do not throw.
   virtual void run_team(int threads, TeamTask task, void* context) const = 0;
-  // Inside a task whose team has several members: returns once all of them have called it.
-  virtual void barrier() const = 0;
+  // How many threads the caller may use now.
+  virtual int thread_count() const = 0;
   // Uninitialised memory, aligned to 64 bytes.
   virtual std::shared_ptr<std::byte> allocate(int64_t bytes) const = 0;
 };

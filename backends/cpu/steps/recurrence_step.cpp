@@ -7,7 +7,7 @@ namespace glow::cpu {
 namespace {
 
 // A time step with less work than this takes longer to hand between cores than to do.
-constexpr int64_t kLeastSharedCycles = 3000;
+constexpr int64_t kLeastSharedCycles = 5000;
 
 enum CellSlot : uint8_t { kInput, kProducts, kBias, kPrevious, kNext, kCellSlots };
 
@@ -95,14 +95,15 @@ class RecurrenceStep final : public Step {
     // Rows are independent, and need no meeting, if each worker can have the weights to itself.
     const bool by_rows = tiles_.count() > 1 && gates_ * panels_ * units_ * panel_bytes_ <=
                                                    context.jit.target.l2_bytes / 2;
-    needs_barriers = !by_rows && step_cycles >= kLeastSharedCycles;
+    if (!by_rows && step_cycles >= kLeastSharedCycles) phases = result_.type.shape[0];
   }
 
   void run(const Worker& worker) const override {
-    const Range panels = needs_barriers ? worker.share(panels_) : Range{0, panels_};
-    const Range tiles = needs_barriers ? Range{0, tiles_.count()} : worker.share(tiles_.count());
-    for (int64_t time = 0; time < result_.type.shape[0]; ++time) {
-      if (time > 0 && needs_barriers) worker.barrier();
+    const bool by_units = phases > 1;
+    const Range panels = by_units ? worker.share(panels_) : Range{0, panels_};
+    const Range tiles = by_units ? Range{0, tiles_.count()} : worker.share(tiles_.count());
+    for (int64_t time = worker.phase; time < (by_units ? worker.phase + 1 : result_.type.shape[0]);
+         ++time) {
       for (int64_t tile = tiles.begin; tile < tiles.end && panels.size() > 0; ++tile)
         run_tile(worker, time, tiles_[tile], panels);
     }

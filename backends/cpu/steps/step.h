@@ -22,31 +22,27 @@ constexpr Range part_of(int64_t total, int64_t count, int64_t i) {
   return {i * base + std::min(i, extra), (i + 1) * base + std::min(i + 1, extra)};
 }
 
-// One of the threads that run a step.
+// One share of a step.
 struct Worker {
-  const Host* host = nullptr;
   int rank = 0, size = 1;
+  int64_t phase = 0;
   std::byte* const* slots = nullptr;
   std::byte* scratch = nullptr;  // Its own.
   // Set when a fast algorithm has met a NaN or an infinity, and may have spread it.
   std::atomic<bool>* spoiled = nullptr;
 
   Range share(int64_t total) const { return part_of(total, size, rank); }
-  // Only for a step that `needs_barriers`.
-  void barrier() const {
-    if (size > 1) host->barrier();
-  }
 };
 
-// A kernel, ready to run. Every worker calls `run` and does its share.
+// A kernel, ready to run. For each of its phases, every worker calls `run` and does its share.
 class Step {
  public:
   virtual ~Step() = default;
   virtual void run(const Worker& worker) const = 0;
 
   int64_t scratch_bytes = 0;
-  int64_t cycles = 0;  // An estimate, on one core.
-  bool needs_barriers = false;
+  int64_t cycles = 0;  // An estimate for all phases, on one core.
+  int64_t phases = 1;
 };
 
 // What steps are made with.
