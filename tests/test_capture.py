@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import torch_glow
 from tests.observing import compiled, counting
+from torch_glow._reads import tracing_paused
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +96,33 @@ def test_sizes_that_only_reach_operators_need_no_new_capture(backend):
         with compiled():
             assert_close(fast(x), sized(x))
     assert captures(fast) == 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv2d(2, 3, 3), (1, 2, 5, 5)),
+        (nn.Conv1d(2, 3, 3, padding="same"), (1, 2, 5)),
+        (nn.ConvTranspose2d(2, 3, 3), (1, 2, 5, 5)),
+        (nn.LSTMCell(2, 3), (1, 2)),
+        (nn.GRUCell(2, 3), (1, 2)),
+    ],
+)
+def test_operators_of_which_the_tracer_records_only_the_parts(backend, layer, shape):
+    fast, x = torch_glow.lower(layer, torch.randn(shape), backend), torch.randn(2, *shape[1:])
+    with compiled():
+        assert_close(fast(x), layer(x))
+    assert captures(fast) == 1
+
+
+def test_a_tensor_that_the_tracer_missed_is_refused():
+    def hidden(x):
+        with tracing_paused():
+            y = x + 1
+        return x * y
+
+    with pytest.raises(RuntimeError, match="tracer cannot follow"):
+        torch_glow.lower(Function(hidden), torch.ones(2), "Interpreter")
 
 
 def test_a_branch_on_a_value_stays_one_group(backend):

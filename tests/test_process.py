@@ -52,7 +52,7 @@ def test_importing_changes_nothing_and_gradients_are_warned_about_once():
             with torch.no_grad():
                 fused(x)
             assert not caught
-            assert fused(x).grad_fn and fused(x[0]).grad_fn
+            assert fused(x).grad_fn and fused(x.requires_grad_()).grad_fn
         print(*[warning.message for warning in caught])
         """
     )

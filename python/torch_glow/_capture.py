@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit._trace import TracerWarning
 
 from torch_glow import _native
 from torch_glow._reads import Reads, tracing_paused
 from torch_glow._settings import Settings
-from torch_glow._snapshot import held_tensors, own_constants, tensor_constants
+from torch_glow._snapshot import held_tensors, own_constants, storages_of, tensor_constants
 from torch_glow._structure import Structure, split
 
 _C: Any = torch._C
@@ -158,21 +159,27 @@ class Capture:
         expected: list[Tensor],
         owner: Any,
     ) -> torch.Graph:
+        computed = storages_of(inputs)
+
         def flat_forward(*tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
             args, kwargs = structure.fill(tensors)
             reads = Reads()
             output = reads.watch(lambda: model(*args, **kwargs))
             self._reads_layout = reads.saw_layout
+            computed.update(reads.computed)
             return self._flatten_output(output, expected)
 
         before = dict(held_tensors(model))
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", torch.jit.TracerWarning)
+            warnings.simplefilter("ignore", TracerWarning)
             # Unlike torch.jit.trace, this registers no function that would outlive the capture.
             graph: torch.Graph = _C._create_graph_by_tracing(
                 flat_forward, [*inputs, *self._state], lambda _: "", True, False, owner, []
             )[0]
-        read = {id(tensor) for _, tensor in tensor_constants(graph)}
+        constants = [tensor for _, tensor in tensor_constants(graph)]
+        if storages_of(constants) & computed:
+            raise CaptureError("it computes a tensor in a way that the tracer cannot follow")
+        read = set(map(id, constants))
         for path, tensor in held_tensors(model):
             if before.get(path, tensor) is not tensor and id(before[path]) in read:
                 raise CaptureError(f"it keeps state between calls by assigning to `{path}`")

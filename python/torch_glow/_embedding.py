@@ -45,7 +45,7 @@ def record_call(runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     arguments, tensors = split((args, kwargs))
     refuse_gradients(tensors)
     call = _FlatCall(runner, arguments)
-    outputs = LoweredModuleCall.apply(call, *tensors)  # type: ignore[no-untyped-call]
+    outputs = LoweredModuleCall.apply(call, *tensors)
     assert call.results is not None
     return call.results.fill(outputs)
 

@@ -93,7 +93,7 @@ def observe(action: Callable[[], _T]) -> tuple[_T, Explanation]:
 class _Function(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.function = lambda *args, **kwargs: function(*args, **kwargs)
+        self.function: Callable[..., Any] = lambda *args, **kwargs: function(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

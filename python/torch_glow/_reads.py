@@ -12,11 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_glow import _native
+from torch_glow._snapshot import storages_of
 
 _C: Any = torch._C
+_TRACER = _C._parse_dispatch_key("Tracer")
 
 # These methods look at a tensor without going through the dispatcher.
 _READS_ELEMENTS = {"tolist", "numpy", "data_ptr", "__dlpack__"}
@@ -38,9 +41,12 @@ def tracing_paused() -> Iterator[None]:
 @contextlib.contextmanager
 def _unobserved() -> Iterator[None]:
     """Hides operators from the tracer and from `Reads`, also inside a dispatch mode's handler."""
-    tracer = _C.DispatchKeySet(_C._parse_dispatch_key("Tracer"))
-    with _C._ExcludeDispatchKeyGuard(tracer), _C._DisableTorchDispatch():
+    with _C._SetExcludeDispatchKeyGuard(_TRACER, True), _C._DisableTorchDispatch():
         yield
+
+
+def _tracer_included() -> Any:
+    return _C._SetExcludeDispatchKeyGuard(_TRACER, False)
 
 
 _Site = tuple[FrameType, int]
@@ -68,6 +74,7 @@ class Reads(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph: Any = _C._get_tracing_state().graph()
         self.saw_layout = False
+        self.computed: set[StorageWeakRef] = set()
         self._recent: list[tuple[_Site, torch.Node]] = []
         self._failure: Exception | None = None
 
@@ -99,10 +106,21 @@ class Reads(TorchDispatchMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
         name = func._schema.name
-        # The tracer steps aside while an operator that it has recorded runs.
-        if _C._get_tracing_state() is None:
+        # The tracer steps aside while an operator that it has recorded runs. Of some others, such
+        # as a convolution, it records the parts, and a handler would hide those from it.
+        is_recorded = _C._get_tracing_state() is None
+        has_parts = not is_recorded and any("Tensor" in str(r.type) for r in func._schema.returns)
+        with (
+            _tracer_included()
+            if has_parts and name != "aten::lift_fresh"
+            else contextlib.nullcontext()
+        ):
+            result = func(*args, **(kwargs or {}))
+        if all(item.alias_info is None for item in func._schema.returns):
+            results = result if isinstance(result, tuple | list) else [result]
+            self.computed |= storages_of(item for item in results if type(item) is Tensor)
+        if is_recorded:
             self._excuse_arguments(_site(sys._getframe(1)))
         elif name == "aten::lift_fresh":
             return self._copy_on_each_call(result)

@@ -50,7 +50,7 @@ def _load_script(saved: bytes, *rest: Any) -> "ScriptRunner":
 
 def owned_graph(graph: torch.Graph) -> torch.Graph:
     """An inlined copy that shares no tensor constant with the user."""
-    graph = graph.copy()  # type: ignore[attr-defined]
+    graph = graph.copy()
     torch._C._jit_pass_inline(graph)
     own_constants(graph, None)
     return graph

@@ -118,7 +118,8 @@ def changed(base: Settings, **changes: object) -> Settings:
 def get_settings() -> Settings:
     """The current settings, which `set_settings` puts back."""
     values = _native.get_settings()
-    return Settings(**values | {"blocklist": tuple(values["blocklist"])})
+    values["blocklist"] = tuple(values["blocklist"])
+    return Settings(**values)
 
 
 def set_settings(value: Settings) -> None:

@@ -52,11 +52,12 @@ def _uncopyable_attributes(model: nn.Module, memo: dict[int, Any]) -> dict[int, 
     return shared
 
 
-def _storages_of(tensors: Iterable[Tensor]) -> set[StorageWeakRef]:
-    return {StorageWeakRef(t.untyped_storage()) for t in tensors if t.layout == torch.strided}
+def storages_of(tensors: Iterable[Tensor]) -> set[StorageWeakRef]:
+    dense = (tensor for tensor in tensors if tensor.layout == torch.strided)
+    return {StorageWeakRef(t.untyped_storage()) for t in dense}  # type: ignore[no-untyped-call]
 
 
-def tensor_constants(graph: torch.Graph) -> Iterator[tuple[torch.Node, Tensor]]:
+def tensor_constants(graph: Any) -> Iterator[tuple[torch.Node, Tensor]]:
     """All but the Python numbers that PyTorch wrapped, which Python must not get hold of."""
     for node in graph.findAllNodes("prim::Constant"):
         if _native.is_tensor_constant(node):
@@ -65,9 +66,7 @@ def tensor_constants(graph: torch.Graph) -> Iterator[tuple[torch.Node, Tensor]]:
 
 def own_constants(graph: torch.Graph, owner: nn.Module | None) -> None:
     """Copies the tensor constants that are not `owner`'s, since they share the user's memory."""
-    owned = (
-        _storages_of(tensor for _, tensor in held_tensors(owner)) if owner is not None else set()
-    )
+    owned = storages_of(tensor for _, tensor in held_tensors(owner)) if owner is not None else set()
     for node, tensor in tensor_constants(graph):
-        if not _storages_of([tensor]) <= owned:
+        if not storages_of([tensor]) <= owned:
             node.t_("value", tensor.clone())

@@ -115,7 +115,8 @@ class _Parts(ScriptRunner):
             return _native.fused_copy(owned_graph(graph), module._c, self._parts[path])
         graph = graph.copy()
         for call in graph.findAllNodes("prim::CallMethod"):
-            names, owner = [], call.inputsAt(0).node()
+            names: list[str] = []
+            owner = call.inputsAt(0).node()
             while owner.kind() == "prim::GetAttr":
                 names.insert(0, owner.s("name"))
                 owner = owner.input().node()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit._fuser import last_executed_optimized_graph
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_glow import jit
@@ -24,7 +25,7 @@ _FP16_TOLERANCE = 1e-2
 
 def fusion_groups(graph: torch.Graph) -> list[torch.Node]:
     """The group nodes of a graph, those in branches and loops included."""
-    return list(graph.findAllNodes(GROUP_KIND))
+    return list(graph.findAllNodes(GROUP_KIND))  # type: ignore[attr-defined]
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -59,7 +60,7 @@ def _run_afresh(
         arguments = tree_map_only(Tensor, _copy, inputs)
         with torch.random.fork_rng(devices=[]):
             result = function(*owner, *arguments, *defaults)
-        return result, arguments, torch.jit.last_executed_optimized_graph()
+        return result, arguments, last_executed_optimized_graph()
 
     return run
 
