@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tools.fuzz.campaign import try_seed
-from tools.fuzz.check import Expectation
+from tools.fuzz.check import Expectation, check
 from tools.fuzz.generate import generate
 from tools.fuzz.program import Input, Kind, Layout, Program, Step
 from tools.fuzz.shrink import shrink
@@ -20,6 +20,18 @@ def test_backends_agree_with_eager(first, backends):
     faults = [verdict.fault for verdict in verdicts if verdict.fault]
     assert not faults, "\n".join(faults)
     assert sum(verdict.compiled for verdict in verdicts) >= 0.8 * SEEDS_PER_TEST
+
+
+@pytest.mark.parametrize(
+    ("code", "dtype", "layout"),
+    [
+        ("torch.stack([x0, x0], 1)", torch.float32, Layout((8, 5, 7, 2), (0, 2, 3, 1))),
+        ("x0.clamp(-1, 2)", torch.uint8, Layout((33,), (0,))),
+    ],
+)
+def test_shrunk_findings(code, dtype, layout, backends):
+    inputs, steps = (Input("x0", dtype, (layout,), seed=1),), (Step("v0", code, Kind.EXACT),)
+    assert check(Program(inputs, steps, ("v0",), (0,), lowered=False), backends).fault is None
 
 
 def test_a_seed_always_gives_the_same_program():

@@ -193,6 +193,14 @@ TEST(CpuLoops, ScansSortsAndScatters) {
   }
 }
 
+TEST(CpuLoops, GathersFromAViewThatALaterKernelStores) {
+  Builder b;
+  const Value view = reshape(b.add(op::Scan{Add, 0}, {floats(b, {24})}), {4, 6});
+  const Value index = add_input(b, {DType::I64, {4, 5}});
+  const Value picked = b.add(op::Gather{{0, op::kIndexed}}, {view, index});
+  EXPECT_TRUE(cpu_agrees({view, picked, -view}));
+}
+
 TEST(CpuLoops, SizesAndScalarsThatVaryShareCode) {
   const auto compiler = cpu::make_compiler(host());
   const int64_t before = counters.kernels_compiled;

@@ -157,7 +157,9 @@ PRODUCTS = {
         "{x} @ {row}",
         f"{ATEN}.linear({{x}}, {{linear}})",
         f"{ATEN}.linear({{x}}, {{linear}}).relu()",
-        f"{ATEN}.scaled_dot_product_attention({{x}}, {{like}}, {{x}}, None, 0.0, {{flag}})",
+        # Eager's own attention kernels disagree about NaNs.
+        f"{ATEN}.scaled_dot_product_attention({{x}}.nan_to_num(), {{like}}.nan_to_num(),"
+        " {like}.nan_to_num(), None, 0.0, {flag})",
     ]
 }
 

@@ -95,10 +95,20 @@ class BodyWriter {
                 ? at[axis]
                 : builder.clamped(value(node.operands[next++], at, may_stray), extent));
       }
-      return value(node.operands[0], source, may_stray);
+      return gathered(node.operands[0], source, may_stray);
     }
     return value(node.operands[0], operand_coordinates(builder, graph_, node, 0, at).value(),
                  may_stray);
+  }
+
+  // A Gather waits for the base of its source only. A view of that base, a Fill or an Iota may be
+  // in memory as well, but not until a later kernel has run.
+  InstrId gathered(NodeId id, Coordinates at, bool may_stray) {
+    for (; graph_[id].is_view(); id = graph_[id].operands[0]) {
+      at = operand_coordinates(builder, graph_, graph_[id], 0, at).value();
+    }
+    return graph_[id].is<op::Fill, op::Iota>() ? compute(graph_[id], at, may_stray)
+                                               : value(id, at, may_stray);
   }
 
   // The first operand that `at` falls in.

@@ -156,7 +156,12 @@ Returns clamp_rule(const Site& call) {
   Value result = x.computed(dtype);
   for (const auto& [bound, op] : {std::pair{"min", Max}, {"max", Min}}) {
     if (!call.has(bound)) continue;
-    if (!call.is_tensor(bound)) checked(call.scalar(bound), dtype);
+    if (!call.is_tensor(bound)) {
+      // Other operators wrap such a number. PyTorch 2.16 ignores the bound, or raises.
+      decline_unless(dtype != DType::U8 || as_double(call.scalar(bound)) >= 0,
+                     "an unsigned tensor has a negative bound");
+      checked(call.scalar(bound), dtype);
+    }
     result = map(op, {result, call.tensor(bound).computed(dtype)});
   }
   return call.elementwise(result, dtype, laid_out, dtype);

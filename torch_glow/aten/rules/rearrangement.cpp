@@ -27,13 +27,15 @@ Ref joined(const Site& call, std::vector<Ref> parts, int64_t axis) {
 
 Returns stack_rule(const Site& call) {
   std::vector<Ref> parts = call.tensors("tensors");
-  const Shape shape = parts[0].shape();
+  Shape shape = parts[0].shape();
   const int64_t axis = wrap_axis(call.integer("dim"), std::ssize(shape) + 1);
-  for (Ref& x : parts) {
-    decline_unless(x.shape() == shape, "the tensors differ in shape");
-    x = unsqueezed(x, axis);
+  for (Ref x : parts) decline_unless(x.shape() == shape, "the tensors differ in shape");
+  // Where it can, eager joins along an axis that exists, and so keeps channels last.
+  if (axis == std::ssize(shape)) {
+    for (Ref& x : parts) x = unsqueezed(x, axis);
   }
-  return joined(call, parts, axis);
+  shape.insert(shape.begin() + axis, std::ssize(parts));
+  return reshaped(call, joined(call, parts, axis), shape);
 }
 
 Returns repeat(const Site& call) {
