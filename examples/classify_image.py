@@ -23,7 +23,7 @@ def main(name, photograph=None):
     x = prepare(image.convert("RGB")).unsqueeze(0)
 
     with torch_glow.settings(fusion=True, backend="CPU"):
-        fused = torch_glow.jit.trace(model, x, check_trace=False)
+        fused = torch_glow.jit.trace(model, torch.zeros_like(x), check_trace=False)
         logits = fused(x)
         groups = fused.graph_for(x).findAllNodes("glow::FusionGroup")
 

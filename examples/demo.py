@@ -22,10 +22,10 @@ def milliseconds(model, x):
 def main():
     torch.manual_seed(0)
     model = torchvision.models.resnet18().eval()
-    x = torch.randn(1, 3, 224, 224)
-    print(torch_glow.explain(model, x))
+    fast = torch_glow.lower(model, (torch.randn(1, 3, 224, 224),))
 
-    fast = torch_glow.lower(model, (x,))
+    x = torch.randn(1, 3, 224, 224)
+    print(torch_glow.explain(fast, x))
     expected = model(x)
     print(f"\ndistance from eager  {(fast(x) - expected).norm() / expected.norm():.1e}")
     before, after = milliseconds(model, x), milliseconds(fast, x)

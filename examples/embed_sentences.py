@@ -27,17 +27,15 @@ def main():
     sentences = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt"))
     question = dict(tokenizer([QUESTION], return_tensors="pt"))
 
-    fast = torch_glow.lower(model, sentences, backend="CPU")
-    runs = torch_glow.stats()["compiled_runs"]
-    vectors = embed(fast, sentences)
-    runs = torch_glow.stats()["compiled_runs"] - runs
-    scores = vectors @ embed(fast, question)[0]  # Another batch size and length.
+    fast = torch_glow.lower(model, question, backend="CPU")
+    vectors = embed(fast, sentences)  # Another batch size and length than the example's.
+    scores = vectors @ embed(fast, question)[0]
 
     print(QUESTION)
     for score, sentence in sorted(zip(scores.tolist(), SENTENCES, strict=True), reverse=True):
         print(f"{score:6.2f}  {sentence}")
     expected = embed(model, sentences)
-    print(f"fusion groups: {runs}")
+    print(f"fusion groups: {len(torch_glow.explain(fast, **sentences).groups)}")
     print(f"distance from eager: {(vectors - expected).norm() / expected.norm():.1e}")
 
 

@@ -15,7 +15,7 @@ def assert_one_kernel(module, inputs):
     report = torch_glow.explain(module, *inputs)
     assert report.fused_fraction == 1, str(report)
     assert [len(group.kernels) for group in report.groups] == [1], str(report)
-    actual = torch_glow.lower(module, inputs, backend="CPU")(*inputs)
+    actual = torch_glow.lower(module, [x.roll(1) for x in inputs], backend="CPU")(*inputs)
     torch.testing.assert_close(actual, module(*inputs))
 
 

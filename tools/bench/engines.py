@@ -28,11 +28,16 @@ def build(case: Case) -> tuple[Any, tuple[Any, ...]]:
     return module, inputs
 
 
+def examples_for(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Other values to capture with, so that a result which was baked in fails the check."""
+    return tuple(x.roll(1) for x in inputs)
+
+
 def trace(case: Case) -> tuple[Any, tuple[Any, ...]]:
     from torch_glow import jit
 
     module, inputs = build(case)
-    return jit.trace(module, inputs, check_trace=False), inputs
+    return jit.trace(module, examples_for(inputs), check_trace=False), inputs
 
 
 def eager(case: Case) -> Call:
@@ -108,7 +113,8 @@ def lower(case: Case) -> Call:
     import torch_glow
 
     module, inputs = build(case)
-    return compiled_only(partial(torch_glow.lower(module, inputs, backend="CPU"), *inputs))
+    lowered = torch_glow.lower(module, examples_for(inputs), backend="CPU")
+    return compiled_only(partial(lowered, *inputs))
 
 
 def fusion_pass(case: Case, reload: bool = False) -> Call:
