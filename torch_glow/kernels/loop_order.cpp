@@ -112,6 +112,26 @@ bool is_scattered(const Index& index, const Loop& loop, const std::vector<bool>&
   });
 }
 
+bool choose_partner_loop(Body& body) {
+  constexpr int64_t kNear = 4;
+  const Loop last = body.outer.back();
+  const std::vector<bool> varies = varies_with(body, {last});
+  std::vector<const Index*> scattered;
+  for (const Instr& instr : body.instrs) {
+    if (instr.kind == Kind::Load && is_scattered(instr.index, last, varies)) scattered.push_back(&instr.index);
+  }
+  for (const Store& store : body.stores) {
+    if (is_scattered(store.index, last, varies)) scattered.push_back(&store.index);
+  }
+  for (auto loop = body.outer.end() - 1; !scattered.empty() && loop-- != body.outer.begin();) {
+    if (std::ranges::all_of(scattered, [&](const Index* index) { return std::abs(index->coefficient(loop->variable)) <= kNear; })) {
+      std::rotate(loop, loop + 1, body.outer.end() - 1);
+      return true;
+    }
+  }
+  return false;
+}
+
 bool choose_vector_loop(Body& body, int lanes) {
   if (body.outer.empty()) {
     body.outer.push_back({append(body, {.kind = Kind::Variable, .number = -1}), 1});

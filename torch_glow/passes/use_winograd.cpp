@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
 
 #include "torch_glow/ir/rewrite.h"
 #include "torch_glow/kernels/winograd.h"
@@ -10,7 +9,8 @@ namespace glow {
 namespace {
 
 // What one core fetches from memory per cycle, when the weights of a whole model pass through it.
-const double kBytesPerCycle = std::getenv("BPC") ? std::atof(std::getenv("BPC")) : 6;
+// Of 3 to 10, this gave the fastest ResNet-18 on Zen 3.
+constexpr double kBytesPerCycle = 4;
 // Cycles to transform one vector at one point of a tile, on the way in or out.
 constexpr double kTransformCycles = 3;
 

@@ -32,6 +32,8 @@ struct LoopSpec {
   // The last inner loop, or else the last outer loop, takes `width` points at a time.
   bool inner_vectors = false;
   int width = 1;
+  // The last outer loop but one takes this many points at a time, inside each step of the last.
+  int rows = 1;
   bool sums_in_double = false;
   // Whether values that several inner loops need are kept in scratch memory.
   bool keeps_rows = false;
@@ -130,7 +132,7 @@ struct WinogradInputArguments {
   int64_t point_stride = 0;
 };
 
-inline constexpr int64_t kWinogradPixelBytes = 512;
+inline constexpr int64_t kWinogradPixelBytes = 256;
 
 struct WinogradOutputArguments {
   const std::byte* points = nullptr;

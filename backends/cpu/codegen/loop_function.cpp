@@ -29,11 +29,18 @@ class LoopGenerator {
     const Val steps = step_count(last, width);
     const Val begin = f_.integer_argument(offsetof(LoopArguments, begin));
     const Val end = f_.integer_argument(offsetof(LoopArguments, end));
+    Val first_row = nullptr;
     const auto run_last = [&](const Point& row, Val from, Val to) {
       f_.loop(from, to, 1, [&](Val step) {
         Point point = row;
         point.values[last.variable] = step_start(last, width, step);
-        emit_point(point);
+        if (spec_.rows == 1) return emit_point(point);
+        emitter_.emit_available(point);
+        f_.loop(f_.number(0), f_.number(spec_.rows), 1, [&](Val i) {
+          Point inside = point;
+          inside.values[body_.outer.end()[-2].variable] = f_.add(first_row, i);
+          emit_point(inside);
+        });
       });
     };
     if (body_.outer.size() == 1) return run_last(outside, begin, end);
@@ -43,7 +50,7 @@ class LoopGenerator {
     std::vector<Variable> digits;
     Val rest = ir.CreateUDiv(begin, steps);
     for (size_t i = body_.outer.size() - 1; i-- > 0;) {
-      const Val extent = emitter_.number(body_.outer[i].extent);
+      const Val extent = outer_steps(i);
       digits.insert(digits.begin(), f_.variable(i == 0 ? rest : ir.CreateURem(rest, extent)));
       rest = ir.CreateUDiv(rest, extent);
     }
@@ -51,6 +58,10 @@ class LoopGenerator {
       Point row = outside;
       for (size_t i = 0; i < digits.size(); ++i)
         row.values[body_.outer[i].variable] = digits[i].get();
+      if (spec_.rows > 1) {
+        const Loop& rows = body_.outer.end()[-2];
+        first_row = step_start(rows, spec_.rows, std::exchange(row.values[rows.variable], nullptr));
+      }
       emitter_.emit_available(row);
       const Val from = first.get(), to = f_.min(steps, f_.add(from, left.get()));
       run_last(row, from, to);
@@ -59,7 +70,7 @@ class LoopGenerator {
       Val carry = f_.number(1);
       for (size_t i = digits.size(); i-- > 0;) {
         const Val next = f_.add(digits[i].get(), carry);
-        const Val wraps = ir.CreateICmpEQ(next, emitter_.number(body_.outer[i].extent));
+        const Val wraps = ir.CreateICmpEQ(next, outer_steps(i));
         digits[i].set(i == 0 ? next : ir.CreateSelect(wraps, f_.number(0), next));
         carry = ir.CreateZExt(wraps, ir.getInt64Ty());
       }
@@ -72,6 +83,8 @@ class LoopGenerator {
     return f_.ir.CreateUDiv(f_.add(emitter_.number(loop.extent), f_.number(width - 1)),
                             f_.number(width));
   }
+
+  Val outer_steps(size_t level) { return step_count(body_.outer[level], level + 2 == body_.outer.size() ? spec_.rows : 1); }
 
   bool comes_out_even(const Loop& loop, int width) {
     const auto* extent = llvm::dyn_cast<llvm::ConstantInt>(emitter_.number(loop.extent));
@@ -226,7 +239,7 @@ void generate_rectangle(FunctionBuilder& f, const RectangleSpec& spec) {
 
 Function<LoopArguments> loop_function(Jit& jit, const LoopSpec& spec) {
   const std::string key = text("loops ", spec.inner_vectors, spec.sums_in_double, spec.keeps_rows,
-                               ' ', spec.width, ' ', spec.body);
+                               ' ', spec.width, 'x', spec.rows, ' ', spec.body);
   return Function<LoopArguments>(
       jit.request(key, [spec](FunctionBuilder& f) { LoopGenerator(f, spec).generate(); }));
 }

@@ -83,7 +83,7 @@ class AttentionStep final : public Step {
     parameters_ = std::move(parameters);
     width_ = std::min<int64_t>(keys_ >= 8 * panel_ ? 2 * panel_ : panel_,
                                std::bit_floor<uint64_t>(keys_));
-    const LoopSpec spec{std::move(body), true, static_cast<int>(width_), false, true};
+    const LoopSpec spec{std::move(body), true, static_cast<int>(width_), 1, false, true};
     softmax_ = loop_function(context.jit, spec);
     kept_bytes_ = round_up(ceil_div(keys_, width_) * kept_bytes_per_step(spec), 64);
     scratch_bytes = 2 * kTileRows * row_bytes_ + kept_bytes_ + 8 * std::ssize(parameters_);

@@ -35,29 +35,39 @@ int choose_width(const Body& body, const Loop& loop, const Target& target) {
   return static_cast<int>(width);
 }
 
+// A cache line of floats, or fewer if that repeats too many at the end.
+int choose_rows(int64_t extent) {
+  int64_t rows = 16;
+  while (rows > extent || 4 * round_up(extent, rows) > 5 * extent) rows /= 2;
+  return static_cast<int>(extent < 4 ? extent : rows);
+}
+
 class LoopStep final : public Step {
  public:
   LoopStep(Body body, const StepContext& context) {
     const Target& target = context.jit.target;
     const bool inner = choose_vector_loop(body, target.lanes(DType::F32));
     const Loop vector_loop = (inner ? body.inner : body.outer).back();
+    const bool tiled = body.inner.empty() && choose_partner_loop(body);
     auto [general, parameters] = context.generalize(body, false);
     parameters_ = std::move(parameters);
 
     LoopSpec spec{std::move(general), inner, choose_width(body, vector_loop, target)};
+    if (tiled) spec.rows = choose_rows(body.outer.end()[-2].extent);
     const auto steps_of = [&](const std::vector<Loop>& loops, bool vectors) {
       return vectors
                  ? trip_count(loops) / vector_loop.extent * ceil_div(vector_loop.extent, spec.width)
                  : trip_count(loops);
     };
     steps_ = steps_of(body.outer, !inner);
+    if (tiled) steps_ = steps_ / body.outer.end()[-2].extent * ceil_div(body.outer.end()[-2].extent, spec.rows);
     const int64_t inner_steps = steps_of(body.inner, inner);
     spec.sums_in_double = inner_steps > kLongestFloatSum;
     spec.keeps_rows = !body.inner.empty() && inner_steps * spec.width <= kLongestKeptRow;
     function_ = loop_function(context.jit, spec);
     scratch_bytes = inner_steps * kept_bytes_per_step(spec);
-    cycles = steps_ * inner_steps * ceil_div(spec.width, target.lanes(DType::F32)) *
-             (cost(body) + 2) / 2;
+    cycles = steps_ * spec.rows * inner_steps * ceil_div(spec.width, target.lanes(DType::F32)) *
+             (cost(body) + (tiled ? 16 : 2)) / 2;
   }
 
   void run(const Worker& worker) const override {

@@ -1,28 +1,23 @@
 // Matmul and convolution. A block of the packed weights stays in the second-level cache while tiles
 // of rows, read in place, pass over it; meanwhile the next block is prefetched.
 #include <bit>
-#include <cstdlib>
-
 #include "backends/cpu/steps/tiles.h"
 #include "backends/cpu/steps/windows.h"
 
 namespace glow::cpu {
 namespace {
 
-int64_t knob(const char* name, int64_t value) {
-  const char* s = std::getenv(name);
-  return s ? std::atoll(s) : value;
-}
-// A tile's rows of this depth take well under half of the first-level cache.
-const int64_t kBlockDepthBytes = knob("KC", 2048);
+// Halving or doubling any of these three changes ResNet-50 and the BERTs by under 2% on Zen 3.
+// A tile's rows of this depth fit the first-level cache.
+constexpr int64_t kBlockDepthBytes = 3072;
 // The block in use and the one being prefetched share the second-level cache with the rows.
-const int64_t kBlocksPerCache = knob("KB", 4);
+constexpr int64_t kBlocksPerCache = 4;
 // Rows that pass over a block before the next is taken.
-const int64_t kChunkTiles = knob("MC", 48);
+constexpr int64_t kChunkTiles = 48;
 constexpr int64_t kMostTableEntries = 1 << 14;
-// An epilogue of at most this cost runs on the registers, where its loads and stores overlap the
-// next tile's products. That matters only when tiles are shallow.
-const int64_t kCheapEpilogue = knob("CE", 12), kShallow = knob("SH", 1024);
+// An epilogue of at most this cost runs on the registers, where its loads and stores overlap the next
+// tile's products. That matters only when tiles are shallow: 10% on MobileNetV2.
+constexpr int64_t kCheapEpilogue = 12, kShallow = 1024;
 
 // Some of the taps, or a part of one.
 struct DepthBlock {
@@ -140,7 +135,7 @@ class ProductStep final : public Step {
   void run(const Worker& worker) const override {
     const int64_t count = tiles_.count();
     const auto [tiles, panels] =
-        grid_share(worker, shape_.batches * count, panels_, std::min(count, kChunkTiles), 1);
+        grid_share(worker, shape_.batches * count, panels_, chunk_tiles_, 1);
     if (panels.size() == 0) return;
     for (int64_t tile = tiles.begin; tile < tiles.end;) {
       const int64_t first = tile % count;

@@ -16,14 +16,58 @@ struct IndexedAxis {
   int64_t step = 0;                // Of its index operand, along a line of updates.
 };
 
+// Places are worked out for this many updates at a time.
+constexpr int64_t kBatch = 256;
+
+// The loops that depend on the dtype and the fold.
+struct Loops {
+  void (*copy)(std::byte* to, const std::byte* from, int64_t step, int64_t count);
+  void (*fold_row)(std::byte* to, const std::byte* from, int64_t count);
+  void (*fold_at)(std::byte* to, const int64_t* places, Range owned, const std::byte* from,
+                  int64_t step, int64_t count);
+};
+
+template <typename T>
+void copy(std::byte* to, const std::byte* from, int64_t step, int64_t count) {
+  for (int64_t i = 0; i < count; ++i)
+    reinterpret_cast<T*>(to)[i] = reinterpret_cast<const T*>(from)[i * step];
+}
+
 template <typename T, typename Fold>
+void fold_row(std::byte* to, const std::byte* from, int64_t count) {
+  T* row = reinterpret_cast<T*>(to);
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) row[i] = Fold()(row[i], reinterpret_cast<const T*>(from)[i]);
+}
+
+template <typename T, typename Fold>
+void fold_at(std::byte* to, const int64_t* places, Range owned, const std::byte* from, int64_t step,
+             int64_t count) {
+  T* result = reinterpret_cast<T*>(to);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t at = places[i];
+    if (at >= owned.begin && at < owned.end)
+      result[at] = Fold()(result[at], reinterpret_cast<const T*>(from)[i * step]);
+  }
+}
+
+Loops loops_for(DType dtype, std::optional<ScalarOp> combine) {
+  return with_element_type(dtype, [&]<typename T>(T) {
+    const auto loops = []<typename Fold>(Fold) {
+      return Loops{copy<T>, fold_row<T, Fold>, fold_at<T, Fold>};
+    };
+    return combine ? with_fold<T>(*combine, loops) : loops([](T, T update) { return update; });
+  });
+}
+
 class ScatterStep final : public Step {
  public:
-  ScatterStep(const Kernel& kernel, Fold fold)
-      : fold_(fold),
-        operands_(kernel.operands),
+  explicit ScatterStep(const Kernel& kernel)
+      : operands_(kernel.operands),
         result_(kernel.result.value()),
-        axes_(kernel.anchor.value().as<op::Scatter>()->axes) {
+        axes_(kernel.anchor.value().as<op::Scatter>()->axes),
+        size_(size_of(result_.type.dtype)),
+        loops_(loops_for(result_.type.dtype, kernel.anchor.value().as<op::Scatter>()->combine)) {
     // A leading axis of extent 1 gives 0-dim updates a line.
     for (size_t i = 1; i < operands_.size(); ++i) {
       operands_[i].type.shape.insert(operands_[i].type.shape.begin(), 1);
@@ -48,11 +92,11 @@ class ScatterStep final : public Step {
     const Shape& shape = result_.type.shape;
     const Range mine = worker.share(shape.empty() ? 1 : shape[divided_]);
     if (mine.size() == 0) return;
-    T* result = reinterpret_cast<T*>(worker.slots[result_.slot]);
+    std::byte* result = worker.slots[result_.slot];
     // The result is contiguous, so a worker's part is one stretch of it.
     const int64_t part = shape.empty() ? 1 : numel(shape) / shape[divided_];
     const Range owned{mine.begin * part, mine.end * part};
-    copy_base(reinterpret_cast<const T*>(worker.slots[0]), result, owned);
+    copy_base(worker.slots[0], result, owned);
     apply_updates(worker, result, mine, owned);
   }
 
@@ -61,11 +105,11 @@ class ScatterStep final : public Step {
     return std::ranges::all_of(indexed_, [](const IndexedAxis& axis) { return axis.step == 0; });
   }
 
-  void copy_base(const T* base, T* result, Range owned) const {
+  void copy_base(const std::byte* base, std::byte* result, Range owned) const {
     const Shape& shape = result_.type.shape;
     const Strides& strides = operands_[0].strides.value();
     if (strides == result_.strides) {
-      std::memcpy(result + owned.begin, base + owned.begin, owned.size() * sizeof(T));
+      std::memcpy(result + owned.begin * size_, base + owned.begin * size_, owned.size() * size_);
       return;
     }
     const int64_t length = shape.back(), step = strides.back();
@@ -74,12 +118,13 @@ class ScatterStep final : public Step {
     lines.for_each({owned.begin / length, ceil_div(owned.end, length)},
                    [&](const int64_t* offsets) {
                      const int64_t end = std::min(length, owned.end - offsets[1]);
-                     for (int64_t i = std::max<int64_t>(0, owned.begin - offsets[1]); i < end; ++i)
-                       result[offsets[1] + i] = base[offsets[0] + i * step];
+                     const int64_t begin = std::max<int64_t>(0, owned.begin - offsets[1]);
+                     loops_.copy(result + (offsets[1] + begin) * size_,
+                                 base + (offsets[0] + begin * step) * size_, step, end - begin);
                    });
   }
 
-  void apply_updates(const Worker& worker, T* result, Range mine, Range owned) const {
+  void apply_updates(const Worker& worker, std::byte* result, Range mine, Range owned) const {
     Shape shape = operands_[1].type.shape;
     std::vector<Strides> strides{placement_};
     for (size_t i = 1; i < operands_.size(); ++i) strides.push_back(operands_[i].strides.value());
@@ -95,38 +140,40 @@ class ScatterStep final : public Step {
     const bool by_rows = is_by_rows() && out_step == 1 && in_step == 1;
     const Lines lines(shape, strides);
     lines.for_each({0, lines.count()}, [&](const int64_t* offsets) {
-      const T* updates = reinterpret_cast<const T*>(worker.slots[1]) + starts[1] + offsets[1];
-      const auto place = [&](int64_t i) {
-        int64_t at = starts[0] + offsets[0] + i * out_step;
-        for (size_t k = kFirstIndex; const IndexedAxis& axis : indexed_) {
-          const int64_t index = reinterpret_cast<const int64_t*>(
-              worker.slots[k])[starts[k] + offsets[k] + i * axis.step];
-          at += std::clamp<int64_t>(index, 0, axis.extent - 1) * axis.stride;
+      const std::byte* updates = worker.slots[1] + (starts[1] + offsets[1]) * size_;
+      std::array<int64_t, kBatch> places;
+      const auto find_places = [&](int64_t first, int64_t count) {
+        const int64_t start = starts[0] + offsets[0] + first * out_step;
+        for (int64_t i = 0; i < count; ++i) places[i] = start + i * out_step;
+        for (size_t k = kFirstIndex; const IndexedAxis axis : indexed_) {
+          const int64_t* indices = reinterpret_cast<const int64_t*>(worker.slots[k]) + starts[k] +
+                                   offsets[k] + first * axis.step;
+          for (int64_t i = 0; i < count; ++i)
+            places[i] +=
+                std::clamp<int64_t>(indices[i * axis.step], 0, axis.extent - 1) * axis.stride;
           ++k;
         }
-        return at;
       };
       if (by_rows) {
-        const int64_t at = place(0);
-        if (at >= owned.begin && at < owned.end) fold_row(result + at, updates, length);
+        find_places(0, 1);
+        if (places[0] >= owned.begin && places[0] < owned.end)
+          loops_.fold_row(result + places[0] * size_, updates, length);
         return;
       }
-      for (int64_t i = 0; i < length; ++i) {
-        const int64_t at = place(i);
-        if (at >= owned.begin && at < owned.end)
-          result[at] = fold_(result[at], updates[i * in_step]);
+      for (int64_t first = 0; first < length; first += kBatch) {
+        const int64_t count = std::min(kBatch, length - first);
+        find_places(first, count);
+        loops_.fold_at(result, places.data(), owned, updates + first * in_step * size_, in_step,
+                       count);
       }
     });
   }
 
-  void fold_row(T* __restrict row, const T* __restrict updates, int64_t length) const {
-    for (int64_t i = 0; i < length; ++i) row[i] = fold_(row[i], updates[i]);
-  }
-
-  Fold fold_;
   std::vector<Access> operands_;
   Access result_;
   Axes axes_;
+  int64_t size_;
+  Loops loops_;
   Strides placement_;  // How far each axis of the updates moves in the result.
   std::vector<IndexedAxis> indexed_;
   size_t divided_ = 0;  // The result's first axis longer than 1.
@@ -135,13 +182,7 @@ class ScatterStep final : public Step {
 }  // namespace
 
 std::unique_ptr<Step> make_scatter_step(const Kernel& kernel) {
-  return with_element_type(kernel.operands[0].type.dtype, [&]<typename T>(T) {
-    const auto make = [&]<typename Fold>(Fold fold) -> std::unique_ptr<Step> {
-      return std::make_unique<ScatterStep<T, Fold>>(kernel, fold);
-    };
-    const auto& combine = kernel.anchor.value().as<op::Scatter>()->combine;
-    return combine ? with_fold<T>(*combine, make) : make([](T, T update) { return update; });
-  });
+  return std::make_unique<ScatterStep>(kernel);
 }
 
 }  // namespace glow::cpu

@@ -1,8 +1,6 @@
 // A 3x3 convolution in Winograd's domain. A worker transforms a chunk of tiles of pixels,
 // multiplies them at each point with a block of output channels, and transforms that block back
 // while it is still in the cache.
-#include <cstdlib>
-
 #include "backends/cpu/steps/tiles.h"
 #include "backends/cpu/steps/windows.h"
 #include "torch_glow/kernels/winograd.h"
@@ -10,12 +8,8 @@
 namespace glow::cpu {
 namespace {
 
-int64_t knob(const char* name, int64_t value) {
-  const char* s = std::getenv(name);
-  return s ? std::atoll(s) : value;
-}
-// With fewer tiles in a chunk the weights cannot be fetched as fast as they are used.
-const int64_t kLeastChunk = knob("WL", 30), kMostChunk = 96, kWB = knob("WB", 256);
+// In tiles of pixels. With fewer, the weights cannot be fetched as fast as they are used.
+constexpr int64_t kLeastChunk = 24, kMostChunk = 96;
 constexpr int64_t kMostPoints = winograd_points(4) * winograd_points(4);
 
 // An odd number of cache lines, so that equal steps spread over the cache's sets.
@@ -49,7 +43,7 @@ class WinogradStep final : public Step {
     const int64_t chunk =
         std::clamp(target.l2_bytes / 3 / (4 * points_ * channels_), kLeastChunk, kMostChunk);
     chunk_ = std::min(chunk / kTileRows, tiles_.count());
-    block_panels_ = std::min(panels_, kWB / panel_bytes_);
+    block_panels_ = std::min(panels_, kWinogradPixelBytes / panel_bytes_);
     pixels_ = {staggered(4 * channels_), staggered(chunk_ * kTileRows * staggered(4 * channels_))};
     sums_ = {block_panels_ * panel_bytes_,
              staggered(chunk_ * kTileRows * block_panels_ * panel_bytes_)};
