@@ -48,8 +48,12 @@ std::vector<std::string> built_backends() {
   return names;
 }
 
+std::string backend_name(const Settings& settings) {
+  return settings.backend == "Auto" ? "CPU" : settings.backend;
+}
+
 std::unique_ptr<Compiler> make_compiler(const Settings& settings) {
-  const std::string name = settings.backend == "Auto" ? "CPU" : settings.backend;
+  const std::string name = backend_name(settings);
   const auto* found = std::ranges::find(kBackends, name, &Backend::name);
   decline_unless(found != std::end(kBackends), "the ", name, " backend is not built");
   return std::make_unique<Pipeline>(settings, found->make(torch_host()));

@@ -12,6 +12,9 @@ namespace glow::fusion {
 
 std::vector<std::string> built_backends();
 
+// The settings' backend, with "Auto" decided.
+std::string backend_name(const Settings& settings);
+
 // A compiler that applies the settings' conversions and then their backend. Throws Unsupported if
 // that backend is not built.
 std::unique_ptr<Compiler> make_compiler(const Settings& settings);

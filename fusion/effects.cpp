@@ -31,6 +31,12 @@ std::vector<jit::Value*> written_inputs(jit::Node* node) {
   return written;
 }
 
+bool holds_list(const c10::Type& type) {
+  return type.kind() == c10::TypeKind::ListType ||
+         std::ranges::any_of(type.containedTypes(),
+                             [](const auto& item) { return holds_list(*item); });
+}
+
 bool may_resize(const jit::Node* node) {
   const jit::Operator* op = node->maybeOperator();
   return op && (std::ranges::count(op->getTags(), at::Tag::inplace_view) > 0 ||
@@ -50,6 +56,9 @@ void Effects::collect(jit::Block* block, Effect& whole) {
     if (node->kind() == c10::prim::Constant || node->kind() == c10::prim::GetAttr) continue;
     Effect effect{written_inputs(node), node->isNondeterministic(), node->hasSideEffects()};
     resizes_ |= may_resize(node);
+    for (jit::Value* changed : effect.barrier ? node->inputs().vec() : effect.writes) {
+      if (holds_list(*changed->type())) changed_containers_.push_back(changed);
+    }
     if (node->kind() == c10::prim::SetAttr) {
       assigned_.insert(node->s(c10::attr::name));
     } else if (effect.barrier) {
@@ -91,7 +100,12 @@ bool Effects::conflict(jit::Node* a, jit::Node* b) const {
 }
 
 bool Effects::is_written(const jit::Value* value) const {
-  return !pure_ && aliases().hasWriters(value);
+  // Alias analysis takes a write to one piece of a split for a write to the list.
+  const bool is_list = value->type()->kind() == c10::TypeKind::ListType;
+  if (pure_ || (is_list && changed_containers_.empty())) return false;
+  return aliases().hasWriters(value) &&
+         (!is_list ||
+          aliases().mayContainAlias(const_cast<jit::Value*>(value), changed_containers_));
 }
 
 bool Effects::is_assigned(const std::string& attribute) const {

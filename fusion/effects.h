@@ -26,6 +26,7 @@ class Effects {
   const Effect& of(const jit::Node* node) const;
   // Whether one writes memory that the other uses.
   bool conflict(jit::Node* a, jit::Node* b) const;
+  // For a list: whether items are added, removed or replaced.
   bool is_written(const jit::Value* value) const;
   bool is_assigned(const std::string& attribute) const;
   // Whether any tensor may change its shape in place.
@@ -39,6 +40,7 @@ class Effects {
   std::shared_ptr<jit::Graph> graph_;
   std::unordered_map<const jit::Node*, Effect> effects_;
   std::unordered_set<std::string> assigned_;
+  std::vector<jit::Value*> changed_containers_;
   bool hidden_assignments_ = false, resizes_ = false, pure_ = true;
   mutable std::unique_ptr<jit::AliasDb> aliases_;
 };

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/jit/runtime/custom_operator.h>
 
+#include "fusion/backends.h"
 #include "fusion/guard.h"
 #include "fusion/host.h"
 #include "torch_glow/runtime/counters.h"
@@ -95,7 +96,7 @@ void Group::run(const SharedSettings& settings, Inputs inputs, Outputs& outputs)
   counters.compiled_runs.fetch_add(1, std::memory_order_relaxed);
   if (compare) compare_with_pytorch(inputs, outputs);
   if (Report::active && Report::active->is_new(this)) {
-    Report::active->groups.push_back(route->plan->describe(settings->backend));
+    Report::active->groups.push_back(route->plan->describe(backend_name(*settings)));
   }
 }
 

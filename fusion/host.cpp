@@ -10,16 +10,24 @@
 namespace glow::fusion {
 namespace {
 
-// OpenMP's workers do not survive a fork, and a child that waits for them waits forever.
-bool forked = false;
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+// OpenMP's workers do not survive a fork, and a child that waits for them waits forever. So they
+// are dismissed before it, and each process starts new ones when it needs them.
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+
+// The threads that this thread's current call may use.
+thread_local int call_budget = 1;
 
 class TorchHost final : public Host {
  public:
   void run_team(int threads, TeamTask task, void* context) const override {
     if (threads <= 1) return task(context, 0, 1);
-#pragma omp parallel num_threads(threads)
-    task(context, omp_get_thread_num(), omp_get_num_threads());
+    // libgomp ends the workers that a smaller region leaves out, and must then start them again.
+#pragma omp parallel num_threads(std::max(threads, call_budget))
+    {
+      const int size = std::min(threads, omp_get_num_threads());
+      if (omp_get_thread_num() < size) task(context, omp_get_thread_num(), size);
+    }
   }
 
   int thread_count() const override { return threads_per_call(1); }
@@ -38,8 +46,9 @@ const Host& torch_host() {
 }
 
 int threads_per_call(int64_t devices) {
-  if (forked || omp_in_parallel()) return 1;
-  return static_cast<int>(std::max<int64_t>(1, at::get_num_threads() / devices));
+  if (omp_in_parallel()) return 1;
+  call_budget = static_cast<int>(std::max<int64_t>(1, at::get_num_threads() / devices));
+  return call_budget;
 }
 
 }  // namespace glow::fusion

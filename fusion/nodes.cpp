@@ -91,6 +91,10 @@ bool reads_metadata(const jit::Node* node) {
   return is_among(node, kMetadata) && is_tensor(node->input(0));
 }
 
+bool wraps_size(const jit::Node* node) {
+  return node->kind() == c10::prim::NumToTensor || node->kind() == c10::aten::_shape_as_tensor;
+}
+
 bool is_tensor_operator(const jit::Node* node) {
   return node->kind() == c10::prim::PythonOp ||
          (speaks_of_tensors(node) && !reads_metadata(node) && node->kind() != kGuard);
@@ -141,6 +145,7 @@ bool is_blocklisted(const jit::Node* node, const std::vector<std::string>& block
 
 std::vector<std::string> operator_names() {
   std::set<std::string> names(kStructural.begin(), kStructural.end());
+  names.insert({"prim::Constant", "prim::GetAttr"});
   for (const auto& op : jit::getAllOperators()) names.insert(op->schema().name());
   return {names.begin(), names.end()};
 }

@@ -25,6 +25,8 @@ bool is_keyable(const jit::Value* value);
 bool speaks_of_tensors(const jit::Node* node);
 // A size, a dtype or the like, which costs nothing and reads no element.
 bool reads_metadata(const jit::Node* node);
+// It turns a number or a shape into a tensor, as a trace does for its size arithmetic.
+bool wraps_size(const jit::Node* node);
 // Work on tensors, as `explain` counts it.
 bool is_tensor_operator(const jit::Node* node);
 // Builds, takes apart or computes on lists, tuples and numbers, with no effect but its results.

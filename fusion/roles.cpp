@@ -76,17 +76,19 @@ void Roles::classify_block(jit::Block* block, bool in_range) {
 }
 
 Role Roles::classify(jit::Node* node, bool in_range) const {
-  const Role attribute{.copied = true, .known = true, .from_attributes = true};
-  if (node->kind() == c10::prim::Constant) return attribute;
-  if (node->kind() == c10::prim::GetAttr) {
-    const bool stable = node->input()->type()->kind() == c10::TypeKind::ClassType &&
-                        !effects_.is_assigned(node->s(c10::attr::name));
-    return stable ? attribute : Role{};
-  }
   if (const auto found = options_.declined.find(node); found != options_.declined.end()) {
     return left_because(found->second);
   }
   if (is_blocklisted(node, options_.settings->blocklist)) return left_because("it is blocklisted");
+  const Role attribute{.copied = true, .known = true, .from_attributes = true};
+  if (node->kind() == c10::prim::Constant) return attribute;
+  if (node->kind() == c10::prim::GetAttr) {
+    // Plans belong to the object that they read, and only a module lasts from call to call.
+    const auto owner = node->input()->type()->cast<c10::ClassType>();
+    const bool stable =
+        owner && owner->is_module() && !effects_.is_assigned(node->s(c10::attr::name));
+    return stable ? attribute : Role{};
+  }
   if (!in_range) return left_because("it is outside the range of fusion indices");
   if (options_.kinds) {
     const bool chosen = is_blocklisted(node, *options_.kinds);
@@ -125,16 +127,16 @@ Role Roles::classify_tensor_operator(jit::Node* node) const {
   if (reads_metadata(node)) {
     return {.member = effects_.resizes(), .copied = !effects_.resizes(), .known = true};
   }
-  // A trace does its size arithmetic on 0-dim tensors.
-  bool on_sizes = node->kind() == c10::prim::NumToTensor, on_data = false;
+  bool on_sizes = false, on_data = false;
   for (const jit::Value* input : node->inputs()) {
     if (!holds_tensor(*input->type())) continue;
     const auto constant = jit::toIValue(input);
     const bool is_literal = constant && constant->isTensor() && constant->toTensor().dim() == 0;
     (is_literal || is_size_tensor(input) ? on_sizes : on_data) = true;
   }
-  if (on_sizes && !on_data) {
-    const bool stable = !touches_written(node, is_tensor) && !effects_.of(node).random;
+  if (wraps_size(node) || (on_sizes && !on_data)) {
+    const bool stable = !(on_data && effects_.resizes()) && !touches_written(node, is_tensor) &&
+                        !effects_.of(node).random;
     return {.member = !stable, .copied = stable, .known = true};
   }
   return gives_tensors(node) ? Role{.member = true}

@@ -191,7 +191,7 @@ class Translator {
     const c10::FunctionSchema& schema = node->schema();
     decline_unless(!schema.is_vararg(), "there is no rule for this operator");
     aten::Call call{schema.name(), schema.overload_name()};
-    bool on_sizes = node->kind() == c10::prim::NumToTensor, on_data = false;
+    bool on_sizes = false, on_data = false;
     for (size_t i = 0; i < stack.size(); ++i) {
       call.arguments.push_back(to_argument(stack[i]));
       call.names.push_back(schema.arguments()[i].name());
@@ -199,7 +199,7 @@ class Translator {
       on_sizes |= is_size;
       on_data |= !is_size && (stack[i].isTensor() || stack[i].isTensorList());
     }
-    const bool is_size = on_sizes && !on_data;
+    const bool is_size = wraps_size(node) || (on_sizes && !on_data);
     result_.tensor_operators += !is_size && !reads_metadata(node);
     jit::Stack results;
     for (const aten::Argument& result : lowering_.apply(call)) {

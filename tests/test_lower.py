@@ -204,6 +204,8 @@ def test_copies_stay_lowered(backend, form):
 def test_models_that_cannot_be_deep_copied(backend):
     model = mlp()
     prune.l1_unstructured(model[0], "weight", 0.5)
+    model.unregistered = [nn.Parameter(torch.ones(4))]
+    model.register_forward_hook(lambda module, args, y: y + module.unregistered[0])
     model.lock = threading.Lock()
     with compiled():
         assert_close(torch_glow.lower(model, X, backend)(X), model(X))

@@ -101,6 +101,32 @@ def test_attribute_reads_and_size_arithmetic_go_inside():
     assert all("prim::GetAttr" in group for group in group_kinds(graph))
 
 
+def write_to_a_piece(x):
+    y = x * 2
+    y.split(2, 1)[1].mul_(3)
+    return y
+
+
+def shape_as_tensor(x):
+    return x.sin().view(int(torch._shape_as_tensor(x).prod()), 1)
+
+
+@pytest.mark.parametrize("function", [write_to_a_piece, shape_as_tensor])
+def test_lists_and_shapes_that_a_plan_knows_do_not_cut_a_group(function):
+    assert kinds(checked_graph(scripted(function), function, X)) == [GROUP_KIND]
+
+
+def test_a_list_that_grows_is_read_at_the_right_time():
+    def growing(x, turns: int):
+        parts = [x.sin()]
+        first = torch.cat(parts).exp()
+        for _ in range(turns):
+            parts.append(parts[-1].cos())
+        return first, torch.cat(parts).neg()
+
+    checked_graph(scripted(growing), growing, X, 2)
+
+
 def test_only_tensors_leave_a_group():
     def sizes(x):
         y = x.sin()[1:]

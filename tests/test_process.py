@@ -72,9 +72,8 @@ def test_fork_and_exit_under_a_daemon_thread(cpu_backend):
 import os, signal, threading
 if os.fork() == 0:
     signal.alarm(60)
-    torch.set_num_threads(2)
-    for rows in (2048, 1500):
-        assert all(module(x[:rows]).shape == (rows, 64) for module in modules)
+    check(x)
+    check(x[:1500])
     os._exit(0)
 assert os.wait()[1] == 0
 started = threading.Event()

@@ -29,12 +29,15 @@ def snapshot(model: _Module) -> _Module:
         memo: dict[int, Any] = {
             id(tensor): tensor.clone() for _, tensor in held_tensors(model) if not tensor.is_leaf
         }
+        shared: dict[int, Any] = {}
         try:
-            twin = copy.deepcopy(model, dict(memo))
+            twin = copy.deepcopy(model, copies := dict(memo))
         except (TypeError, RuntimeError):
-            twin = copy.deepcopy(model, memo | _uncopyable_attributes(model, memo))
-        for _, tensor in held_tensors(twin):
-            if tensor.requires_grad:
+            shared = _uncopyable_attributes(model, memo)
+            twin = copy.deepcopy(model, copies := memo | shared)
+        # A ScriptModule copies its weights without telling the memo.
+        for tensor in [*copies.values(), *(tensor for _, tensor in held_tensors(twin))]:
+            if isinstance(tensor, Tensor) and tensor.requires_grad and id(tensor) not in shared:
                 tensor.detach_()
     return twin
 
