@@ -1,5 +1,7 @@
 #include "fusion/effects.h"
 
+#include <torch/csrc/jit/ir/ir_views.h>
+
 #include <algorithm>
 
 namespace glow::fusion {
@@ -67,6 +69,13 @@ void Effects::collect(jit::Block* block, Effect& whole) {
                input->type()->kind() == c10::TypeKind::InterfaceType;
       });
     }
+    if (node->kind() == c10::prim::Loop) {
+      const jit::LoopView loop(node);
+      for (size_t i = 0; i < loop.carriedInputs().size(); ++i) {
+        carried_.emplace_back(loop.carriedOutputs()[i], loop.carriedInputs()[i]);
+        carried_.emplace_back(loop.bodyCarriedInputs()[i], loop.bodyCarriedOutputs()[i]);
+      }
+    }
     for (jit::Block* inner : node->blocks()) collect(inner, effect);
     if (effect.writes.empty() && !effect.random && !effect.barrier) continue;
     whole.writes.insert(whole.writes.end(), effect.writes.begin(), effect.writes.end());
@@ -87,12 +96,24 @@ const jit::AliasDb& Effects::aliases() const {
   return *aliases_;
 }
 
+std::vector<jit::Value*> Effects::with_loop_sources(std::vector<jit::Value*> values) const {
+  auto unused = carried_;
+  const auto follow = [&](const auto& link) {
+    if (!aliases().mayContainAlias(link.first, values)) return false;
+    values.push_back(link.second);
+    return true;
+  };
+  while (std::erase_if(unused, follow) > 0) {
+  }
+  return values;
+}
+
 bool Effects::writes_into(jit::Node* writer, jit::Node* user) const {
   const std::vector<jit::Value*>& writes = of(writer).writes;
   if (writes.empty()) return false;
   std::vector<jit::Value*> used;
   for_each_operand(user, [&](jit::Value* value) { used.push_back(value); });
-  return aliases().mayContainAlias(writes, used);
+  return aliases().mayContainAlias(with_loop_sources(writes), with_loop_sources(used));
 }
 
 bool Effects::conflict(jit::Node* a, jit::Node* b) const {
@@ -100,12 +121,19 @@ bool Effects::conflict(jit::Node* a, jit::Node* b) const {
 }
 
 bool Effects::is_written(const jit::Value* value) const {
-  // Alias analysis takes a write to one piece of a split for a write to the list.
-  const bool is_list = value->type()->kind() == c10::TypeKind::ListType;
-  if (pure_ || (is_list && changed_containers_.empty())) return false;
-  return aliases().hasWriters(value) &&
-         (!is_list ||
-          aliases().mayContainAlias(const_cast<jit::Value*>(value), changed_containers_));
+  if (pure_) return false;
+  if (value->type()->kind() == c10::TypeKind::ListType) {
+    // Alias analysis takes a write to one piece of a split for a write to the list.
+    if (changed_containers_.empty() ||
+        !aliases().mayContainAlias(const_cast<jit::Value*>(value),
+                                   with_loop_sources(changed_containers_))) {
+      return false;
+    }
+  }
+  // Whatever a loop carries may be written under another name.
+  return aliases().hasWriters(value) || std::ranges::any_of(carried_, [&](const auto& link) {
+           return aliases().mayAlias(link.second, value);
+         });
 }
 
 bool Effects::is_assigned(const std::string& attribute) const {

@@ -35,12 +35,16 @@ class Effects {
  private:
   void collect(jit::Block* block, Effect& whole);
   bool writes_into(jit::Node* writer, jit::Node* user) const;
+  std::vector<jit::Value*> with_loop_sources(std::vector<jit::Value*> values) const;
   const jit::AliasDb& aliases() const;
 
   std::shared_ptr<jit::Graph> graph_;
   std::unordered_map<const jit::Node*, Effect> effects_;
   std::unordered_set<std::string> assigned_;
   std::vector<jit::Value*> changed_containers_;
+  // A loop's result may be its initial value, and a turn's input the last turn's output. PyTorch's
+  // alias analysis sees neither. The first of each pair may be the second.
+  std::vector<std::pair<jit::Value*, jit::Value*>> carried_;
   bool hidden_assignments_ = false, resizes_ = false, pure_ = true;
   mutable std::unique_ptr<jit::AliasDb> aliases_;
 };

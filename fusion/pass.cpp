@@ -1,5 +1,7 @@
 #include "fusion/pass.h"
 
+#include <torch/csrc/jit/runtime/custom_operator.h>
+
 #include <algorithm>
 #include <ranges>
 
@@ -9,6 +11,17 @@ namespace glow::fusion {
 namespace {
 
 const Symbol kContext = Symbol::attr("context");
+
+// TorchScript's interpreter may run a loop in the middle of loading a later node's operands. It
+// then frees a value that both use in the loop's first turn. A node between them prevents that.
+const jit::RegisterOperators fence_operator({jit::Operator(
+    "glow::end_of_loop() -> ()", [](jit::Stack& /*stack*/) {},
+    c10::AliasAnalysisKind::CONSERVATIVE)});
+
+void fence_loop(jit::Node* loop) {
+  const Symbol fence = Symbol::fromQualString("glow::end_of_loop");
+  if (loop->next()->kind() != fence) loop->owningGraph()->create(fence, 0)->insertAfter(loop);
+}
 
 struct HeldContext : torch::CustomClassHolder {
   explicit HeldContext(GroupContext context) : context(std::move(context)) {}
@@ -95,7 +108,11 @@ void rewrite(const BlockSteps& plan, const Roles& roles, const FuseOptions& opti
   for (const Step& step : plan.steps | std::views::reverse) {
     if (!step.is_group) {
       jit::Node* node = step.nodes.front();
-      if (roles[node].copied && !node->hasUses()) node->destroy();
+      if (roles[node].copied && !node->hasUses()) {
+        node->destroy();
+      } else if (node->kind() == c10::prim::Loop) {
+        fence_loop(node);
+      }
       continue;
     }
     groups.back().replace(step);

@@ -171,6 +171,32 @@ def test_no_node_crosses_a_write_that_it_can_see(function):
     checked_graph(scripted(function), function, X, X + 1)
 
 
+def through_loop(x, turns: int):
+    y = x
+    for _ in range(turns):
+        y = y.cos() + x
+    z = torch.add(x.neg(), y.tanh_())
+    for _ in range(turns):
+        z = z.cos()
+    return z
+
+
+def past_loop(x, turns: int):
+    y = x
+    for _ in range(turns):
+        y = y.cos()
+    return y.tanh_(), x.sin()
+
+
+@pytest.mark.parametrize("turns", [0, 2])
+@pytest.mark.parametrize("function", [through_loop, past_loop])
+def test_values_that_pass_through_a_loop(function, turns):
+    torch_glow.setFusionBlocklist(["aten::sin"])
+    checked_graph(scripted(function), function, X, turns)
+    fast = torch_glow.lower(scripted(function), (X, turns), "Interpreter")
+    torch.testing.assert_close(fast(X.clone(), turns), function(X.clone(), turns))
+
+
 def test_a_shape_that_changes_in_place_is_read_at_the_right_time():
     def reshaping(x):
         y = x.sin()
