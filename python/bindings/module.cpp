@@ -8,6 +8,7 @@
 #include "fusion/pass.h"
 #include "python/bindings/method.h"
 #include "python/bindings/settings.h"
+#include "torch_glow/aten/lowering.h"
 #include "torch_glow/runtime/counters.h"
 
 namespace glow::python {
@@ -85,6 +86,7 @@ PYBIND11_MODULE(_native, module) {
              [](py::handle value) { fusion::apply_settings(settings_from(value)); });
   module.def("built_backends", fusion::built_backends);
   module.def("operator_names", fusion::operator_names);
+  module.def("has_rule", aten::has_rule);
   module.def("stats", stats);
   module.def("observe", observe);
   module.def("watch_items", watch_items);
