@@ -103,6 +103,15 @@ MemoryFormat suggested_format(const Geometry& x) {
   return rank == 4 ? MemoryFormat::ChannelsLast : MemoryFormat::ChannelsLast3d;
 }
 
+Strides image_strides(Geometry x, const Shape& shape) {
+  if (x.shape.size() == 3) {
+    x.strides.insert(x.strides.begin() + 2, x.shape[2] * x.strides[2]);
+    x.shape.insert(x.shape.begin() + 2, 1);
+  }
+  if (suggested_format(x) == MemoryFormat::Contiguous) return contiguous_strides(shape);
+  return dense_strides(shape, channels_last_order(std::ssize(shape)));
+}
+
 bool is_dense(const Geometry& x) {
   return numel(x.shape) == 0 || has_strides(x, dense_strides(x.shape, order_of(x.strides)));
 }

@@ -20,6 +20,9 @@ bool is_contiguous(const Geometry& x, MemoryFormat format = MemoryFormat::Contig
 // The format that the order of the strides resembles, gaps or not.
 MemoryFormat suggested_format(const Geometry& x);
 
+// Strides for `shape` in the suggested format of `x`. Eager sees one spatial axis as a row of two.
+Strides image_strides(Geometry x, const Shape& shape);
+
 // Without gaps or overlap, in some order of the axes.
 bool is_dense(const Geometry& x);
 // The strides of a copy in the Preserve format.

@@ -4,33 +4,48 @@
 #include <map>
 
 #include "torch_glow/aten/known.h"
+#include "torch_glow/aten/movement.h"
 #include "torch_glow/ir/error.h"
 
 namespace glow::aten {
 namespace {
 
-// `whole` with the box at `start` replaced by `part`, which differs from it from `axis` on.
-Value replace_box(Value whole, Value part, const Shape& start, int64_t axis = 0) {
-  if (whole.shape() == part.shape()) return part;
-  const int64_t first = start[axis], end = first + part.extent(axis);
-  std::vector<Value> pieces;
-  if (first > 0) pieces.push_back(slice(whole, axis, 0, first));
-  pieces.push_back(replace_box(slice(whole, axis, first, end - first), part, start, axis + 1));
-  if (end < whole.extent(axis)) pieces.push_back(slice(whole, axis, end, whole.extent(axis) - end));
-  return concat(pieces, axis);
-}
+// A view that takes evenly spaced elements along each axis of its source, in any order of the axes.
+struct Box {
+  op::Reindex restore;  // Gives the view its source's axes back.
+  Shape start, step;
+};
 
-// The Reindex that puts a view's axes back in its source's order, if it is a permuted box.
-std::optional<op::Reindex> box_of(const op::Reindex& view) {
-  op::Reindex box{Shape(view.start.size(), 1), Shape(view.shape.size()), {}};
+std::optional<Box> box_of(const op::Reindex& view) {
+  const Shape ones(view.start.size(), 1);
+  Box box{{ones, Shape(view.shape.size()), {}}, view.start, ones};
   Shape uses(view.shape.size());
   for (const auto& [axis, source, step] : view.terms) {
     if (view.shape[axis] == 1) continue;
-    if (step != 1 || box.shape[source] != 1 || uses[axis]++ > 0) return std::nullopt;
-    box.shape[source] = view.shape[axis];
-    box.terms.push_back({source, axis, 1});
+    if (step < 1 || box.restore.shape[source] != 1 || uses[axis]++ > 0) return std::nullopt;
+    box.restore.shape[source] = view.shape[axis];
+    box.restore.terms.push_back({source, axis, 1});
+    box.step[source] = step;
   }
-  return numel(box.shape) == numel(view.shape) ? std::optional(box) : std::nullopt;
+  return numel(box.restore.shape) == numel(view.shape) ? std::optional(box) : std::nullopt;
+}
+
+// `whole` with the box replaced by `part`, which differs from it in shape from `axis` on.
+Value replace_box(Value whole, Value part, const Box& box, int64_t axis = 0) {
+  if (whole.shape() == part.shape()) return part;
+  const int64_t first = box.start[axis], step = box.step[axis], count = part.extent(axis);
+  const int64_t span = std::min(count * step, whole.extent(axis) - first), end = first + span;
+  Value middle = replace_box(slice(whole, axis, first, count, step), part, box, axis + 1);
+  if (step > 1) {
+    const Value leads = repeated(eq(whole.builder->iota(step), 0), 0, count, false);
+    middle = where(along(slice(leads, 0, 0, span), axis, whole.rank()),
+                   slice(repeated(middle, axis, step, true), axis, 0, span),
+                   slice(whole, axis, first, span));
+  }
+  std::vector<Value> pieces{middle};
+  if (first > 0) pieces.insert(pieces.begin(), slice(whole, axis, 0, first));
+  if (end < whole.extent(axis)) pieces.push_back(slice(whole, axis, end, whole.extent(axis) - end));
+  return concat(pieces, axis);
 }
 
 // Size arithmetic collapses as it goes, so that it stays known however long it is.
@@ -142,9 +157,9 @@ std::optional<Value> TensorTable::splice(Tensor tensor, Value value) {
   const Tensor parent = *view.parent;
   const auto* reindex = std::get_if<op::Reindex>(&view.step);
   if (!reindex) return splice(parent, reshape(value, entry(parent).geometry.shape));
-  const std::optional<op::Reindex> box = box_of(*reindex);
+  const std::optional<Box> box = box_of(*reindex);
   if (!box) return std::nullopt;
-  return splice(parent, replace_box(read(parent), builder_.add(*box, {value}), reindex->start));
+  return splice(parent, replace_box(read(parent), builder_.add(box->restore, {value}), *box));
 }
 
 // The tensor's chain of views, applied to another base.

@@ -46,12 +46,6 @@ Value selu(Value x) { return exponential_unit(x, 1.6732632423543772, 1.050700987
 
 Value leaky(Value x, Operand slope) { return where(gt(x, 0), x, x * slope); }
 
-Value rrelu(const Site& call, Value x) {
-  decline_unless(!call.flag("training"), "it draws random numbers");
-  decline_unless(call.real("lower") <= call.real("upper"), "the bounds are in the wrong order");
-  return leaky(x, (call.real("lower") + call.real("upper")) / 2);
-}
-
 Returns prelu(const Site& call) {
   const Ref x = call.self(), weight = call.tensor("weight");
   const DType dtype = expect_float(expect_same_dtype({x, weight}));
@@ -128,7 +122,7 @@ void add_activation_rules(Rules& rules) {
   add("leaky_relu", unary(Floats, [](const Site& call, Value x) {
         return leaky(x, call.real("negative_slope"));
       }));
-  add("rrelu", unary(Floats, rrelu));
+
   add("elu", unary(Floats, elu));
   add("celu", unary(Floats, celu));
   add("selu", unary(Floats, selu));

@@ -92,14 +92,16 @@ op::Conv window_of(const Site& call, Ref weight) {
   return conv;
 }
 
-Strides result_strides(Ref x, Ref weight, const Shape& shape) {
-  // Eager treats one spatial axis as two, and first makes the input contiguous.
-  const bool line = weight.rank() == 3;
-  MemoryFormat format = suggested_format((line ? unsqueezed(weight, 2) : weight).geometry());
-  if (format == MemoryFormat::Contiguous) format = suggested_format(x.geometry());
-  if (weight.rank() == 5 && x.dtype() == DType::F64) format = MemoryFormat::Contiguous;
-  if (line && format != MemoryFormat::Contiguous) return dense_strides(shape, {0, 2, 1});
-  return strides_in(format, shape);
+Strides result_strides(Ref x, Ref weight, int64_t groups, const Shape& shape) {
+  Strides plain = contiguous_strides(shape);
+  // Volumes stay channels-last only in oneDNN, which eager does not call for small work.
+  constexpr int64_t kSmall = 20480;
+  const bool small = groups == 1 && x.extent(0) == 1 && numel(x.shape()) <= kSmall &&
+                     std::min(weight.extent(-1), weight.extent(-2)) <= 3;
+  if (x.rank() == 5 && (small || x.dtype() != DType::F32)) return plain;
+  Strides strides = image_strides(weight.geometry(), shape);
+  const bool copied = x.rank() == 3 && !is_contiguous(x.geometry());
+  return strides != plain || copied ? strides : image_strides(x.geometry(), shape);
 }
 
 Returns convolution(const Site& call) {
@@ -126,7 +128,7 @@ Returns convolution(const Site& call) {
   Value result = is_transposed ? transposed(call, x.value(), weights, conv)
                                : call.builder().add(conv, {x.value(), weights});
   if (bias) result = result + per_channel(*channel_vector(bias, result.extent(1)), result.rank());
-  Strides strides = result_strides(x, weight, result.shape());
+  Strides strides = result_strides(x, weight, groups, result.shape());
   if (batched) return call.fresh(result, dtype, strides);
   return call.fresh(select(result, 0, 0), dtype, without_axes(strides, {0}));
 }

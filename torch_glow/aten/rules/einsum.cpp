@@ -79,8 +79,8 @@ int64_t align(std::string equation, std::vector<Ref>& operands) {
 
 Ref summed(const Site& call, Ref x, const Axes& axes) {
   if (axes.empty()) return x;
-  const DType dtype = x.dtype();
-  return call.fresh(reduce(fold_for(ScalarOp::Add, dtype), x.computed(), axes), dtype);
+  const DType dtype = is_float(x.dtype()) ? x.dtype() : DType::I64;
+  return call.fresh(reduce(ScalarOp::Add, x.computed(dtype), axes), dtype);
 }
 
 // The product, summed over `axes`.
@@ -95,9 +95,9 @@ Ref contracted(const Site& call, Ref a, Ref b, Axes axes) {
   a = summed(call, a, in_a);
   b = summed(call, b, in_b);
   std::erase_if(axes, [&](int64_t axis) { return a.extent(axis) == 1; });
-  const DType dtype = a.dtype();
+  const DType dtype = promote(a.dtype(), b.dtype());
   if (axes.empty())
-    return call.elementwise(numeric(a.computed()) * numeric(b.computed()), dtype, {a, b});
+    return call.elementwise(numeric(a.computed(dtype)) * numeric(b.computed(dtype)), dtype, {a, b});
 
   Axes batch, rows, columns;
   for (int64_t axis : without_axes(all_axes(a.rank()), axes)) {
@@ -158,11 +158,8 @@ Returns einsum(const Site& call) {
     const Ref next = contracted(call, a, b, finished);
     operands.insert(path.empty() ? operands.begin() : operands.end(), next);
   }
-  Ref result = operands[0];
-  if (call.tensors("tensors").size() == 1 && !to_sum.empty()) {
-    const DType dtype = is_float(result.dtype()) ? result.dtype() : DType::I64;
-    result = summed(call, call.fresh(result.value(), dtype), to_sum);
-  }
+  const Ref result =
+      call.tensors("tensors").size() == 1 ? summed(call, operands[0], to_sum) : operands[0];
   shape.resize(kept);
   return reshaped(call, result, shape);
 }

@@ -99,6 +99,7 @@ Returns group_norm(const Site& call) {
   const Ref x = call.self();
   const int64_t groups = call.integer("num_groups");
   decline_unless(groups > 0 && x.extent(1) % groups == 0, "the groups do not divide the channels");
+  decline_unless(numel(without_axes(x.shape(), {0})) > 0, "an axis is empty");
   const Value split = regroup(x.computed(), 1, 1, {groups, x.extent(1) / groups});
   const Value normal = normalize(split, axes_from(2, split.rank()), call.real("eps"));
   return call.fresh(channel_affine(call, reshape(normal, x.shape())), dtype,

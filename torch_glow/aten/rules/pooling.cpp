@@ -79,6 +79,15 @@ Grid grid_of(const Site& call, Ref x) {
   return (call.has("output_size") ? adaptive : sliding)(call, x, call.spatial_rank());
 }
 
+// A new last axis runs through each window. `x` is already padded.
+Value windows_along(Value x, int64_t axis, const Windows& w, Scalar border) {
+  if (!w.uneven()) return windows(x, axis, w.count, w.stride, w.size, w.dilation);
+  const Value places = unsqueeze(w.starts(*x.builder), 1) + x.builder->iota(w.size);
+  const Value inside = lt(places, unsqueeze(w.ends(*x.builder), 1));
+  const Value mask = regroup(inside, 2, 0, Shape(x.rank() - axis - 1, 1));
+  return move_axis(where(mask, take(x, axis, places), border), axis + 1, x.rank());
+}
+
 // [..., extents...] -> [..., counts..., sizes...], with `border` wherever there is no element.
 Value gather_windows(Value x, const Grid& grid, Scalar border) {
   const int64_t first = x.rank() - std::ssize(grid);
@@ -88,17 +97,7 @@ Value gather_windows(Value x, const Grid& grid, Scalar border) {
     after.push_back(w.uneven() ? 0 : std::max<int64_t>(w.overhang(), 0));
   }
   x = pad(x, before, after, border);
-  for (int64_t axis = first; const Windows& w : grid) {
-    if (w.uneven()) {
-      const Value places = unsqueeze(w.starts(*x.builder), 1) + x.builder->iota(w.size);
-      const Value inside = lt(places, unsqueeze(w.ends(*x.builder), 1));
-      const Value mask = regroup(inside, 2, 0, Shape(x.rank() - axis - 1, 1));
-      x = move_axis(where(mask, take(x, axis, places), border), axis + 1, x.rank());
-    } else {
-      x = windows(x, axis, w.count, w.stride, w.size, w.dilation);
-    }
-    ++axis;
-  }
+  for (int64_t axis = first; const Windows& w : grid) x = windows_along(x, axis++, w, border);
   return x;
 }
 
@@ -115,14 +114,24 @@ Value pooled(ScalarOp combine, Value x, const Grid& grid) {
     return reduce(combine, x, axes_from(x.rank() - std::ssize(grid), x.rank()));
   }
   const Scalar border = neutral(combine, x.dtype());
+  if (std::ranges::any_of(grid, &Windows::uneven)) {
+    // One axis at a time, so that whole rows are gathered while the tensor is still large.
+    for (int64_t axis = x.rank() - std::ssize(grid); const Windows& w : grid) {
+      x = select(reduce(combine, windows_along(x, axis++, w, border), {x.rank()}), x.rank(), 0);
+    }
+    return x;
+  }
   return fold_windows(combine, gather_windows(x, grid, border), grid);
 }
 
 Ref pool_result(const Site& call, Value value, DType dtype) {
   const Ref x = call.self();
-  const bool batched = x.rank() == call.spatial_rank() + 2;
+  const std::string_view op = call.op();
+  const bool keeps_format = x.rank() == call.spatial_rank() + 2 && op != "max_pool1d" &&
+                            (call.spatial_rank() < 3 || op.starts_with("max"));
   return call.fresh(value, dtype,
-                    batched ? suggested_format(x.geometry()) : MemoryFormat::Contiguous);
+                    keeps_format ? image_strides(x.geometry(), value.shape())
+                                 : contiguous_strides(value.shape()));
 }
 
 // Each window's first maximum, or its last NaN, as a position in the flattened spatial axes.
@@ -146,8 +155,15 @@ Returns max_pool(const Site& call) {
   const Ref x = operand_of(call, call.spatial_rank());
   const bool is_adaptive = call.has("output_size");
   decline_unless(
-      is_float(x.dtype()) || (is_integer(x.dtype()) && !is_adaptive && call.spatial_rank() > 1),
+      is_float(x.dtype()) || (is_integer(x.dtype()) && !is_adaptive && call.op() != "max_pool1d"),
       "it is not defined for ", x.dtype());
+  if (suggested_format(x.geometry()) != MemoryFormat::Contiguous && !is_adaptive) {
+    // Eager's channels-last kernels hold positions in signed integers as wide as the elements.
+    const int64_t plane = numel(without_axes(x.shape(), {0, 1}));
+    decline_unless(x.rank() == call.spatial_rank() + 2 &&
+                       (is_float(x.dtype()) || plane >> (8 * size_of(x.dtype()) - 1) == 0),
+                   "PyTorch does not pool this tensor channels-last");
+  }
   const Grid grid = grid_of(call, x);
   const Value best = pooled(Max, x.computed(), grid);
   const Ref values = pool_result(call, best, x.dtype());
@@ -183,6 +199,8 @@ Returns average_pool(const Site& call) {
   const Ref x = operand_of(call, call.spatial_rank());
   const bool is_adaptive = call.has("output_size");
   if (is_adaptive || x.dtype() != DType::I64) expect_float(x.dtype());
+  decline_unless(!is_half(x.dtype()) || call.op() != "avg_pool3d", "it is not defined for ",
+                 x.dtype());
   const Grid grid = grid_of(call, x);
   for (const Windows& w : grid) {
     decline_unless(grid.size() < 3 || is_adaptive || w.size <= w.extent,

@@ -102,20 +102,30 @@ Returns roll(const Site& call) {
   return call.fresh(result, x.dtype(), format);
 }
 
-// One axis, lengthened by copies of its own elements. The amounts are not negative.
-Value extended(Value x, int64_t axis, int64_t before, int64_t after, std::string_view mode) {
-  const int64_t extent = x.extent(axis), most = std::max(before, after);
-  decline_unless(extent > 0 && (mode == "replicate" || most <= extent - (mode == "reflect")),
+// Pads the axes from `axis` on with copies of their own elements. Every piece that is joined is a
+// view of the source, so that no element is copied twice.
+Value extended(Value x, int64_t axis, const Shape& before, const Shape& after,
+               std::string_view mode) {
+  if (axis == x.rank()) return x;
+  const int64_t first = std::max<int64_t>(before[axis], 0),
+                last = std::max<int64_t>(after[axis], 0);
+  const int64_t cropped = first - before[axis], total = x.extent(axis) + before[axis] + after[axis];
+  // Circular padding crops first, and the other modes last.
+  const bool circular = mode == "circular";
+  if (circular) x = slice(x, axis, cropped, total - first - last);
+  const int64_t extent = x.extent(axis), most = std::max(first, last);
+  decline_unless(total > 0 && extent > 0 && (mode == "replicate" || most <= extent - !circular),
                  "the padding is too wide");
-  const auto border = [&](int64_t count, bool first) {
-    if (mode == "circular") return slice(x, axis, first ? extent - count : 0, count);
-    if (mode == "reflect") return slice(x, axis, first ? count : extent - 2, count, -1);
-    return slice(x, axis, first ? 0 : extent - 1, count, 0);
+  const auto border = [&](int64_t count, bool leading) {
+    if (circular) return slice(x, axis, leading ? extent - count : 0, count);
+    if (mode == "reflect") return slice(x, axis, leading ? count : extent - 2, count, -1);
+    return slice(x, axis, leading ? 0 : extent - 1, count, 0);
   };
   std::vector<Value> parts{x};
-  if (before > 0) parts.insert(parts.begin(), border(before, true));
-  if (after > 0) parts.push_back(border(after, false));
-  return concat(parts, axis);
+  if (first > 0) parts.insert(parts.begin(), border(first, true));
+  if (last > 0) parts.push_back(border(last, false));
+  for (Value& part : parts) part = extended(part, axis + 1, before, after, mode);
+  return slice(concat(parts, axis), axis, circular ? 0 : cropped, total);
 }
 
 Returns pad_rule(const Site& call) {
@@ -147,21 +157,8 @@ Returns pad_rule(const Site& call) {
                      (call.has("mode") || count == call.spatial_rank()) &&
                      (mode == "circular" || (x.dtype() != DType::Bool && x.extent(rest - 1) > 0)),
                  "this padding does not suit ", x.value().node().type);
-  Value result = x.value();
-  for (int64_t axis = rest; axis < x.rank(); ++axis) {
-    const int64_t first = std::max<int64_t>(before[axis], 0),
-                  last = std::max<int64_t>(after[axis], 0);
-    const int64_t extent = x.extent(axis) + before[axis] + after[axis];
-    decline_unless(extent > 0, "the padding leaves no elements");
-    // Circular padding crops first, and the other modes last.
-    if (mode == "circular") {
-      result = slice(result, axis, first - before[axis], extent - first - last);
-      result = extended(result, axis, first, last, mode);
-    } else {
-      result = slice(extended(result, axis, first, last, mode), axis, first - before[axis], extent);
-    }
-  }
-  const bool follows = mode != "circular" && rest == 2;
+  const Value result = extended(x.value(), rest, before, after, mode);
+  const bool follows = mode == "reflect" || (mode == "replicate" && rest == 2);
   return call.fresh(result, x.dtype(), follows ? format : MemoryFormat::Contiguous);
 }
 

@@ -13,6 +13,7 @@ using enum ScalarOp;
 // The operand and the axes that a call reduces: all of them if it names none.
 struct Reduction {
   explicit Reduction(const Site& site) : call(site), x(site.self()) {
+    decline_unless(x.rank() <= 64, "it takes at most 64 axes");
     axes = wrap_axes(call.integers("dim"), x.rank());
     if (axes.empty() || x.rank() == 0) axes = all_axes(x.rank());
   }

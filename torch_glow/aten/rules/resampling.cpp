@@ -111,6 +111,7 @@ Returns resized(const Site& call, const Resize& resize) {
       "the sizes ", Listed{resize.sizes}, " do not suit the shape ", Listed{x.shape()});
   const bool nearest = resize.filter <= Filter::NearestExact;
   if (!nearest || x.dtype() != DType::U8) expect_float(x.dtype());
+  decline_unless(!is_half(x.dtype()) || !resize.antialias, "it is not defined for ", x.dtype());
   Value result = nearest ? x.value() : x.computed();
   for (int64_t axis = x.rank() - 1; axis >= 2; --axis) {
     const int64_t size = resize.sizes[axis - 2];
@@ -155,31 +156,6 @@ Returns upsample(const Site& call) {
     }
   }
   decline_unless(std::ssize(resize.sizes) == spatial, "expected ", spatial, " output sizes");
-  return resized(call, resize);
-}
-
-// F.interpolate, as TorchScript compiles it.
-Returns interpolate(const Site& call) {
-  const Ref x = call.self();
-  const int64_t spatial = x.rank() - 2;
-  const std::string mode = call.string("mode");
-  constexpr std::array kLinear{"linear", "bilinear", "trilinear"};
-  decline_unless(spatial >= 1 && spatial <= 3 && !call.flag("antialias") &&
-                     call.has("size") != call.has("scale_factor") &&
-                     (mode == kLinear[spatial - 1] || (mode == "bicubic" && spatial == 2) ||
-                      (mode == "nearest" && !call.has("align_corners"))),
-                 "the mode ", mode, " is not supported with these arguments");
-  Resize resize{
-      filter_named(mode), call.flag("align_corners"), false, {}, std::vector<double>(spatial)};
-  if (call.has("size")) {
-    resize.sizes = call.per_axis("size", spatial);
-    return resized(call, resize);
-  }
-  std::vector<double> factors = call.reals("scale_factor");
-  if (factors.size() == 1) factors.assign(spatial, double{factors[0]});
-  decline_unless(std::ssize(factors) == spatial, "expected ", spatial, " scale factors");
-  resize.sizes = scaled_sizes(x, factors);
-  if (!call.flag("recompute_scale_factor", true)) resize.factors = factors;
   return resized(call, resize);
 }
 
@@ -283,7 +259,7 @@ void add_resampling_rules(Rules& rules) {
       "_upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d "
       "upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa",
       "default vec", upsample);
-  rules.add("__interpolate", "default size_list scale_list size_list_scale_list", interpolate);
+
   rules.add("grid_sampler grid_sampler_2d grid_sampler_3d", "default", grid_sampler);
 }
 
