@@ -7,7 +7,7 @@ CPP_FILES = $(shell find backends fusion python quantization tests tools torch_g
               -name '*.cpp' -o -name '*.h')
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: demo test lint format bench fuzz families build configure clean
+.PHONY: demo test lint format bench fuzz families opcheck build configure clean
 .NOTPARALLEL:
 
 demo: setup-demo build
@@ -39,6 +39,9 @@ fuzz: setup-test build
 
 families: setup-test build
 	$(PYTHON) -m tools.families $(ARGS)
+
+opcheck: setup-test build
+	$(PYTHON) -m tools.opcheck $(ARGS)
 
 build: configure
 	cmake --build build --parallel $(JOBS)

@@ -1,0 +1,43 @@
+"""A seeded slice of PyTorch's operator tests. `make opcheck` runs them all."""
+
+import random
+
+import pytest
+import torch
+
+from tools.opcheck.calls import check
+from tools.opcheck.samples import DTYPES, entries, error_calls, sample_calls, variants
+
+
+@pytest.fixture(scope="module")
+def chosen():
+    """From each entry, a float32 call and a variant of a call in another dtype; and every error."""
+    torch.manual_seed(0)
+    rng = random.Random(0)
+    single, others, errors = [], [], []
+    for entry in entries():
+        calls = sample_calls(entry, torch.float32)
+        single += rng.sample(calls, min(len(calls), 1))
+        if calls := sample_calls(entry, rng.choice([*DTYPES.values()])):
+            others.append(rng.choice(variants(rng.choice(calls), rng)))
+        errors += error_calls(entry)
+    return single, others, errors
+
+
+def verdicts_of(calls):
+    outcomes = [(call, check(call)) for call in calls]
+    wrong = [f"{call}: {o.reason}" for call, o in outcomes if o.verdict == "wrong"]
+    assert not wrong, "\n".join(wrong)
+    return [outcome.verdict for _, outcome in outcomes]
+
+
+def test_samples_are_compiled_and_agree_with_eager(chosen, backend):
+    for calls in chosen[:2]:
+        verdicts = verdicts_of(calls)
+        assert (
+            verdicts.count("compiled") >= 0.95 * (len(verdicts) - verdicts.count("rejected")) > 200
+        )
+
+
+def test_error_inputs_raise(chosen, backend):
+    assert verdicts_of(chosen[2]).count("rejected") > 200
