@@ -56,7 +56,8 @@ TEST(CpuConv, EveryGeometry) {
       {{1, 9, 5, 6, 7}, {1, 8, 9, 3, 3, 3}, 1, 1}, {{2, 20, 28, 28}, {20, 1, 1, 3, 3}, 1, 1},
       {{1, 5, 19, 23}, {5, 1, 1, 5, 5}, 2, 2},     {{1, 16, 7, 7}, {16, 1, 1, 7, 7}, 1, 3},
       {{2, 9, 40}, {9, 1, 1, 4}, 1, 9, 3},         {{1, 8, 4, 5, 6}, {8, 1, 1, 3, 3, 3}, 1, 1},
-      {{1, 4, 3, 3}, {1, 4, 4, 1, 1}, 1, 2},       {{2, 40, 19, 21}, {1, 35, 40, 3, 3}, 1, 0}};
+      {{1, 4, 3, 3}, {1, 4, 4, 1, 1}, 1, 2},       {{2, 6, 5, 41}, {2, 3, 3, 3, 3}, 1, 2, 2},
+      {{2, 40, 19, 21}, {1, 35, 40, 3, 3}, 1, 0}};
   for (const ConvCase& test : cases) {
     Builder b;
     const Value x = floats(b, test.input);
@@ -71,10 +72,10 @@ TEST(CpuConv, WinogradAgreesAndLeavesNaNsWhereTheyBelong) {
        {Shape{1, 64, 28, 28}, Shape{3, 50, 13, 18}, Shape{1, 256, 7, 7}, Shape{1, 48, 2, 90}}) {
     Builder b;
     const Value x = floats(b, input);
-const Value y = conv(x, weights(b, {1, 75, input[1], 3, 3}), 1, 1);
+    const Value y = conv(x, weights(b, {1, 75, input[1], 3, 3}), 1, 1);
     const Graph graph = finish({maximum(y + floats(b, y.shape()), -1)});
     const std::vector<std::string> kernels = cpu::make_compiler(host())->compile(graph)->kernels();
-    EXPECT_NE(kernels.back().find("winograd"), std::string::npos) << kernels.back();
+    EXPECT_NE(kernels[1].find("winograd"), std::string::npos) << kernels[1];
     Arrays inputs = random_inputs(graph);
     EXPECT_TRUE(matches_interpreter(cpu::make_compiler, graph, inputs)) << Listed{input};
 

@@ -103,6 +103,37 @@ TEST(CpuLoops, StridedLoadsAndStores) {
   EXPECT_TRUE(cpu_agrees_in(1, {permute(floats(b, {3, 50, 41}), {1, 2, 0}) * 2}));
 }
 
+TEST(CpuLoops, TranspositionsOfEverySizeAndDType) {
+  for (DType dtype : {DType::Bool, DType::F16, DType::F32, DType::I64}) {
+    for (const Shape& shape :
+         {Shape{2, 3, 70}, Shape{1, 37, 2}, Shape{3, 45, 67}, Shape{1, 9, 5}}) {
+      Builder b;
+      EXPECT_TRUE(cpu_agrees_in(1, {transpose(add_input(b, {dtype, shape}), 1, 2)}))
+          << dtype << Listed{shape};
+    }
+  }
+}
+
+TEST(CpuLoops, FloatRemaindersAreExact) {
+  const Numbers values{0.2,      -2,  6, 0,        -0.0, 1e-40, 3e38,
+                       16777215, 0.6, 7, INFINITY, NAN,  -1e9,  0.1};
+  for (DType dtype : {DType::F32, DType::F64}) {
+    // One pair at a time, so that no hard case sends its neighbours to the C library.
+    Builder b;
+    const Value x = add_input(b, {dtype, {1}});
+    const Graph graph = finish({apply(Rem, {x, add_input(b, {dtype, {1}})})});
+    const auto executable = cpu::make_compiler(host())->compile(graph);
+    for (double a : values) {
+      for (double divisor : values) {
+        const Arrays inputs{array_of({dtype, {1}}, {a}), array_of({dtype, {1}}, {divisor})};
+        EXPECT_TRUE(close(run(*executable, graph, inputs).value()[0],
+                          run(interpreter::make_compiler, graph, inputs).value()[0], 0))
+            << a << " by " << divisor;
+      }
+    }
+  }
+}
+
 TEST(CpuLoops, LongConcatsAreWrittenPartByPartWithOneFunction) {
   Builder b;
   std::vector<Value> parts(9);

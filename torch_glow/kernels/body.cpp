@@ -99,6 +99,12 @@ std::vector<bool> varies_with(const Body& body, const std::vector<Loop>& loops) 
   return spread(loops, &with_outer);
 }
 
+bool is_affine(const Body& body, const Index& index) {
+  return std::ranges::all_of(index.terms, [&](const Index::Term& term) {
+    return body[term.value].kind == Kind::Variable;
+  });
+}
+
 int cost(const Instr& instr) {
   switch (instr.kind) {
     case Kind::Variable:

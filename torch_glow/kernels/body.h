@@ -99,6 +99,9 @@ int64_t trip_count(const std::vector<Loop>& loops);
 // with all of them, and a Reduce with no inner one.
 std::vector<bool> varies_with(const Body& body, const std::vector<Loop>& loops);
 
+// Whether an index has only loop variables in it.
+bool is_affine(const Body& body, const Index& index);
+
 // Roughly how many simple instructions it takes.
 int cost(const Instr& instr);
 int64_t cost(const Body& body);

@@ -51,7 +51,36 @@ InstrId BodyBuilder::position(const Index& index) {
   return add({.kind = Kind::Position, .index = index});
 }
 
+// Only for values so small that their sums and products cannot overflow.
+std::optional<Index> BodyBuilder::as_index(InstrId id) const {
+  if (id == kNoInstr || body[id].dtype != DType::I64 ||
+      (body[id].kind != Kind::Constant && body[id].kind != Kind::Position))
+    return std::nullopt;
+  const Index index = body[id].kind == Kind::Constant ? Index{body[id].number, {}} : body[id].index;
+  const Range bounds = range(index);
+  constexpr int64_t kSmall = 1 << 28;
+  return bounds.low > -kSmall && bounds.high < kSmall ? std::optional(index) : std::nullopt;
+}
+
+// Arithmetic on positions stays an index: its range is known, and it needs no 64-bit lanes.
+InstrId BodyBuilder::apply_to_indices(ScalarOp op, InstrId a, InstrId b) {
+  const std::optional<Index> x = as_index(a), y = as_index(b);
+  if (!x || !y || (x->terms.empty() && y->terms.empty())) return kNoInstr;
+  if (op == ScalarOp::Add || op == ScalarOp::Sub)
+    return position(*x + *y * (op == ScalarOp::Add ? 1 : -1));
+  if (op == ScalarOp::Mul && y->terms.empty()) return position(*x * y->offset);
+  if (op == ScalarOp::Div && y->terms.empty() && y->offset > 0 && range(*x).low >= 0)
+    return position(divide(*x, y->offset));
+  if (op != ScalarOp::Lt && op != ScalarOp::Le) return kNoInstr;
+  const Index slack = *y + *x * -1 + (op == ScalarOp::Lt ? -1 : 0);
+  return add({.kind = Kind::Within,
+              .dtype = DType::Bool,
+              .index = slack,
+              .number = std::max<int64_t>(range(slack).high + 1, 0)});
+}
+
 InstrId BodyBuilder::apply(ScalarOp op, InstrId a, InstrId b, InstrId c) {
+  if (const InstrId folded = apply_to_indices(op, a, b); folded != kNoInstr) return folded;
   const DType dtype = is_comparison(op) ? DType::Bool : body[c == kNoInstr ? a : c].dtype;
   return add({.kind = Kind::Apply, .dtype = dtype, .op = op, .operands = {a, b, c}});
 }

@@ -46,6 +46,8 @@ class BodyBuilder {
   Body body;
 
  private:
+  std::optional<Index> as_index(InstrId id) const;
+  InstrId apply_to_indices(ScalarOp op, InstrId a, InstrId b);
   InstrId add(Instr instr, Range range);
   InstrId add(Instr instr) { return add(std::move(instr), Range{}); }
 

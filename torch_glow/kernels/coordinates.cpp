@@ -100,9 +100,7 @@ std::optional<StridedView> as_strided(const Graph& graph, NodeId id, const Strid
     at = operand_coordinates(builder, graph, graph[id], 0, at).value();
   }
   const Index address = dot(at, base_strides);
-  for (const auto& term : address.terms) {
-    if (builder.body[term.value].kind != Instr::Kind::Variable) return std::nullopt;
-  }
+  if (!is_affine(builder.body, address)) return std::nullopt;
   StridedView view{address.offset, {}};
   for (const Index& index : start) {
     view.strides.push_back(index.terms.empty() ? 0 : address.coefficient(index.terms[0].value));

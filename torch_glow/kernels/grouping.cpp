@@ -21,6 +21,8 @@ constexpr size_t kMostCopies = 4;
 constexpr int kMostNodes = 256;
 // A Concat of more parts is written part by part, instead of selecting among them per element.
 constexpr size_t kMostSelectedParts = 2;
+// So many elements stay in the first-level cache, in whatever order they are stored.
+constexpr int64_t kMostScattered = 4096;
 
 struct Demand {
   int group = 0;
@@ -51,6 +53,8 @@ class Grouper {
  public:
   explicit Grouper(const Graph& graph)
       : graph_(graph),
+        layouts_(graph),
+        uses_(use_counts(graph)),
         upstream_(graph.size()),
         demands_(graph.size()),
         readers_(graph.size()),
@@ -115,17 +119,26 @@ class Grouper {
 
     if (!in_memory && try_inline(id, demands)) return;
     if (try_store_in_reader(id, demands)) return;
-    if (const auto* concat = node.as<op::Concat>()) {
-      Shape start(node.type.shape.size());
-      for (NodeId part : node.operands) {
-        demand(part, open_group(part, id, start));
-        start[concat->axis] += graph_[part].type.shape[concat->axis];
-      }
+    if (node.is<op::Concat>()) {
+      open_parts(id, id, Shape(node.type.shape.size()));
     } else {
       const Demand whole = open_group(id, id, Shape(node.type.shape.size()));
       absorb(id, whole);
     }
     stored_by_[id] = static_cast<int>(states_.size()) - 1;
+  }
+
+  // A Concat that is only a part of another is never stored on its own.
+  void open_parts(NodeId joined, NodeId target, Shape start) {
+    const int64_t axis = graph_[joined].as<op::Concat>()->axis;
+    for (NodeId part : graph_[joined].operands) {
+      if (graph_[part].is<op::Concat>() && uses_[part] == 1) {
+        open_parts(part, target, start);
+      } else {
+        demand(part, open_group(part, target, start));
+      }
+      start[axis] += graph_[part].type.shape[axis];
+    }
   }
 
   Demand open_group(NodeId root, NodeId target, Shape start) {
@@ -240,7 +253,7 @@ class Grouper {
       const bool invertible = std::ranges::all_of(position.terms, [&](const Index::Term& term) {
         return term.coefficient > 0 && state.builder.body[term.value].kind == Instr::Kind::Variable;
       });
-      if (!invertible) return false;
+      if (!invertible || (id != group.target && transposes(group, position))) return false;
       group.anchor_position = position;
     } else if (group.target != id) {
       return false;
@@ -248,6 +261,18 @@ class Grouper {
     group.anchor = id;
     for (NodeId operand : node.operands) readers_[base_of(graph_, operand)].push_back(wanted.group);
     return true;
+  }
+
+  // Whether a large result would be stored across the contraction's rows. A kernel of its own does
+  // that a cache line at a time.
+  bool transposes(const Group& group, const Index& position) {
+    const Shape& shape = graph_[group.root].type.shape;
+    const Strides strides = layouts_.strides(group.target);
+    InstrId variable = 0;
+    for (size_t axis = 0; axis < shape.size() && numel(shape) > kMostScattered; ++axis) {
+      if (shape[axis] > 1 && position.coefficient(variable++) == 1) return strides[axis] != 1;
+    }
+    return false;
   }
 
   bool absorb_reduce(NodeId id, const Demand& wanted) {
@@ -321,6 +346,8 @@ class Grouper {
   }
 
   const Graph& graph_;
+  Layouts layouts_;
+  std::vector<int> uses_;
   std::vector<Upstream> upstream_;
   std::vector<std::vector<Demand>> demands_;
   std::vector<std::vector<int>> readers_;  // The groups that need the node in memory.

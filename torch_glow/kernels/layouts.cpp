@@ -8,13 +8,13 @@
 namespace glow {
 namespace {
 
-// Axes without a preference keep their places, and the others are sorted among the rest.
+// An axis without a preference goes just inside the one before it, so that the two can be merged.
 Axes preferred_order(const Strides& leaning) {
-  Axes order = all_axes(std::ssize(leaning));
-  const Axes sorted = order_of(leaning);
-  auto next = sorted.begin();
-  for (int64_t& axis : order) {
-    if (leaning[axis] != 0) axis = *next++;
+  Axes order = order_of(leaning);
+  std::erase_if(order, [&](int64_t axis) { return leaning[axis] == 0; });
+  for (int64_t axis = 0; axis < std::ssize(leaning); ++axis) {
+    if (leaning[axis] == 0)
+      order.insert(axis == 0 ? order.begin() : std::ranges::find(order, axis - 1) + 1, axis);
   }
   return order;
 }

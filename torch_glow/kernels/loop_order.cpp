@@ -60,7 +60,11 @@ double vector_cost(const Body& body, const Loop& loop, bool inner, int lanes) {
     total += amount * (each_element ? 1 : per_row) / (vector || !inner || each_element ? width : 1);
   };
   const auto access_cost = [&](const Index& index) {
-    return is_scattered(index, loop, varies) ? 3 * width : 1.0;
+    if (!is_scattered(index, loop, varies)) return 1.0;
+    // With a partner loop, whole tiles are transposed in registers.
+    const bool in_tiles = body.inner.empty() && is_affine(body, index) &&
+                          std::ranges::count(index.terms, 1, &Index::Term::coefficient) > 0;
+    return in_tiles ? 1 + width / 2 : 3 * width;
   };
   for (InstrId id = 0; id < body.size(); ++id) {
     const Instr& instr = body[id];
@@ -75,9 +79,10 @@ double vector_cost(const Body& body, const Loop& loop, bool inner, int lanes) {
   for (const Store& store : body.stores) {
     const bool each_element = std::ranges::any_of(
         store.index.terms, [&](const auto& term) { return per_element[term.value]; });
-    charge(1.5 * access_cost(store.index), each_element, each_element);
+    charge(access_cost(store.index), each_element, each_element);
   }
-  return total;
+  // Among equals the longest loop wins: it makes the fewest and longest streams through memory.
+  return total * (1 + 0.01 / static_cast<double>(loop.extent));
 }
 
 }  // namespace
@@ -118,13 +123,22 @@ bool choose_partner_loop(Body& body) {
   const std::vector<bool> varies = varies_with(body, {last});
   std::vector<const Index*> scattered;
   for (const Instr& instr : body.instrs) {
-    if (instr.kind == Kind::Load && is_scattered(instr.index, last, varies)) scattered.push_back(&instr.index);
+    if (instr.kind == Kind::Load && is_scattered(instr.index, last, varies))
+      scattered.push_back(&instr.index);
   }
   for (const Store& store : body.stores) {
     if (is_scattered(store.index, last, varies)) scattered.push_back(&store.index);
   }
   for (auto loop = body.outer.end() - 1; !scattered.empty() && loop-- != body.outer.begin();) {
-    if (std::ranges::all_of(scattered, [&](const Index* index) { return std::abs(index->coefficient(loop->variable)) <= kNear; })) {
+    const std::vector<bool> moves = varies_with(body, {*loop});
+    const auto gains = [&](const Index* index) {
+      const auto is_shared = [&](const Index::Term& term) {
+        return body[term.value].kind != Kind::Variable && varies[term.value] && !moves[term.value];
+      };
+      return std::abs(index->coefficient(loop->variable)) <= kNear ||
+             std::ranges::any_of(index->terms, is_shared);
+    };
+    if (std::ranges::all_of(scattered, gains)) {
       std::rotate(loop, loop + 1, body.outer.end() - 1);
       return true;
     }

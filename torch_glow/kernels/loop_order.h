@@ -16,8 +16,8 @@ Body with_ordered_loops(Body body);
 // loops, and says whether it is an inner one. A body without outer loops gets one of extent 1.
 bool choose_vector_loop(Body& body, int lanes);
 
-// Finds an outer loop along which the accesses that the last one scatters stay within cache lines, or
-// do not move at all, and makes it the last but one. Returns whether there is one.
+// Finds an outer loop along which the accesses that the last one scatters stay within cache lines,
+// or keep their computed indices, and makes it the last but one. Returns whether there is one.
 bool choose_partner_loop(Body& body);
 
 // Whether a loop's neighbouring points address neither one element nor neighbouring ones. `varies`

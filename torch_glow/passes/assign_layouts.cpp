@@ -140,6 +140,16 @@ Graph place_outputs(Graph graph) {
   std::set<NodeId> taken(graph.checks.begin(), graph.checks.end());
   const auto is_given = [&](NodeId id) { return graph[id].is<op::Input, op::Constant>(); };
   for (Output& output : graph.outputs) {
+    // A contiguous tensor's memory is the same in every shape.
+    if (const Node& node = graph[output.node];
+        node.is<op::Reshape>() &&
+        same_placement(node.type.shape, output.strides, contiguous_strides(node.type.shape))) {
+      const NodeId source = node.operands[0];
+      const Shape& shape = graph[source].type.shape;
+      if (is_anchor(graph[source]) &&
+          same_placement(shape, layouts.strides(source), contiguous_strides(shape)))
+        output = {source, contiguous_strides(shape)};
+    }
     const TensorType type = graph[output.node].type;
     if (is_given(output.node) || !taken.insert(output.node).second ||
         !same_placement(type.shape, layouts.strides(output.node), output.strides)) {

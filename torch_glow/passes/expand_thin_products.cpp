@@ -1,4 +1,5 @@
 #include "torch_glow/ir/rewrite.h"
+#include "torch_glow/kernels/layouts.h"
 #include "torch_glow/passes/passes.h"
 #include "torch_glow/passes/weights.h"
 
@@ -11,13 +12,53 @@ Value with_new_axis(Value x, int64_t axis) {
   return reshape(x, shape);
 }
 
+// [N, G, O, positions..., C, window...], summed over the last axes.
+Value planar_conv(const op::Conv& conv, Value x, Value weights, const TensorType& result) {
+  const Shape filters = weights.shape();
+  Shape before{0, 0}, after{0, 0};
+  before.insert(before.end(), conv.pad_before.begin(), conv.pad_before.end());
+  after.insert(after.end(), conv.pad_after.begin(), conv.pad_after.end());
+  x = pad(cast(x, result.dtype), before, after, 0.0);
+  // Many filters would each test for the padding.
+  if (filters[1] > 1) x = x.builder->add(op::Layout{all_axes(x.rank())}, {x});
+
+  const int64_t spatial = x.rank() - 2;
+  op::Reindex taps{{result.shape[0], filters[0], filters[1]},
+                   Shape(x.rank()),
+                   {{0, 0, 1}, {1, 1, filters[2]}, {3 + spatial, 1, 1}}};
+  taps.shape.insert(taps.shape.end(), result.shape.begin() + 2, result.shape.end());
+  taps.shape.insert(taps.shape.end(), filters.begin() + 2, filters.end());
+  Axes folded{3 + spatial};
+  for (int64_t i = 0; i < spatial; ++i) {
+    folded.push_back(4 + spatial + i);
+    taps.terms.insert(taps.terms.end(),
+                      {{3 + i, 2 + i, conv.stride[i]}, {folded.back(), 2 + i, conv.dilation[i]}});
+  }
+  Shape spread = filters;
+  spread.insert(spread.begin() + 2, spatial, 1);
+  const Value products = x.builder->add(taps, {x}) * reshape(cast(weights, result.dtype), spread);
+  return reshape(reduce(ScalarOp::Add, products, folded), result.shape);
+}
+
 }  // namespace
 
-Graph expand_thin_products(const Graph& graph, const PassOptions&) {
+Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
+  Layouts layouts(graph);
   const std::vector<Binding> bindings = node_bindings(graph);
   return rewrite(
       graph, [&](Builder&, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
         const Node& node = graph[id];
+        if (const auto* conv = node.as<op::Conv>()) {
+          // Vectors run along the rows of an input that has them in one piece, when a group's few
+          // filters are not worth putting its channels last and back.
+          const int64_t panel = options.panel_bytes / size_of(node.type.dtype);
+          if (2 * operands[1].extent(1) > panel || node.type.shape.back() < panel ||
+              conv->stride.back() != 1 || layouts.strides(node.operands[0]).back() != 1 ||
+              operands[0].extent(1) == 1) {
+            return std::nullopt;
+          }
+          return planar_conv(*conv, operands[0], operands[1], node.type);
+        }
         if (!node.is<op::MatMul>()) return std::nullopt;
         const int64_t rank = node.type.rank();
         const int64_t rows = node.type.shape[rank - 2], columns = node.type.shape[rank - 1];

@@ -17,8 +17,8 @@ constexpr std::array kPipeline{
     Pass{"remove_empty_tensors", remove_empty_tensors},
     Pass{"merge_common_nodes", merge_common_nodes},
     Pass{"fold_batch_norm", fold_batch_norm},
-    Pass{"use_winograd", use_winograd},
     Pass{"expand_thin_products", expand_thin_products},
+    Pass{"use_winograd", use_winograd},
     Pass{"split_reductions", split_reductions},
     Pass{"assign_layouts", assign_layouts},
 };

@@ -66,26 +66,35 @@ void BodyEmitter::finish(Point point, Val row, Val column, Val sums) {
 Val BodyEmitter::compute(Point& point, InstrId id) {
   auto& ir = f_.ir;
   const Instr& instr = body[id];
-  const auto beside = [&](Val other, int64_t operand) {
-    const Val scalar = ir.CreateTrunc(number(operand), index_type_);
+  const auto beside = [&](Val other, Val operand) {
+    const Val scalar = ir.CreateTrunc(operand, index_type_);
     return other->getType()->isVectorTy() ? f_.splat(scalar, point.width) : scalar;
   };
   const auto widened = [&](Val index) {
     return ir.CreateSExt(index, f_.shaped_like(index, ir.getInt64Ty()));
+  };
+  const auto within = [&](const Instr& test, Val extent) {
+    const Val index = whole(point, test.index, varies_[id]);
+    return ir.CreateICmpULT(index, beside(index, extent));
   };
   switch (instr.kind) {
     case Kind::Constant: return emit_literal(f_, number(instr.number), instr.dtype);
     case Kind::Position: return widened(whole(point, instr.index, varies_[id]));
     case Kind::Quotient: {
       const Val index = whole(point, instr.index, varies_[id]);
-      return widened(ir.CreateUDiv(index, beside(index, instr.number)));
+      return widened(ir.CreateUDiv(index, beside(index, number(instr.number))));
     }
-    case Kind::Within: {
-      const Val index = whole(point, instr.index, varies_[id]);
-      return ir.CreateICmpULT(index, beside(index, instr.number));
-    }
+    case Kind::Within: return within(instr, number(instr.number));
     case Kind::Load: return load(point, id);
     case Kind::Apply: {
+      // A test of the row joins one of the lanes as an extent of 0: LLVM packs and unpacks ANDed
+      // masks.
+      if (instr.is_apply(ScalarOp::And) && varies_[id] && !varies_[instr.operands[0]] &&
+          body[instr.operands[1]].kind == Kind::Within) {
+        const Instr& lanes = body[instr.operands[1]];
+        return within(lanes, ir.CreateSelect(value(point, instr.operands[0]), number(lanes.number),
+                                             f_.number(0)));
+      }
       std::vector<Val> operands;
       DType last = instr.dtype;
       Instr::for_each_use(instr, [&](InstrId use) {

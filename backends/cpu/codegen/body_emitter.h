@@ -29,6 +29,10 @@ class BodyEmitter {
   // Emits whatever needs no more than the variables, sums and reductions that the point has.
   void emit_available(Point& point);
   void store(Point& point, const Store& store);
+  // The address of the first lane, for an index of variables alone.
+  Val pointer(Point& point, int32_t slot, const Index& index, DType dtype) {
+    return f_.ir.CreateGEP(f_.memory_type(dtype), slots_[slot], split(point, index).uniform);
+  }
   // Runs an epilogue on a vector of sums.
   void finish(Point point, Val row, Val column, Val sums);
 

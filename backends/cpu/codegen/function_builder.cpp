@@ -82,9 +82,13 @@ Val FunctionBuilder::zeros() {
   return zeros_;
 }
 
-Variable FunctionBuilder::variable(Val initial) {
+llvm::AllocaInst* FunctionBuilder::stack_memory(llvm::Type* type, int count) {
   llvm::IRBuilder<> entry(&function_->getEntryBlock(), function_->getEntryBlock().begin());
-  const Variable result(ir, entry.CreateAlloca(initial->getType()));
+  return entry.CreateAlloca(count == 1 ? type : llvm::ArrayType::get(type, count));
+}
+
+Variable FunctionBuilder::variable(Val initial) {
+  const Variable result(ir, stack_memory(initial->getType(), 1));
   result.set(initial);
   return result;
 }

@@ -63,6 +63,7 @@ class FunctionBuilder {
   // Memory full of zeros, as large as the widest vector.
   Val zeros();
 
+  llvm::AllocaInst* stack_memory(llvm::Type* type, int count);
   Variable variable(Val initial);
   // for (i = begin; i < end; i += step) body(i)
   void loop(Val begin, Val end, int64_t step, llvm::function_ref<void(Val)> body);

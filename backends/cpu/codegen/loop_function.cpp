@@ -1,5 +1,6 @@
 #include "backends/cpu/codegen/body_emitter.h"
 #include "backends/cpu/codegen/primitives.h"
+#include "backends/cpu/codegen/transposed_blocks.h"
 #include "torch_glow/ir/error.h"
 #include "torch_glow/ir/graph.h"
 #include "torch_glow/kernels/math.h"
@@ -9,6 +10,8 @@ namespace glow::cpu {
 namespace {
 
 using Point = BodyEmitter::Point;
+
+constexpr int64_t kMostUnrolledCost = 64;
 
 class LoopGenerator {
  public:
@@ -35,12 +38,7 @@ class LoopGenerator {
         Point point = row;
         point.values[last.variable] = step_start(last, width, step);
         if (spec_.rows == 1) return emit_point(point);
-        emitter_.emit_available(point);
-        f_.loop(f_.number(0), f_.number(spec_.rows), 1, [&](Val i) {
-          Point inside = point;
-          inside.values[body_.outer.end()[-2].variable] = f_.add(first_row, i);
-          emit_point(inside);
-        });
+        emit_tile(point, first_row);
       });
     };
     if (body_.outer.size() == 1) return run_last(outside, begin, end);
@@ -84,7 +82,9 @@ class LoopGenerator {
                             f_.number(width));
   }
 
-  Val outer_steps(size_t level) { return step_count(body_.outer[level], level + 2 == body_.outer.size() ? spec_.rows : 1); }
+  Val outer_steps(size_t level) {
+    return step_count(body_.outer[level], level + 2 == body_.outer.size() ? spec_.rows : 1);
+  }
 
   bool comes_out_even(const Loop& loop, int width) {
     const auto* extent = llvm::dyn_cast<llvm::ConstantInt>(emitter_.number(loop.extent));
@@ -95,6 +95,39 @@ class LoopGenerator {
     const Val start = f_.mul(step, f_.number(width));
     if (comes_out_even(loop, width)) return start;
     return f_.min(start, f_.sub(emitter_.number(loop.extent), f_.number(width)));
+  }
+
+  void count_up(Val count, bool unrolled, llvm::function_ref<void(Val)> emit) {
+    if (!unrolled) return f_.loop(f_.number(0), count, 1, emit);
+    for (int64_t i = 0; i < llvm::cast<llvm::ConstantInt>(count)->getSExtValue(); ++i)
+      emit(f_.number(i));
+  }
+
+  // Whether the inner loops from this one on are a small window of known size.
+  bool unrolls_from(size_t level) const {
+    int64_t total = cost(body_);
+    for (size_t i = level; i < body_.inner.size() && total <= 2 * kMostUnrolledCost; ++i) {
+      total *= std::min(body_.inner[i].extent, kMostUnrolledCost * 4);
+    }
+    return !spec_.inner_vectors && total <= 2 * kMostUnrolledCost;
+  }
+
+  // What the rows have in common is computed once.
+  void emit_tile(Point& shared, Val first_row) {
+    emitter_.emit_available(shared);
+    const auto at_row = [&](Val row) {
+      Point point = shared;
+      point.values[body_.outer.end()[-2].variable] = row;
+      return point;
+    };
+    TransposedBlocks blocks(f_, emitter_, at_row(first_row), spec_.rows);
+    const auto emit_row = [&](Val i) {
+      Point point = at_row(f_.add(first_row, i));
+      blocks.emit_row(point, i);
+    };
+    // Unrolled, a block never leaves the registers.
+    count_up(f_.number(spec_.rows), spec_.rows * cost(body_) <= kMostUnrolledCost, emit_row);
+    blocks.flush();
   }
 
   void emit_point(Point& point) {
@@ -151,7 +184,8 @@ class LoopGenerator {
     const Loop& loop = body_.inner[level];
     const bool is_last = level + 1 == body_.inner.size();
     const int width = is_last && spec_.inner_vectors ? spec_.width : 1;
-    f_.loop(f_.number(0), step_count(loop, width), 1, [&](Val step) {
+
+    count_up(step_count(loop, width), unrolls_from(level), [&](Val step) {
       Point point = outside;
       const Val start = point.values[loop.variable] = step_start(loop, width, step);
       if (!is_last) return inner_loops(point, level + 1, emit);

@@ -147,6 +147,27 @@ Val library_call(FunctionBuilder& f, ScalarOp op, std::span<const Val> operands,
   return f.lanes(parts.size() == 1 ? parts[0] : llvm::concatenateVectors(f.ir, parts), 0, width);
 }
 
+// While the quotient is a small enough integer, a fused multiply-add gives the remainder exactly.
+Val float_remainder(FunctionBuilder& f, Val a, Val b, DType dtype) {
+  auto& ir = f.ir;
+  const auto constant = [&](double value) { return ConstantFP::get(a->getType(), value); };
+  const Val x = ir.CreateUnaryIntrinsic(intrinsic::fabs, a),
+            y = ir.CreateUnaryIntrinsic(intrinsic::fabs, b);
+  const Val quotient = ir.CreateUnaryIntrinsic(intrinsic::trunc, ir.CreateFDiv(x, y));
+  const Val rest =
+      ir.CreateIntrinsic(intrinsic::fma, {a->getType()}, {ir.CreateFNeg(quotient), y, x});
+  // The division may have rounded up to a whole number.
+  const Val mended =
+      ir.CreateSelect(ir.CreateFCmpOLT(rest, constant(0)), ir.CreateFAdd(rest, y), rest);
+  const Variable result = f.variable(ir.CreateBinaryIntrinsic(intrinsic::copysign, mended, a));
+  const Val hard =
+      ir.CreateOr(ir.CreateFCmpUGE(quotient, constant(dtype == DType::F32 ? 0x1p23 : 0x1p52)),
+                  ir.CreateFCmpUNO(rest, rest));
+  f.when(hard->getType()->isVectorTy() ? ir.CreateOrReduce(hard) : hard,
+         [&] { result.set(library_call(f, ScalarOp::Rem, std::array{a, b}, dtype)); });
+  return result.get();
+}
+
 }  // namespace
 
 Val emit_cast(FunctionBuilder& f, Val value, DType from, DType to) {
@@ -199,8 +220,7 @@ Val emit_primitive(FunctionBuilder& f, ScalarOp op, std::span<const Val> operand
     case Sub: return real ? ir.CreateFSub(a, b) : ir.CreateSub(a, b);
     case Mul: return real ? ir.CreateFMul(a, b) : ir.CreateMul(a, b);
     case Div: return real ? ir.CreateFDiv(a, b) : integer_quotient(f, false, a, b, from);
-    case Rem:
-      return real ? library_call(f, op, operands, from) : integer_quotient(f, true, a, b, from);
+    case Rem: return real ? float_remainder(f, a, b, from) : integer_quotient(f, true, a, b, from);
     case Min:
       return real ? float_extreme(f, false, a, b)
                   : ir.CreateSelect(sign ? ir.CreateICmpSLT(a, b) : ir.CreateICmpULT(a, b), a, b);

@@ -2,6 +2,7 @@
 // the updates in order and applies those that fall in it, so the result does not depend on the
 // team.
 #include <cstring>
+#include <limits>
 
 #include "backends/cpu/steps/lines.h"
 
@@ -19,12 +20,24 @@ struct IndexedAxis {
 // Places are worked out for this many updates at a time.
 constexpr int64_t kBatch = 256;
 
+// Update i goes to start + i * step + its clamped index * stride.
+struct Places {
+  int64_t start = 0, step = 0;
+  const int64_t* indices = nullptr;
+  IndexedAxis axis;
+
+  int64_t operator[](int64_t i) const {
+    return start + i * step +
+           std::clamp<int64_t>(indices[i * axis.step], 0, axis.extent - 1) * axis.stride;
+  }
+};
+
 // The loops that depend on the dtype and the fold.
 struct Loops {
   void (*copy)(std::byte* to, const std::byte* from, int64_t step, int64_t count);
   void (*fold_row)(std::byte* to, const std::byte* from, int64_t count);
-  void (*fold_at)(std::byte* to, const int64_t* places, Range owned, const std::byte* from,
-                  int64_t step, int64_t count);
+  void (*fold_at)(std::byte* to, Places places, Range owned, const std::byte* from, int64_t step,
+                  int64_t count);
 };
 
 template <typename T>
@@ -41,12 +54,25 @@ void fold_row(std::byte* to, const std::byte* from, int64_t count) {
 }
 
 template <typename T, typename Fold>
-void fold_at(std::byte* to, const int64_t* places, Range owned, const std::byte* from, int64_t step,
+void fold_at(std::byte* to, Places places, Range owned, const std::byte* from, int64_t step,
              int64_t count) {
   T* result = reinterpret_cast<T*>(to);
+  const auto [extent, stride, index_step] = places.axis;
+  // The usual case: all of the updates go into one owned row.
+  if (places.step == 0 && stride == 1 && index_step == 1 && step == 1 &&
+      places.start >= owned.begin && extent <= owned.end - places.start) {
+    result += places.start;
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t at = places.indices[i];
+      if (static_cast<uint64_t>(at) >= static_cast<uint64_t>(extent)) [[unlikely]]
+        at = at < 0 ? 0 : extent - 1;
+      result[at] = Fold()(result[at], reinterpret_cast<const T*>(from)[i]);
+    }
+    return;
+  }
   for (int64_t i = 0; i < count; ++i) {
     const int64_t at = places[i];
-    if (at >= owned.begin && at < owned.end)
+    if (static_cast<uint64_t>(at - owned.begin) < static_cast<uint64_t>(owned.size()))
       result[at] = Fold()(result[at], reinterpret_cast<const T*>(from)[i * step]);
   }
 }
@@ -141,30 +167,35 @@ class ScatterStep final : public Step {
     const Lines lines(shape, strides);
     lines.for_each({0, lines.count()}, [&](const int64_t* offsets) {
       const std::byte* updates = worker.slots[1] + (starts[1] + offsets[1]) * size_;
-      std::array<int64_t, kBatch> places;
+      // Several index operands are first added up into one.
+      std::array<int64_t, kBatch> sums;
       const auto find_places = [&](int64_t first, int64_t count) {
+        const auto places_by = [&](size_t i, int64_t start, int64_t step) {
+          const size_t k = kFirstIndex + i;
+          return Places{start, step,
+                        reinterpret_cast<const int64_t*>(worker.slots[k]) + starts[k] + offsets[k] +
+                            first * indexed_[i].step,
+                        indexed_[i]};
+        };
         const int64_t start = starts[0] + offsets[0] + first * out_step;
-        for (int64_t i = 0; i < count; ++i) places[i] = start + i * out_step;
-        for (size_t k = kFirstIndex; const IndexedAxis axis : indexed_) {
-          const int64_t* indices = reinterpret_cast<const int64_t*>(worker.slots[k]) + starts[k] +
-                                   offsets[k] + first * axis.step;
-          for (int64_t i = 0; i < count; ++i)
-            places[i] +=
-                std::clamp<int64_t>(indices[i * axis.step], 0, axis.extent - 1) * axis.stride;
-          ++k;
+        if (indexed_.size() == 1) return places_by(0, start, out_step);
+        std::fill_n(sums.begin(), count, 0);
+        for (size_t axis = 0; axis < indexed_.size(); ++axis) {
+          const Places part = places_by(axis, 0, 0);
+          for (int64_t i = 0; i < count; ++i) sums[i] += part[i];
         }
+        return Places{start, out_step, sums.data(), {std::numeric_limits<int64_t>::max(), 1, 1}};
       };
       if (by_rows) {
-        find_places(0, 1);
-        if (places[0] >= owned.begin && places[0] < owned.end)
-          loops_.fold_row(result + places[0] * size_, updates, length);
+        const int64_t at = find_places(0, 1)[0];
+        if (at >= owned.begin && at < owned.end)
+          loops_.fold_row(result + at * size_, updates, length);
         return;
       }
       for (int64_t first = 0; first < length; first += kBatch) {
         const int64_t count = std::min(kBatch, length - first);
-        find_places(first, count);
-        loops_.fold_at(result, places.data(), owned, updates + first * in_step * size_, in_step,
-                       count);
+        loops_.fold_at(result, find_places(first, count), owned, updates + first * in_step * size_,
+                       in_step, count);
       }
     });
   }

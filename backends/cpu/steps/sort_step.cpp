@@ -7,8 +7,8 @@
 namespace glow::cpu {
 namespace {
 
-// Below this length, comparing beats the fixed cost of a radix sort's tables.
-constexpr int64_t kShortLine = 48;
+// Below this length, comparing all pairs beats the fixed cost of a radix sort's tables.
+constexpr int64_t kShortLine = 64;
 // When at most one element in this many is wanted, a heap of the best so far rejects most at a
 // glance.
 constexpr int64_t kFewWanted = 16;
@@ -51,6 +51,31 @@ std::span<Entry<Key>> radix_sort(std::span<Entry<Key>> entries, std::span<Entry<
   return entries;
 }
 
+// Stable, and without branches: an entry's place is the number of entries that come before it.
+template <typename Key>
+std::span<Entry<Key>> counting_sort(std::span<const Entry<Key>> entries,
+                                    std::span<Entry<Key>> sorted) {
+  using Signed = std::make_signed_t<Key>;
+  const auto signed_key = [](Key key) {
+    return static_cast<Signed>(key + std::numeric_limits<Signed>::min());
+  };
+  std::array<Signed, kShortLine> keys;
+  constexpr size_t kLanes = 4;
+  const size_t padded = round_up(std::ssize(entries), kLanes);
+  for (size_t i = 0; i < padded; ++i)
+    keys[i] = signed_key(i < entries.size() ? entries[i].key : ~Key{0});
+  std::array<uint8_t, kShortLine> ties{};
+  for (const Entry<Key> entry : entries) {
+    std::array<Signed, kLanes> counts{};
+    for (size_t first = 0; first < padded; first += kLanes) {
+      for (size_t i = 0; i < kLanes; ++i) counts[i] += keys[first + i] < signed_key(entry.key);
+    }
+    const Signed smaller = std::reduce(counts.begin(), counts.end());
+    sorted[smaller + ties[smaller]++] = entry;
+  }
+  return sorted;
+}
+
 template <typename T, typename Key>
 class SortStep final : public Step {
  public:
@@ -87,19 +112,26 @@ class SortStep final : public Step {
                   held = sort_.count * kFewWanted <= length ? sort_.count : length;
     const std::span<Entry<Key>> entries(scratch, held);
     for (int64_t i = 0; i < held; ++i) entries[i] = entry(i);
-    if (held < length) {
-      std::ranges::make_heap(entries, std::less<>());
-      for (int64_t i = held; i < length; ++i) {
-        const Entry<Key> next = entry(i);
-        if (next.key >= entries[0].key) continue;
-        std::ranges::pop_heap(entries, std::less<>());
-        entries.back() = next;
-        std::ranges::push_heap(entries, std::less<>());
-      }
+    if (held == length) {
+      const std::span<Entry<Key>> spare(scratch + length, length);
+      return length <= kShortLine ? counting_sort<Key>(entries, spare) : radix_sort(entries, spare);
     }
-    if (held == length && length >= kShortLine)
-      return radix_sort(entries, {scratch + length, entries.size()});
-    std::ranges::sort(entries, std::less<>());
+    std::ranges::make_heap(entries, std::less<>());
+    const int64_t stride = in_stride_;
+    for (int64_t i = held; i < length; ++i) {
+      const T worst = line[entries[0].position * stride];
+      if (sort_.descending) {
+        while (i + 1 < length && line[i * stride] <= worst) ++i;
+      } else {
+        while (i + 1 < length && line[i * stride] >= worst) ++i;
+      }
+      const Entry<Key> next = entry(i);
+      if (next.key >= entries[0].key) continue;
+      std::ranges::pop_heap(entries, std::less<>());
+      entries.back() = next;
+      std::ranges::push_heap(entries, std::less<>());
+    }
+    std::ranges::sort_heap(entries, std::less<>());
     return entries;
   }
 
