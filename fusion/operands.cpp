@@ -135,7 +135,7 @@ void Operands::add_tensor(const at::Tensor& tensor, bool source_is_number) {
 Sources::Sources(jit::Graph& graph) {
   std::unordered_map<const jit::Value*, size_t> position;
   const auto add_varying = [&](Source source) {
-    position[source.value] = varying.size();
+    position.emplace(source.value, varying.size());
     varying.push_back(std::move(source));
   };
   for (const jit::Value* input : graph.inputs()) add_varying({input});
@@ -151,9 +151,7 @@ Sources::Sources(jit::Graph& graph) {
                     .kind = Source::Kind::Constant,
                     .constant = *jit::toIValue(node->output())};
       const bool is_frozen = node->hasAttribute(kFrozen);
-      source.is_number = source.constant.isTensor() &&
-                         (is_frozen || (node->hasAttribute(kReadOnly) &&
-                                        source.constant.toTensor().scalar_type() == at::kLong));
+      source.is_number = source.constant.isTensor() && (is_frozen || node->hasAttribute(kReadOnly));
       if (is_frozen) {
         frozen.push_back(std::move(source));
       } else {

@@ -51,7 +51,6 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
       tensor_operators_(translation.tensor_operators) {
   verdicts_.assign(results_.begin() + static_cast<int64_t>(output_count), results_.end());
   results_.resize(output_count);
-  for (const at::Tensor* tensor : frozen.tensors) frozen_data_.push_back(tensor->const_data_ptr());
   if (std::ranges::count(kinds_, Symbol(c10::aten::detach)) > 0) {
     for (const aten::Result& result : results_) {
       if (result.storage == aten::Result::Storage::Input) detached_.push_back(result.index);
@@ -75,7 +74,7 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
 }
 
 const at::Tensor& Plan::input(const Operands& operands, int64_t index) const {
-  const int64_t frozen = std::ssize(frozen_data_);
+  const int64_t frozen = std::ssize(frozen_.tensors);
   return index < frozen ? *frozen_.tensors[index] : *operands.tensors[index - frozen];
 }
 
@@ -84,7 +83,7 @@ const char* Plan::aliasing_obstacle(const Operands& operands) const {
     const at::Tensor& written = input(operands, write.input);
     if (may_overlap_itself(written)) return "an input that is written overlaps itself";
     for (size_t i = 0; i < operands.tensors.size(); ++i) {
-      if (std::cmp_not_equal(i + frozen_data_.size(), write.input) &&
+      if (std::cmp_not_equal(i + frozen_.tensors.size(), write.input) &&
           may_overlap(written, *operands.tensors[i])) {
         return "an input that is written overlaps another input";
       }
@@ -99,9 +98,12 @@ const char* Plan::aliasing_obstacle(const Operands& operands) const {
 const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
                       bool write_inputs) const {
   if (const char* obstacle = aliasing_obstacle(operands)) return obstacle;
-  c10::SmallVector<const void*, 128> sources(frozen_data_.begin(), frozen_data_.end());
-  for (const at::Tensor* tensor : operands.tensors) {
-    sources.push_back(tensor->unsafeGetTensorImpl()->data());
+  // Even a frozen weight moves, when it is put into shared memory.
+  c10::SmallVector<const void*, 128> sources;
+  for (const Operands* part : {&frozen_, &operands}) {
+    for (const at::Tensor* tensor : part->tensors) {
+      sources.push_back(tensor->unsafeGetTensorImpl()->data());
+    }
   }
   c10::SmallVector<at::Tensor, 8> buffers;
   c10::SmallVector<void*, 8> targets;

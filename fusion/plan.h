@@ -29,7 +29,6 @@ class Plan {
   const char* aliasing_obstacle(const Operands& operands) const;
 
   const Operands& frozen_;
-  std::vector<const void*> frozen_data_;
   std::shared_ptr<const Executable> executable_;
   std::vector<Buffer> buffers_;
   std::vector<aten::Result> results_, verdicts_;

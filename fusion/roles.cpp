@@ -80,7 +80,7 @@ Role Roles::classify(jit::Node* node, bool in_range) const {
     return left_because(found->second);
   }
   if (is_blocklisted(node, options_.settings->blocklist)) return left_because("it is blocklisted");
-  const Role attribute{.copied = true, .known = true, .from_attributes = true};
+  Role attribute{.copied = true, .known = true, .from_attributes = true};
   if (node->kind() == c10::prim::Constant) return attribute;
   if (node->kind() == c10::prim::GetAttr) {
     // Plans belong to the object that they read, and only a module lasts from call to call.

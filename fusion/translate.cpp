@@ -68,6 +68,7 @@ IValue from_argument(const aten::Argument& argument, const c10::TypePtr& type, b
                  [&](const std::vector<aten::Argument>& arguments) {
                    const c10::TypePtr item_type = type->containedType(0);
                    std::vector<IValue> items;
+                   items.reserve(arguments.size());
                    for (const auto& item : arguments) {
                      items.push_back(from_argument(item, item_type, is_size));
                    }

@@ -137,13 +137,23 @@ def test_instances_of_one_class_keep_their_own_weights(backend):
 
 
 def test_tensors_that_a_trace_closes_over_are_live(backend):
-    weight, shift, x = torch.randn(4, 4), torch.tensor([1]), torch.randn(3, 4)
-    fused = traced(lambda x: x @ weight + shift, x)
+    weight, shift, x = torch.randn(4, 4), torch.tensor(1.0), torch.randn(3, 4)
+    fused = traced(lambda x: torch.maximum(x @ weight, shift), x)
     for _ in range(3):
         with compiled():
-            assert_close(fused(x), x @ weight + shift)
+            assert_close(fused(x), torch.maximum(x @ weight, shift))
         weight.data.mul_(2)
         shift.data.add_(1)
+
+
+def test_a_size_that_is_scaled_by_a_float(backend):
+    def shrink(x):
+        return F.interpolate(x.sin(), scale_factor=0.4, recompute_scale_factor=True)
+
+    fused, x = traced(shrink, torch.randn(1, 2, 10)), torch.randn(1, 2, 23)
+    with compiled() as growth:
+        assert_close(fused(x), shrink(x))
+    assert growth["compiled_runs"] == 1
 
 
 def test_a_buffer_that_the_group_writes(backend):

@@ -201,6 +201,15 @@ def test_copies_stay_lowered(backend, form):
         torch_glow.jit.save(fast, io.BytesIO())
 
 
+def test_weights_may_move_to_shared_memory(backend):
+    model, x = nn.LayerNorm(100_003), torch.randn(100_003)
+    fast = torch_glow.lower(model, x, backend)
+    fast.weight.share_memory_()
+    reused = [torch.zeros(100_003) for _ in range(4)]
+    with compiled():
+        assert_close(fast(x), model(x) + sum(reused))
+
+
 def test_models_that_cannot_be_deep_copied(backend):
     model = mlp()
     prune.l1_unstructured(model[0], "weight", 0.5)

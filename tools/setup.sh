@@ -46,7 +46,7 @@ install_with_apt() {
 
   local packages=("llvm-$llvm-dev" libzstd-dev zlib1g-dev libxxhash-dev libgtest-dev
     g++ cmake ninja-build ccache mold python3-venv python3-dev)
-  [[ $purpose != lint ]] || packages+=("clang-format-$llvm" "clang-tidy-$llvm")
+  [[ $purpose != lint ]] || packages+=("clang-format-$llvm" "clang-tidy-$llvm" "libomp-$llvm-dev")
   for package in "${packages[@]}"; do
     is_installed "$package" || missing+=("$package")
   done
