@@ -67,6 +67,24 @@ TEST(CpuConv, EveryGeometry) {
   }
 }
 
+TEST(CpuConv, HalvesAreReadWhereTheyLie) {
+  for (DType dtype : {DType::F16, DType::BF16}) {
+    Builder b;
+    const Value x = permute(add_input(b, {dtype, {2, 9, 11, 20}}), {0, 3, 1, 2});
+    const auto filters = [&](Shape shape) {
+      return add_input(b, {dtype, std::move(shape)}, Binding::Frozen);
+    };
+    const Value dense = conv(x, filters({1, 13, 20, 3, 3}), 1, 1);
+    const Value rows =
+        reshape(permute(conv(x, filters({20, 1, 1, 3, 3}), 1, 1), {0, 2, 3, 1}), {2, 99, 20});
+    EXPECT_TRUE(cpu_agrees_in(2, {dense, rows}));
+
+    Builder c;
+    const Value q = add_input(c, {dtype, {3, 11, 21}});
+    EXPECT_TRUE(cpu_agrees_in(3, {c.add(op::Attention{0.3}, {q, q, q})}));
+  }
+}
+
 TEST(CpuConv, WinogradAgreesAndLeavesNaNsWhereTheyBelong) {
   for (const Shape& input :
        {Shape{1, 64, 28, 28}, Shape{3, 50, 13, 18}, Shape{1, 256, 7, 7}, Shape{1, 48, 2, 90}}) {

@@ -82,10 +82,10 @@ class Arranger {
     return as_strided(graph, x.id, layouts_.strides(base_of(graph, x.id)));
   }
 
-  // `x` in its compute type, with a stride of 1 along the last axis of `order`.
+  // `x` with a stride of 1 along the last axis of `order`.
   Value rows(Value x, const Axes& order) {
     const Shape shape = x.shape();
-    x = cast(without_repeats(x, order.back()), compute_type(x.dtype()));
+    x = without_repeats(x, order.back());
     const auto view = view_of(x);
     const bool in_place = view && (view->strides[order.back()] == 1 || shape[order.back()] == 1) &&
                           !builder_.graph()[base_of(builder_.graph(), x.id)].is<op::Pad>();

@@ -26,7 +26,6 @@ constexpr std::array kPipeline{
 }  // namespace
 
 Graph optimize(Graph graph, const PassOptions& options) {
-  if (should_dump("lowered")) dump("lowered", text(graph));
   for (const Pass& pass : kPipeline) {
     Graph next = remove_dead_nodes(pass.run(graph, options));
     verify(next);

@@ -47,7 +47,7 @@ Graph split_reductions(const Graph& graph, const PassOptions& options = {});
 //               In Winograd's domain the weights are [points..., panels, C, panel]
 //   Attention   E innermost, [..., panels, E, panel], [..., panels, S, panel], and S innermost
 //   Recurrence  H innermost, but for the weights: [gates, panels, H in, panel]
-// The first operand of each is in its compute type.
+
 Graph assign_layouts(const Graph& graph, const PassOptions& options = {});
 
 // Whether a convolution has one channel in and out for each of its groups, and several groups.

@@ -86,7 +86,8 @@ Graph use_winograd(const Graph& graph, const PassOptions& options) {
         if (weights !=
                 TensorType{DType::F32,
                            {1, node.type.shape[1], inputs, kWinogradWindow, kWinogradWindow}} ||
-            inputs < 2 * lanes || bindings[node.operands[0]] != Binding::Activation ||
+            operands[0].dtype() != DType::F32 || inputs < 2 * lanes ||
+            bindings[node.operands[0]] != Binding::Activation ||
             bindings[node.operands[1]] == Binding::Activation) {
           return std::nullopt;
         }

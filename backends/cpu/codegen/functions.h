@@ -98,7 +98,7 @@ Function<TileArguments> tile_function(Jit& jit, const TileSpec& spec);
 // ---- Depthwise convolution: a few neighbouring pixels of one output row, for all channels.
 
 struct DepthwiseSpec {
-  DType weights = DType::F32;
+  DType input = DType::F32, weights = DType::F32;
   int width = 1;  // Channels at a time.
   int64_t pixels = 1, window = 1, stride = 1, dilation = 1;
   // The input columns in [first, end), counted from the first window's start, are not padding.

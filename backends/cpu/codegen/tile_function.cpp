@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kUnroll = 4;
 
-Val read_weights(FunctionBuilder& f, Val pointer, DType dtype, int width) {
+Val read_widened(FunctionBuilder& f, Val pointer, DType dtype, int width) {
   return emit_cast(f, f.load(f.vector(dtype, width), pointer), dtype, compute_type(dtype));
 }
 
@@ -103,7 +103,7 @@ class TileGenerator {
     const auto product = [&](int r, int v) {
       if (right[v] == nullptr) {
         const Val panel = f_.advance(b.get(), f_.mul(panel_stride, f_.number(v / 2)));
-        right[v] = read_weights(f_, f_.advance(panel, v % 2 * vector_bytes), spec_.weights, lanes_);
+        right[v] = read_widened(f_, f_.advance(panel, v % 2 * vector_bytes), spec_.weights, lanes_);
       }
       if (left[r] == nullptr) {
         left[r] = f_.splat(f_.load(f_.type(dtype_), f_.ir.CreateGEP(f_.type(dtype_), rows[r], k)),
@@ -150,7 +150,7 @@ void add_depthwise_row(FunctionBuilder& f, const DepthwiseSpec& spec, Val input,
                                f.number(size_of(spec.weights)));
   std::vector<Val> taps(spec.window);
   for (Val& tap : taps) {
-    tap = read_weights(f, weights, spec.weights, spec.width);
+    tap = read_widened(f, weights, spec.weights, spec.width);
     weights = f.advance(weights, tap_stride);
   }
   for (int64_t column = spec.first; column < spec.end; ++column) {
@@ -159,7 +159,7 @@ void add_depthwise_row(FunctionBuilder& f, const DepthwiseSpec& spec, Val input,
       const int64_t distance = column - i * spec.stride;
       if (distance < 0 || distance % spec.dilation != 0 || distance / spec.dilation >= spec.window)
         continue;
-      if (pixel == nullptr) pixel = f.load(f.vector(compute_type(spec.weights), spec.width), input);
+      if (pixel == nullptr) pixel = read_widened(f, input, spec.input, spec.width);
       sums[i].set(emit_mul_add(f, pixel, taps[distance / spec.dilation], sums[i].get()));
     }
     input = f.advance(input, pixel_stride);
@@ -185,10 +185,12 @@ void generate_depthwise(FunctionBuilder& f, const DepthwiseSpec& spec) {
         sums.push_back(f.variable(llvm::Constant::getNullValue(f.vector(dtype, spec.width))));
       f.loop(f.number(0), integer(offsetof(DepthwiseArguments, row_count)), 1, [&](Val i) {
         const Val row = f.advance(rows, f.mul(i, f.number(sizeof(DepthwiseRow))));
-        const Val input = f.load(f.ir.getPtrTy(), f.advance(row, f.number(offsetof(DepthwiseRow, input))));
+        const Val input =
+            f.load(f.ir.getPtrTy(), f.advance(row, f.number(offsetof(DepthwiseRow, input))));
         const Val weights =
             f.load(f.ir.getPtrTy(), f.advance(row, offsetof(DepthwiseRow, weights)));
-        add_depthwise_row(f, spec, f.ir.CreateGEP(f.type(dtype), f.advance(input, offset), channel),
+        add_depthwise_row(f, spec,
+                          f.ir.CreateGEP(f.type(spec.input), f.advance(input, offset), channel),
                           f.ir.CreateGEP(f.type(spec.weights), weights, channel), sums);
       });
       const Val row = f.add(integer(offsetof(DepthwiseArguments, row)), pixel);
@@ -211,7 +213,8 @@ Function<TileArguments> tile_function(Jit& jit, const TileSpec& spec) {
 Function<DepthwiseArguments> depthwise_function(Jit& jit, const DepthwiseSpec& spec) {
   const Shape geometry{spec.width,    spec.pixels, spec.window, spec.stride,
                        spec.dilation, spec.first,  spec.end};
-  const std::string key = text("depthwise ", spec.weights, Listed{geometry}, spec.epilogue);
+  const std::string key =
+      text("depthwise ", spec.input, spec.weights, Listed{geometry}, spec.epilogue);
   return Function<DepthwiseArguments>(
       jit.request(key, [spec](FunctionBuilder& f) { generate_depthwise(f, spec); }));
 }

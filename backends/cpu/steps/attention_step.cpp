@@ -53,7 +53,7 @@ class AttentionStep final : public Step {
   AttentionStep(const Kernel& kernel, const StepContext& context)
       : attention_(*kernel.anchor.value().as<op::Attention>()),
         query_(kernel.operands[0]),
-        dtype_(query_.type.dtype),
+        dtype_(compute_type(query_.type.dtype)),
         tiles_{query_.type.shape.end()[-2]},
         features_(query_.type.shape.back()),
         keys_(kernel.operands[1].type.shape.end()[-2]),
@@ -62,6 +62,7 @@ class AttentionStep final : public Step {
         key_panel_bytes_(features_ * panel_ * size_of(kernel.operands[1].type.dtype)),
         value_panel_bytes_(keys_ * panel_ * size_of(kernel.operands[2].type.dtype)),
         row_bytes_(round_up(std::max(keys_, values_), panel_) * size_of(dtype_)),
+        widen_(context.jit, query_.type.dtype, features_),
         scores_(context.jit, kernel.operands[1].type.dtype, tiles_),
         mixtures_(context.jit, kernel.operands[2].type.dtype, tiles_),
         epilogue_(context, kernel.body, dtype_, values_) {
@@ -86,7 +87,8 @@ class AttentionStep final : public Step {
     const LoopSpec spec{std::move(body), true, static_cast<int>(width_), 1, false, true};
     softmax_ = loop_function(context.jit, spec);
     kept_bytes_ = round_up(ceil_div(keys_, width_) * kept_bytes_per_step(spec), 64);
-    scratch_bytes = 2 * kTileRows * row_bytes_ + kept_bytes_ + 8 * std::ssize(parameters_);
+    scratch_bytes = 2 * kTileRows * row_bytes_ + kept_bytes_ + 8 * std::ssize(parameters_) +
+                    kTileRows * widen_.scratch_per_row();
     cycles = batches_ * product_cycles(context.jit.target, dtype_, tiles_.rows, keys_,
                                        features_ + values_ + 32);
   }
@@ -123,6 +125,8 @@ class AttentionStep final : public Step {
         .panel_stride = key_panel_bytes_,
         .sums = scores,
         .sums_stride = row_bytes_};
+    widen_(std::span(table).first(rows.size()),
+           reinterpret_cast<std::byte*>(parameters + parameters_.size()));
     scores_[rows.size()](product, ceil_div(keys, panel_));
 
     double scale = attention_.scale;
@@ -152,6 +156,7 @@ class AttentionStep final : public Step {
   DType dtype_;
   RowTiles tiles_;
   int64_t features_, keys_, values_, panel_, key_panel_bytes_, value_panel_bytes_, row_bytes_;
+  RowWidener widen_;
   TileProducts scores_, mixtures_;
   Epilogue epilogue_;
   BatchOffsets query_offsets_, key_offsets_, value_offsets_;

@@ -37,6 +37,7 @@ class DepthwiseStep final : public Step {
     const int64_t room = std::clamp<int64_t>(target.vector_registers - along_.window - 1,
                                              kMostPixels / 2, kMostPixels);
     DepthwiseSpec spec{
+        kernel.operands[0].type.dtype,
         weights.type.dtype,
         static_cast<int>(std::min<int64_t>(lanes, std::bit_floor<uint64_t>(channels_))),
         choose_pixels(along_.positions, room),

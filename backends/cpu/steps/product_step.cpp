@@ -14,9 +14,10 @@ constexpr int64_t kBlockDepthBytes = 3072;
 constexpr int64_t kBlocksPerCache = 4;
 // Rows that pass over a block before the next is taken.
 constexpr int64_t kChunkTiles = 48;
-constexpr int64_t kMostTableEntries = 1 << 14;
-// An epilogue of at most this cost runs on the registers, where its loads and stores overlap the next
-// tile's products. That matters only when tiles are shallow: 10% on MobileNetV2.
+// For the addresses of those rows, and their widened copies.
+constexpr int64_t kMostTableBytes = 1 << 20;
+// An epilogue of at most this cost runs on the registers, where its loads and stores overlap the
+// next tile's products. That matters only when tiles are shallow: 10% on MobileNetV2.
 constexpr int64_t kCheapEpilogue = 12, kShallow = 1024;
 
 // Some of the taps, or a part of one.
@@ -110,6 +111,7 @@ class ProductStep final : public Step {
         blocks_(
             depth_blocks(shape_.windows.taps(), shape_.depth, kBlockDepthBytes / element_bytes_)),
         padding_(kernel.anchor.value().is<op::Conv>() ? shape_.depth * element_bytes_ : 0),
+        widen_(context.jit, kernel.operands[0].type.dtype, shape_.depth),
         products_(context.jit, weights_, tiles_),
         epilogue_(context, kernel.body, compute_type(weights_), shape_.columns) {
     const Target& target = context.jit.target;
@@ -117,9 +119,10 @@ class ProductStep final : public Step {
     const int64_t block_bytes = blocks_[0].taps.size() * blocks_[0].depth.size() * row_bytes_;
     block_panels_ =
         std::clamp<int64_t>(target.l2_bytes / kBlocksPerCache / block_bytes / 4 * 4, 4, 32);
-    chunk_tiles_ = std::clamp<int64_t>(kMostTableEntries / (taps * kTileRows), 1,
-                                       std::min(kChunkTiles, tiles_.count()));
-    table_bytes_ = round_up(chunk_tiles_ * kTileRows * taps * 8, 64);
+    const int64_t tile_bytes = kTileRows * taps * (8 + widen_.scratch_per_row());
+    chunk_tiles_ =
+        std::clamp<int64_t>(kMostTableBytes / tile_bytes, 1, std::min(kChunkTiles, tiles_.count()));
+    table_bytes_ = round_up(chunk_tiles_ * tile_bytes, 64);
     sums_stride_ = std::min(block_panels_, panels_) * target.panel_bytes();
     scratch_bytes =
         table_bytes_ + (blocks_.size() > 1 ? chunk_tiles_ : 1) * kTileRows * sums_stride_;
@@ -155,6 +158,8 @@ class ProductStep final : public Step {
     const Range rows{tiles_[tiles.begin].begin, tiles_[tiles.end - 1].end};
     auto* table = reinterpret_cast<const std::byte**>(worker.scratch);
     shape_.windows.locate(worker.slots[0] + shape_.a[batch], padding_.data(), rows, table);
+    const int64_t entries = rows.size() * shape_.windows.taps();
+    widen_({table, table + entries}, worker.scratch + 8 * entries);
     const std::byte* weights = worker.slots[1] + shape_.b[batch];
 
     TileArguments arguments{.a_stride = rows.size() * 8,
@@ -225,6 +230,7 @@ class ProductStep final : public Step {
   int64_t element_bytes_, panel_, panels_, row_bytes_, panel_stride_;
   std::vector<DepthBlock> blocks_;
   std::vector<std::byte> padding_;
+  RowWidener widen_;
   TileProducts products_;
   Epilogue epilogue_;
   TileProduct fused_;

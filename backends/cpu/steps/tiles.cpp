@@ -3,6 +3,8 @@
 #include <bit>
 #include <limits>
 
+#include "torch_glow/kernels/body_builder.h"
+
 namespace glow::cpu {
 namespace {
 
@@ -69,6 +71,31 @@ Epilogue::Epilogue(const StepContext& context, const Body& body, DType sums, int
   if (columns % panel != 0)
     widths.push_back(static_cast<int>(std::bit_floor<uint64_t>(columns % panel)));
   function_ = rectangle_function(context.jit, {bound_.spec, widths});
+}
+
+RowWidener::RowWidener(Jit& jit, DType dtype, int64_t depth) {
+  if (!is_half(dtype)) return;
+  BodyBuilder b;
+  b.body.outer = {b.variable(depth)};
+  const Index at = flatten(b.body.outer);
+  b.store(1, at, b.convert(ScalarOp::Cast, b.load(0, dtype, at), DType::F32));
+  GeneralBody general = generalize_sizes(b.body);
+  const int64_t width =
+      std::min<int64_t>(jit.target.panel(DType::F32), std::bit_floor<uint64_t>(depth));
+  function_ =
+      loop_function(jit, {{std::move(general.body), false}, false, static_cast<int>(width)});
+  parameters_ = std::move(general.parameters);
+  steps_ = ceil_div(depth, width);
+  row_bytes_ = 4 * depth;
+}
+
+void RowWidener::operator()(std::span<const std::byte*> table, std::byte* scratch) const {
+  if (!function_) return;
+  for (const std::byte*& row : table) {
+    const std::array slots{const_cast<std::byte*>(row), scratch};
+    function_({{slots.data(), parameters_.data()}, 0, steps_});
+    row = std::exchange(scratch, scratch + row_bytes_);
+  }
 }
 
 BatchOffsets::BatchOffsets(const Shape& batch, const Access& operand) : batch_(batch) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 
 #include "backends/cpu/steps/step.h"
 
@@ -92,6 +93,22 @@ class Epilogue {
  private:
   StepContext::Bound bound_;
   Function<RectangleArguments> function_;
+};
+
+// Tiles broadcast their rows from memory, so rows of a half type are first widened, a few at a
+// time.
+class RowWidener {
+ public:
+  RowWidener(Jit& jit, DType dtype, int64_t depth);
+
+  // Points the table's entries at their widened copies. Does nothing for another type.
+  void operator()(std::span<const std::byte*> table, std::byte* scratch) const;
+  int64_t scratch_per_row() const { return row_bytes_; }
+
+ private:
+  Function<LoopArguments> function_;
+  std::vector<int64_t> parameters_;
+  int64_t steps_ = 0, row_bytes_ = 0;
 };
 
 // Byte offsets into an operand, by the row-major position within the batch axes.
