@@ -81,6 +81,7 @@ def main() -> int:
     peak = peak_flops(options.threads)
     print(f"{options.threads} threads; fp32 peak {peak / 1e9:.0f} GFLOP/s\n")
     table = Table([case.name for case in cases], engines, peak)
+    os.environ.pop("OMP_WAIT_POLICY", None)  # A passive one would slow the engines that use OpenMP.
     workers = [Worker(engine) for engine in engines]
     rows = []
     for workload, case in zip(workloads, cases, strict=True):

@@ -70,7 +70,7 @@ def _wait_until_idle() -> None:
         time.sleep(nap)
         if time.process_time() - before < nap / 20:
             return
-    raise RuntimeError("the engine's threads do not go to sleep; is OMP_WAIT_POLICY set to active?")
+    raise RuntimeError("the engine's threads do not go to sleep, and would slow the others")
 
 
 def _load(engine: str, case: Case) -> tuple[float, float]:
