@@ -8,7 +8,6 @@ CPP_FILES = $(shell find backends fusion python quantization tests tools torch_g
 export PYTHONPATH := $(CURDIR)/python
 
 .PHONY: demo test lint format bench fuzz families opcheck build configure clean
-.NOTPARALLEL:
 
 demo: setup-demo build
 	$(PYTHON) examples/demo.py
@@ -22,8 +21,8 @@ lint: setup-lint configure
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
-	$(LLVM)/bin/run-clang-tidy -clang-tidy-binary $(LLVM)/bin/clang-tidy -p build -j $(JOBS) -quiet \
-	  '\.cpp$$' '/Unity/'
+	nice -n 19 $(LLVM)/bin/run-clang-tidy -clang-tidy-binary $(LLVM)/bin/clang-tidy -p build \
+	  -j $(JOBS) -quiet '\.cpp$$' '/Unity/'
 
 format: setup-lint
 	@$(LLVM)/bin/clang-format -i $(CPP_FILES)

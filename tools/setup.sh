@@ -91,7 +91,11 @@ PYTHON
     stop "could not install the Python packages. Install these into .venv:" "  ${requirements[*]}"
 }
 
+# A parallel make may run several of these, and neither apt nor pip can share its work.
+mkdir -p build
+exec 9>build/setup.lock
+flock 9
+
 if command -v apt-get >/dev/null; then install_with_apt; else find_without_apt; fi
 install_python_packages
-mkdir -p build
 ln -sfn "$llvm_prefix" build/llvm

@@ -164,7 +164,10 @@ class Eager:
         if is_new and result.is_floating_point() and (step.kind == Kind.ROUNDED or not exact):
             self._rounded.add(storage_of(result))
             if self._noise:
-                scale = result.double().abs() + max(map(magnitude, [result, *operands]))
+                # The partial sums of n terms are about sqrt(n) times as large as one.
+                terms = operands[0].numel() // max(result.numel(), 1) if ".sum(" in step.code else 1
+                sizes = [magnitude(result), *(magnitude(x) * terms**0.5 for x in operands)]
+                scale = result.double().abs() + max(sizes)
                 shake = torch.randn(result.shape, generator=self._noise) * NOISE[result.dtype]
                 result.add_((scale * shake).nan_to_num(0, 0, 0))
         self.values[step.name] = result
