@@ -1,6 +1,7 @@
 """A seeded slice of PyTorch's operator tests. `make opcheck` runs them all."""
 
 import random
+from itertools import islice
 
 import pytest
 import torch
@@ -11,14 +12,18 @@ from tools.opcheck.samples import DTYPES, entries, error_calls, sample_calls, va
 
 @pytest.fixture(scope="module")
 def chosen():
-    """From each entry, a float32 call and a variant of a call in another dtype; and every error."""
+    """From each entry: a float32 sample, a variant of one in any dtype, and every error input."""
     torch.manual_seed(0)
     rng = random.Random(0)
     single, others, errors = [], [], []
+
+    def one(samples):
+        early = list(islice(samples, 30))
+        return rng.sample(early, min(len(early), 1))
+
     for entry in entries():
-        calls = sample_calls(entry, torch.float32)
-        single += rng.sample(calls, min(len(calls), 1))
-        if calls := sample_calls(entry, rng.choice([*DTYPES.values()])):
+        single += sample_calls(entry, torch.float32, choose=one)
+        if calls := sample_calls(entry, rng.choice([*DTYPES.values()]), choose=one):
             others.append(rng.choice(variants(rng.choice(calls), rng)))
         errors += error_calls(entry)
     return single, others, errors

@@ -41,11 +41,12 @@ def _calls(entry, samples: Iterable) -> Iterator[Call]:
         yield from record(partial(entry.op, sample.input, *sample.args, **sample.kwargs))
 
 
-def sample_calls(entry, dtype: torch.dtype, extremes: bool = False) -> list[Call]:
+def sample_calls(entry, dtype: torch.dtype, extremes: bool = False, choose=iter) -> list[Call]:
     """Also in a dtype that PyTorch lacks, if samples can be made, since we must then reject it."""
-    make = entry.reference_inputs if extremes else entry.sample_inputs
+    # The entry's own methods wrap these, and spend longer on inspecting the stack than on samples.
+    make = (extremes and entry.reference_inputs_func) or entry.sample_inputs_func
     try:
-        return list(_calls(entry, make("cpu", dtype)))
+        return list(_calls(entry, choose(make(entry, "cpu", dtype, False))))
     except Exception:
         if entry.supports_dtype(dtype, "cpu"):
             raise
@@ -53,7 +54,7 @@ def sample_calls(entry, dtype: torch.dtype, extremes: bool = False) -> list[Call
 
 
 def error_calls(entry) -> list[Call]:
-    errors = entry.error_inputs("cpu") if entry.error_inputs_func else ()
+    errors = entry.error_inputs_func(entry, "cpu") if entry.error_inputs_func else ()
     return list(_calls(entry, (error.sample_input for error in errors)))
 
 

@@ -158,8 +158,7 @@ Returns pad_rule(const Site& call) {
                      (mode == "circular" || (x.dtype() != DType::Bool && x.extent(rest - 1) > 0)),
                  "this padding does not suit ", x.value().node().type);
   const Value result = extended(x.value(), rest, before, after, mode);
-  const bool follows = mode == "reflect" || (mode == "replicate" && rest == 2);
-  return call.fresh(result, x.dtype(), follows ? format : MemoryFormat::Contiguous);
+  return call.fresh(result, x.dtype(), mode == "circular" ? MemoryFormat::Contiguous : format);
 }
 
 Returns triangle(const Site& call) {

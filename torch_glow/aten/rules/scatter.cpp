@@ -90,7 +90,8 @@ Returns update_slices(const Site& call) {
     return call.fresh_like(updated(call, axis, places, filler), self);
   }
   const Ref source = call.tensor("source");
-  decline_unless(expect_same_dtype({self, source}) != DType::Bool || call.op() != "index_reduce",
+  decline_unless(expect_same_dtype({self, source}) != DType::Bool || call.op() != "index_reduce" ||
+                     (self.rank() > 1 && call.flag("include_self")),
                  "it is not defined for bool");
   Value updates = at_least_1d(source.value());
   decline_unless(
