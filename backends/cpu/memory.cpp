@@ -15,7 +15,7 @@ std::shared_ptr<std::byte> allocate_lasting(const Host& host, int64_t bytes) {
   if (bytes < kHugePage / 2) return host.allocate(bytes);
   // The slack before the first huge page is never touched, and so takes no memory.
   const int64_t length = std::max(bytes, (bytes + kHugePage / 2) / kHugePage * kHugePage);
-  const std::shared_ptr<std::byte> block = host.allocate(length + kHugePage);
+  std::shared_ptr<std::byte> block = host.allocate(length + kHugePage);
   std::byte* start = block.get() + (-reinterpret_cast<uintptr_t>(block.get()) % kHugePage);
   madvise(start, length / kHugePage * kHugePage, MADV_HUGEPAGE);
   return {block, start};

@@ -56,8 +56,9 @@ Index operator+(const Index& a, const Index& b) {
     const auto place = std::ranges::lower_bound(sum.terms, term.value, {}, &Index::Term::value);
     if (place == sum.terms.end() || place->value != term.value) {
       sum.terms.insert(place, term);
-    } else if ((place->coefficient += term.coefficient) == 0) {
-      sum.terms.erase(place);
+    } else {
+      place->coefficient += term.coefficient;
+      if (place->coefficient == 0) sum.terms.erase(place);
     }
   }
   return sum;

@@ -52,8 +52,12 @@ Graph fold_batch_norm(const Graph& graph, const PassOptions&) {
         }
         const auto scale = channel_vector(operands[1]);
         auto shift = channel_vector(operands[2]);
-        if (!scale || !shift || (bias && !(bias = channel_vector(*bias)))) return std::nullopt;
-        if (bias) shift = mul_add(*bias, *scale, *shift);
+        if (!scale || !shift) return std::nullopt;
+        if (bias) {
+          bias = channel_vector(*bias);
+          if (!bias) return std::nullopt;
+          shift = mul_add(*bias, *scale, *shift);
+        }
 
         const Value weights = conv.operand(1);
         Shape filters(weights.rank(), 1);

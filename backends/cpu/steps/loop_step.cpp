@@ -60,7 +60,9 @@ class LoopStep final : public Step {
                  : trip_count(loops);
     };
     steps_ = steps_of(body.outer, !inner);
-    if (tiled) steps_ = steps_ / body.outer.end()[-2].extent * ceil_div(body.outer.end()[-2].extent, spec.rows);
+    if (tiled)
+      steps_ =
+          steps_ / body.outer.end()[-2].extent * ceil_div(body.outer.end()[-2].extent, spec.rows);
     const int64_t inner_steps = steps_of(body.inner, inner);
     spec.sums_in_double = inner_steps > kLongestFloatSum;
     spec.keeps_rows = !body.inner.empty() && inner_steps * spec.width <= kLongestKeptRow;
