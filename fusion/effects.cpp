@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/ir/ir_views.h>
 
 #include <algorithm>
+#include <array>
 
 namespace glow::fusion {
 namespace {
@@ -33,6 +34,41 @@ std::vector<jit::Value*> written_inputs(jit::Node* node) {
   return written;
 }
 
+constexpr auto kUndeclaredViews = std::to_array<std::string_view>({"dropout",
+                                                                   "feature_dropout",
+                                                                   "alpha_dropout",
+                                                                   "feature_alpha_dropout",
+                                                                   "type_as",
+                                                                   "atleast_1d",
+                                                                   "atleast_2d",
+                                                                   "atleast_3d",
+                                                                   "broadcast_tensors",
+                                                                   "meshgrid",
+                                                                   "cartesian_prod",
+                                                                   "sum_to_size",
+                                                                   "unsafe_chunk",
+                                                                   "unsafe_split",
+                                                                   "unsafe_split_with_sizes",
+                                                                   "_unsafe_view",
+                                                                   "_reshape_from_tensor",
+                                                                   "to_dense",
+                                                                   "dequantize",
+                                                                   "conj_physical",
+                                                                   "data"});
+
+// The operand that a node may return, or return views of, though its schema promises new tensors.
+jit::Value* undeclared_base(const jit::Node* node) {
+  if (!node->kind().is_aten() || node->outputs().size() != 1) return nullptr;
+  if (node->kind() == c10::aten::einsum && node->inputs().size() > 1) {
+    const jit::Node* operands = node->input(1)->node();
+    const bool multiplies =
+        operands->kind() == c10::prim::ListConstruct && operands->inputs().size() > 1;
+    return multiplies ? nullptr : node->input(1);
+  }
+  const std::string_view name = node->kind().toUnqualString();
+  return std::ranges::count(kUndeclaredViews, name) > 0 ? node->input(0) : nullptr;
+}
+
 bool holds_list(const c10::Type& type) {
   return type.kind() == c10::TypeKind::ListType ||
          std::ranges::any_of(type.containedTypes(),
@@ -51,6 +87,7 @@ Effects::Effects(const std::shared_ptr<jit::Graph>& graph) : graph_(graph) {
   Effect whole;
   collect(graph->block(), whole);
   pure_ = whole.writes.empty() && !whole.barrier;
+  writes_.insert(writes_.end(), whole.writes.begin(), whole.writes.end());
 }
 
 void Effects::collect(jit::Block* block, Effect& whole) {
@@ -69,11 +106,14 @@ void Effects::collect(jit::Block* block, Effect& whole) {
                input->type()->kind() == c10::TypeKind::InterfaceType;
       });
     }
+    if (effect.barrier) writes_.insert(writes_.end(), node->inputs().begin(), node->inputs().end());
+    if (jit::Value* base = undeclared_base(node))
+      hidden_aliases_.emplace_back(node->output(), base);
     if (node->kind() == c10::prim::Loop) {
       const jit::LoopView loop(node);
       for (size_t i = 0; i < loop.carriedInputs().size(); ++i) {
-        carried_.emplace_back(loop.carriedOutputs()[i], loop.carriedInputs()[i]);
-        carried_.emplace_back(loop.bodyCarriedInputs()[i], loop.bodyCarriedOutputs()[i]);
+        hidden_aliases_.emplace_back(loop.carriedOutputs()[i], loop.carriedInputs()[i]);
+        hidden_aliases_.emplace_back(loop.bodyCarriedInputs()[i], loop.bodyCarriedOutputs()[i]);
       }
     }
     for (jit::Block* inner : node->blocks()) collect(inner, effect);
@@ -96,8 +136,8 @@ const jit::AliasDb& Effects::aliases() const {
   return *aliases_;
 }
 
-std::vector<jit::Value*> Effects::with_loop_sources(std::vector<jit::Value*> values) const {
-  auto unused = carried_;
+std::vector<jit::Value*> Effects::with_hidden_sources(std::vector<jit::Value*> values) const {
+  auto unused = hidden_aliases_;
   const auto follow = [&](const auto& link) {
     if (!aliases().mayContainAlias(link.first, values)) return false;
     values.push_back(link.second);
@@ -113,7 +153,7 @@ bool Effects::writes_into(jit::Node* writer, jit::Node* user) const {
   if (writes.empty()) return false;
   std::vector<jit::Value*> used;
   for_each_operand(user, [&](jit::Value* value) { used.push_back(value); });
-  return aliases().mayContainAlias(with_loop_sources(writes), with_loop_sources(used));
+  return aliases().mayContainAlias(with_hidden_sources(writes), with_hidden_sources(used));
 }
 
 bool Effects::conflict(jit::Node* a, jit::Node* b) const {
@@ -126,14 +166,16 @@ bool Effects::is_written(const jit::Value* value) const {
     // Alias analysis takes a write to one piece of a split for a write to the list.
     if (changed_containers_.empty() ||
         !aliases().mayContainAlias(const_cast<jit::Value*>(value),
-                                   with_loop_sources(changed_containers_))) {
+                                   with_hidden_sources(changed_containers_))) {
       return false;
     }
   }
-  // Whatever a loop carries may be written under another name.
-  return aliases().hasWriters(value) || std::ranges::any_of(carried_, [&](const auto& link) {
-           return aliases().mayAlias(link.second, value);
-         });
+  if (!hidden_writes_) {
+    const std::vector<jit::Value*> all = with_hidden_sources(writes_);
+    hidden_writes_.emplace(all.begin() + std::ssize(writes_), all.end());
+  }
+  return aliases().hasWriters(value) ||
+         aliases().mayContainAlias(const_cast<jit::Value*>(value), *hidden_writes_);
 }
 
 bool Effects::is_assigned(const std::string& attribute) const {

@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/ir/alias_analysis.h>
 
 #include <memory>
+#include <optional>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -35,16 +36,19 @@ class Effects {
  private:
   void collect(jit::Block* block, Effect& whole);
   bool writes_into(jit::Node* writer, jit::Node* user) const;
-  std::vector<jit::Value*> with_loop_sources(std::vector<jit::Value*> values) const;
+  std::vector<jit::Value*> with_hidden_sources(std::vector<jit::Value*> values) const;
   const jit::AliasDb& aliases() const;
 
   std::shared_ptr<jit::Graph> graph_;
   std::unordered_map<const jit::Node*, Effect> effects_;
   std::unordered_set<std::string> assigned_;
   std::vector<jit::Value*> changed_containers_;
-  // A loop's result may be its initial value, and a turn's input the last turn's output. PyTorch's
-  // alias analysis sees neither. The first of each pair may be the second.
-  std::vector<std::pair<jit::Value*, jit::Value*>> carried_;
+  // The first of each pair may share memory with the second, which PyTorch's alias analysis misses:
+  // a loop's result and its initial value, a turn's input and the last turn's output, and the
+  // result and the operand of an operator whose schema hides a view.
+  std::vector<std::pair<jit::Value*, jit::Value*>> hidden_aliases_;
+  std::vector<jit::Value*> writes_;
+  mutable std::optional<std::vector<jit::Value*>> hidden_writes_;
   bool hidden_assignments_ = false, resizes_ = false, pure_ = true;
   mutable std::unique_ptr<jit::AliasDb> aliases_;
 };

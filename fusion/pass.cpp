@@ -1,5 +1,6 @@
 #include "fusion/pass.h"
 
+#include <c10/core/InferenceMode.h>
 #include <torch/csrc/jit/runtime/custom_operator.h>
 
 #include <algorithm>
@@ -120,14 +121,31 @@ void rewrite(const BlockSteps& plan, const Roles& roles, const FuseOptions& opti
   }
 }
 
+// Freezing shares the weights with the model that it was given. After a change to that model, the
+// weights that were packed would be old and the others new.
+void own_constant(jit::Node* constant) {
+  if (!is_tensor(constant->output())) return;
+  const at::Tensor& tensor = constant->t(c10::attr::value);
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested() ||
+      tensor.unsafeGetTensorImpl()->is_wrapped_number() || !tensor.is_non_overlapping_and_dense()) {
+    return;
+  }
+  // The copy outlives this call, so none of the call's modes may touch it.
+  const c10::InferenceMode lasting(false);
+  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
+                                               c10::default_excluded_set);
+  constant->t_(c10::attr::value, tensor.clone());
+}
+
 // A group sees only its own nodes, so the whole graph's knowledge is left on the constants.
-void flag_constants(jit::Graph& graph, const Effects& effects, bool frozen) {
+void flag_constants(jit::Graph& graph, const Effects& effects, const FuseOptions& options) {
   for_each_node(graph.block(), [&](jit::Node* node) {
     if (node->kind() != c10::prim::Constant || !holds_tensor(*node->output()->type()) ||
         effects.is_written(node->output())) {
       return;
     }
-    node->i_(frozen ? kFrozen : kReadOnly, 1);
+    node->i_(options.frozen ? kFrozen : kReadOnly, 1);
+    if (options.frozen && !options.pinned) own_constant(node);
   });
 }
 
@@ -136,7 +154,7 @@ void flag_constants(jit::Graph& graph, const Effects& effects, bool frozen) {
 std::vector<Leftover> fuse(const std::shared_ptr<jit::Graph>& graph, const FuseOptions& options) {
   const Effects effects(graph);
   Roles roles(*graph, effects, options);
-  if (options.depth == 0) flag_constants(*graph, effects, options.frozen);
+  if (options.depth == 0) flag_constants(*graph, effects, options);
 
   // Every block is divided before any is changed, because the analyses describe the graph as it is.
   std::vector<BlockSteps> plans{{graph->block()}};

@@ -13,7 +13,7 @@ namespace glow::fusion {
 struct FuseOptions {
   SharedSettings settings;
   bool pinned = false;  // The groups keep these settings, whatever the current ones are.
-  bool frozen = false;  // Nothing outside the graph changes its tensor constants.
+  bool frozen = false;  // Its tensor constants are a snapshot. Unless pinned, they are copied.
   int depth = 0;        // How many groups around this graph were split to get it.
   std::unordered_map<const jit::Node*, std::string> declined;  // Nodes to leave, and why.
   std::optional<std::vector<std::string>> kinds;  // If given, exactly these kinds are fused.

@@ -179,6 +179,17 @@ def test_a_frozen_module_prepares_its_weights_once(cpu_backend):
     assert growth["weights_prepared"] == 0
 
 
+def test_a_frozen_module_does_not_follow_its_original(backend):
+    model, x = torch.nn.Linear(64, 64).eval(), torch.randn(8, 64)
+    frozen, expected = torch_glow.jit.freeze(traced(model, x)), model(x)
+    frozen(x)
+    for weight in model.parameters():
+        weight.data.add_(1)
+    with compiled():
+        assert_close(frozen(x), expected)
+        assert_close(frozen(x[:3]), expected[:3])
+
+
 def noise(x, training: bool):
     return F.dropout(x.sin(), 0.5, training) - F.dropout(x.sin(), 0.5, training)
 

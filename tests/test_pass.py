@@ -171,6 +171,26 @@ def test_no_node_crosses_a_write_that_it_can_see(function):
     checked_graph(scripted(function), function, X, X + 1)
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: torch.dropout(x, 0.5, False),
+        lambda x: torch.einsum("...i->i...", x),
+        lambda x: torch.broadcast_tensors(x, X)[0],
+        lambda x: x.unsafe_chunk(2)[0],
+        torch.atleast_1d,
+    ],
+)
+def test_views_that_no_schema_declares(view):
+    def write_through_view(x):
+        y = x.sin()
+        written = view(y).tanh_()
+        return y.cos(), written
+
+    torch_glow.setFusionBlocklist(["aten::tanh_"])
+    checked_graph(traced(write_through_view, X), write_through_view, X)
+
+
 def through_loop(x, turns: int):
     y = x
     for _ in range(turns):
