@@ -159,6 +159,10 @@ Sources::Sources(jit::Graph& graph) {
       }
     }
   });
+  const auto is_weight = [](const Source& source) {
+    return !source.is_number || source.constant.toTensor().dim() > 0;
+  };
+  frozen_numbers = std::ranges::stable_partition(frozen, is_weight).size();
 }
 
 const char* thread_obstacle() {

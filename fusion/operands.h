@@ -58,7 +58,8 @@ struct Sources {
   explicit Sources(jit::Graph& graph);
 
   std::vector<Source> varying;  // The inputs come first.
-  std::vector<Source> frozen;
+  std::vector<Source> frozen;   // The numbers come last, so that they do not move the weights.
+  size_t frozen_numbers = 0;
 };
 
 bool is_number(const at::Tensor& tensor, bool source_is_number);

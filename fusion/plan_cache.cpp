@@ -2,8 +2,8 @@
 
 #include <c10/util/hash.h>
 
-#include "fusion/backends.h"
 #include "fusion/guard.h"
+#include "fusion/shared_compiler.h"
 #include "torch_glow/ir/error.h"
 #include "torch_glow/runtime/counters.h"
 
@@ -23,6 +23,10 @@ Body::Body(const jit::Node* group)
       context(context_of(group)),
       sources(*graph),
       frozen(sources.frozen, {}) {}
+
+std::span<const at::Tensor* const> Body::weights() const {
+  return {frozen.tensors.data(), frozen.tensors.size() - sources.frozen_numbers};
+}
 
 PlanCache::PlanCache(const Body& body, SharedSettings settings, const c10::ivalue::Object* module)
     : body_(body), settings_(std::move(settings)) {
@@ -80,7 +84,7 @@ void PlanCache::decide(const Operands& operands, Route& route) {
     return;
   }
   try {
-    if (!compiler_) compiler_ = make_compiler(*settings_);
+    if (!compiler_) compiler_ = shared_compiler(*settings_, body_.weights());
     auto outcome = translate(body_.graph, body_.sources, body_.frozen, operands);
     if (auto* translation = std::get_if<Translation>(&outcome)) {
       route.plan.emplace(std::move(*translation), body_.graph->outputs().size(), body_.frozen,

@@ -14,6 +14,9 @@ namespace glow::fusion {
 struct Body {
   explicit Body(const jit::Node* group);
 
+  // The frozen tensors but for the numbers, which a plan holds itself.
+  std::span<const at::Tensor* const> weights() const;
+
   std::shared_ptr<jit::Graph> graph;
   GroupContext context;
   Sources sources;
@@ -60,7 +63,7 @@ class PlanCache {
   std::unordered_map<Key, Routes::iterator, KeyHash> index_;
 
   std::mutex compile_mutex_;
-  std::unique_ptr<Compiler> compiler_;
+  std::shared_ptr<Compiler> compiler_;
   std::map<const jit::Node*, std::shared_ptr<const Interpreted>> pieces_;
 };
 

@@ -44,6 +44,12 @@ def constant_then_write(x):
     return total
 
 
+def size_changed_in_place(x):
+    rows = total = x.size(0)
+    total *= x.size(-1) - 3 + x.size(0) // 5
+    return x * rows
+
+
 READS = {
     "rank": lambda x: x + 1 if x.dim() == 2 else x - 1,
     "dtype": lambda x: x + 1 if x.dtype == torch.float32 else x - 1,
@@ -68,9 +74,17 @@ READS = {
     "contiguity": lambda x: x + 1 if x.is_contiguous() else x - 1,
     "strides": lambda x: x * x.stride(0),
     "constant_then_write": constant_then_write,
+    "size_in_a_set": lambda x: x + 1 if x.size(0) in {2, 5} else x - 1,
+    "numel_function": lambda x: x / torch.numel(x),
+    "nbytes": lambda x: x * x.nbytes,
+    "size_changed_in_place": size_changed_in_place,
+    "sum_of_comparisons": lambda x: x * ((x.size(0) > 2) + (x.size(0) > 3)),
+    "size_in_a_list_index": lambda x: x[[0, x.size(0) - 1]],
+    "size_times_a_narrow_number": lambda x: x.sum().int() * x.size(0),
 }
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 @pytest.mark.parametrize("read", READS)
 def test_what_python_reads_is_guarded(backend, read):
     function, x = READS[read], torch.rand(3, 4) + 1
@@ -83,6 +97,46 @@ def test_what_python_reads_is_guarded(backend, read):
     count = captures(fast)
     fast(x)
     assert captures(fast) == count <= len(others)
+
+
+def test_fractions_of_sizes_have_pythons_precision(backend):
+    def scaled(x):
+        return x[: int(x.size(0) * 0.7)] * x.size(0) ** -0.5
+
+    fast = torch_glow.lower(Function(scaled), torch.ones(3).double(), backend)
+    with compiled():
+        assert fast(torch.ones(90).double()).tolist() == [90**-0.5] * 62
+
+
+def test_captures_share_their_packed_weights(cpu_backend):
+    model = nn.Sequential(nn.Linear(64, 64), Function(READS["range"]))
+    fast, x = torch_glow.lower(model, torch.rand(8, 64)), torch.rand(9, 64)
+    with compiled() as growth:
+        assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+    assert (captures(fast), growth["weights_prepared"]) == (2, 0)
+
+
+def test_weights_in_a_closure(backend):
+    layer, x = nn.Linear(4, 4), torch.rand(3, 4)
+    fast = torch_glow.lower(Function(lambda x: layer(layer(x))), x, backend)
+    with compiled():
+        assert_close(fast(x), layer(layer(x)))
+
+
+def test_a_module_that_is_an_argument_is_live(backend):
+    layer, x = nn.Linear(4, 4), torch.rand(3, 4)
+    fast = torch_glow.lower(Function(lambda x, head: head(x)), (x, layer), backend)
+    for change in (lambda: layer.weight.data.mul_(2), lambda: setattr(layer, "bias", None)):
+        change()
+        with compiled():
+            assert_close(fast(x, layer), layer(x))
+
+
+def test_a_sparse_argument_does_not_take_a_dense_ones_capture():
+    model = Function(lambda x: x * 2 if x.is_sparse else x * 3)
+    fast = torch_glow.lower(model, torch.ones(2), "Interpreter")
+    assert fast(torch.ones(2).to_sparse()).to_dense().tolist() == [2, 2]
+    assert fast(torch.ones(2)).tolist() == [3, 3]
 
 
 def test_sizes_that_only_reach_operators_need_no_new_capture(backend):
@@ -176,6 +230,37 @@ def test_a_buffer_that_is_written_keeps_its_state(backend):
     with compiled():
         assert [fast(x)[0].item() for _ in range(3)] == [0, 1, 2]
     assert model.total.tolist() == [0, 0]
+
+
+def test_one_capture_sees_what_another_writes(backend):
+    def step(self, x):
+        if x.dim() == 2:
+            self.total += 1
+        return x + self.total
+
+    x = torch.zeros(2)
+    fast = torch_glow.lower(Stateful(step), x, backend)
+    with compiled():
+        assert [fast(y).max().item() for y in (x, x[None], x, x[None], x)] == [0, 1, 1, 2, 2]
+
+
+def test_what_one_capture_reads_another_may_not_assign():
+    def step(self, x):
+        if x.dim() == 2:
+            self.total = x[0] + 1
+        return x + self.total
+
+    fast = torch_glow.lower(Stateful(step), torch.zeros(2), "Interpreter")
+    with pytest.raises(RuntimeError, match="assigning to `total`"):
+        fast(torch.zeros(1, 2))
+
+
+def test_a_tensor_in_a_list_keeps_its_state(backend):
+    model, x = Stateful(lambda self, x: x + (self.counts[0].add_(1) > 3)), torch.zeros(2)
+    model.counts = [torch.zeros(2)]
+    fast = torch_glow.lower(model, x, backend)
+    with compiled():
+        assert [fast(x)[0].item() for _ in range(5)] == [0, 0, 0, 1, 1]
 
 
 def count(self, x):

@@ -99,7 +99,8 @@ struct Shortcut {
       if (!THPVariable_CheckExact(argument)) return false;
       const at::Tensor& tensor = THPVariable_Unpack(argument);
       if (tensor.scalar_type() != inputs[i].type || tensor.dim() != inputs[i].rank ||
-          !tensor.is_cpu() || (tensor.requires_grad() && at::GradMode::is_enabled())) {
+          !tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_nested() ||
+          (tensor.requires_grad() && at::GradMode::is_enabled())) {
         return false;
       }
       // A model may behave differently when two of its arguments are one object.

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,11 +13,15 @@ from torch.jit._trace import TracerWarning
 from torch_glow import _native
 from torch_glow._reads import Reads, tracing_paused
 from torch_glow._settings import Settings
+from torch_glow._sizes import are_sizes, departs_from_python
 from torch_glow._snapshot import held_tensors, own_constants, storages_of, tensor_constants
 from torch_glow._structure import Structure, split
 
 _C: Any = torch._C
-_SIZE_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "floor_divide", "remainder", "neg"}
+_DISAGREEMENT = (
+    "two runs on the same input disagree, so it keeps state in Python or behaves differently while "
+    "it is traced"
+)
 
 
 class CaptureError(RuntimeError):
@@ -39,17 +44,13 @@ def rehearsal(tensors: Sequence[Tensor]) -> Iterator[None]:
                 tensor.copy_(elements)
 
 
+def lent_tensors(structure: Structure) -> list[Tensor]:
+    """The weights of modules that are passed as arguments. They are the caller's, and so live."""
+    return [tensor for module in structure.modules() for _, tensor in held_tensors(module)]
+
+
 def _layout(tensors: Sequence[Tensor]) -> list[object]:
     return [(t.shape, t.stride(), t.storage_offset()) for t in tensors]
-
-
-def _is_size(value: Any) -> bool:
-    """Whether eager PyTorch has a Python number where the trace has this tensor."""
-    node = value.node()
-    if node.kind().removeprefix("aten::") not in _SIZE_ARITHMETIC:
-        return bool(node.kind() == "prim::NumToTensor")
-    operands = [item for item in node.inputs() if item.node().kind() != "prim::Constant"]
-    return value.type().dim() == 0 and bool(operands) and all(map(_is_size, operands))
 
 
 def _agree(ours: Tensor, eager: Tensor) -> bool:
@@ -62,6 +63,11 @@ def _agree(ours: Tensor, eager: Tensor) -> bool:
     tolerance = max(1e-3, 8 * torch.finfo(eager.dtype).eps)
     scale = eager.nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(ours, eager, tolerance, tolerance * scale, equal_nan=True)
+
+
+def _require_agreement(ours: list[Tensor], eager: list[Tensor]) -> None:
+    if len(ours) != len(eager) or not all(map(_agree, ours, eager)):
+        raise CaptureError(_DISAGREEMENT)
 
 
 def _scripted_parts(module: nn.Module) -> list[nn.Module]:
@@ -81,12 +87,27 @@ def _script_owner(model: nn.Module) -> Any:
     return torch.jit._recursive.create_script_module(holder, lambda _: [], share_types=False)._c  # type: ignore[no-untyped-call]
 
 
+@dataclass
+class History:
+    """What a model's captures did with its tensors. One call may change what another reads."""
+
+    written: dict[int, Tensor] = field(default_factory=dict)  # In place, by id.
+    assigned: set[str] = field(default_factory=set)  # By path, as are the next.
+    read: set[str] = field(default_factory=set)
+
+
 class Capture:
     """Holds for calls with the example's structure, dtypes and ranks, while its guards pass."""
 
     def __init__(
-        self, model: nn.Module, structure: Structure, tensors: Sequence[Tensor], settings: Settings
+        self,
+        model: nn.Module,
+        structure: Structure,
+        tensors: Sequence[Tensor],
+        settings: Settings,
+        history: History,
     ) -> None:
+        self._history = history
         owner = _script_owner(model)
         with (
             torch.inference_mode(False),
@@ -95,13 +116,7 @@ class Capture:
             tracing_paused(),
         ):
             inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]
-            mutable = inputs + [
-                t for _, t in held_tensors(model) if not isinstance(t, nn.Parameter)
-            ]
-            with rehearsal(mutable):
-                expected = self._run_eagerly(model, structure, [t.detach() for t in inputs])
-            with rehearsal(mutable):
-                graph = self._trace(model, structure, inputs, expected, owner)
+            graph = self._graph_of(model, structure, inputs, owner)
             own_constants(graph, model)
         self.layout = _layout(tensors) if self._reads_layout else None
         self.method = _native.Method(graph, None, owner, settings)
@@ -127,13 +142,31 @@ class Capture:
     @property
     def is_direct(self) -> bool:
         """Whether calling `method` and then `rebuild` is all there is to do."""
-        return self.layout is None and not self._written and not self._draws
+        return self.layout is None and not (self._state or self._written or self._draws)
+
+    def _graph_of(
+        self, model: nn.Module, structure: Structure, inputs: list[Tensor], owner: Any
+    ) -> torch.Graph:
+        """A trace for all sizes if one can be trusted, and otherwise an exact one."""
+        held = [*(t for _, t in held_tensors(model)), *lent_tensors(structure)]
+        mutable = inputs + [t for t in held if not isinstance(t, nn.Parameter)]
+        with rehearsal(mutable):
+            expected = self._run_eagerly(model, structure, inputs)
+        # The model has just run, so an exception is the tracer's doing.
+        with rehearsal(mutable), contextlib.suppress(Exception):
+            return self._trace(model, structure, inputs, expected, owner, exact=False)
+        with rehearsal(mutable):
+            _require_agreement(self._run_eagerly(model, structure, inputs), expected)
+        with rehearsal(mutable):
+            return self._trace(model, structure, inputs, expected, owner, exact=True)
 
     def _run_eagerly(
         self, model: nn.Module, structure: Structure, inputs: list[Tensor]
     ) -> list[Tensor]:
         """Raises the user's own errors, finds what the model writes, and returns its results."""
-        held = list({id(t): t for _, t in held_tensors(model)}.values())
+        inputs = [t.detach() for t in inputs]
+        lent = {id(t): t for t in lent_tensors(structure)}
+        held = list(({id(t): t for _, t in held_tensors(model)} | lent).values())
         versions = {id(t): t._version for t in (*inputs, *held)}
         args, kwargs = structure.fill(inputs)
         generator = torch.get_rng_state()
@@ -145,7 +178,9 @@ class Capture:
         ):
             raise CaptureError("it changes a list, a dict or an object that is passed to it")
         # Written buffers become inputs, because the tracer drops a write to a constant.
-        self._state = [t for t in held if t._version != versions[id(t)]]
+        written = self._history.written
+        written.update({id(t): t for t in held if t._version != versions[id(t)]})
+        self._state = [t for t in held if id(t) in written or id(t) in lent]
         self._written = [
             i for i, t in enumerate((*inputs, *self._state)) if t._version != versions[id(t)]
         ]
@@ -158,13 +193,16 @@ class Capture:
         inputs: list[Tensor],
         expected: list[Tensor],
         owner: Any,
+        exact: bool,
     ) -> torch.Graph:
         computed = storages_of(inputs)
 
         def flat_forward(*tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
             args, kwargs = structure.fill(tensors)
-            reads = Reads()
+            reads = Reads(exact)
             output = reads.watch(lambda: model(*args, **kwargs))
+            if not exact and (reads.missed_size or departs_from_python(reads.graph)):
+                raise CaptureError("it uses a size in a way that the tracer cannot follow")
             self._reads_layout = reads.saw_layout
             computed.update(reads.computed)
             return self._flatten_output(output, expected)
@@ -179,24 +217,28 @@ class Capture:
         constants = [tensor for _, tensor in tensor_constants(graph)]
         if storages_of(constants) & computed:
             raise CaptureError("it computes a tensor in a way that the tracer cannot follow")
-        read = set(map(id, constants))
-        for path, tensor in held_tensors(model):
-            if before.get(path, tensor) is not tensor and id(before[path]) in read:
-                raise CaptureError(f"it keeps state between calls by assigning to `{path}`")
+        self._refuse_assigned_state(before, dict(held_tensors(model)), set(map(id, constants)))
         return graph
+
+    def _refuse_assigned_state(
+        self, before: dict[str, Tensor], after: dict[str, Tensor], constants: set[int]
+    ) -> None:
+        history = self._history
+        read = history.read | {path for path, t in before.items() if id(t) in constants}
+        assigned = history.assigned | {p for p, t in before.items() if after.get(p) is not t}
+        if read & assigned:
+            path = min(read & assigned)
+            raise CaptureError(f"it keeps state between calls by assigning to `{path}`")
+        history.read, history.assigned = read, assigned
 
     def _flatten_output(
         self, output: object, expected: list[Tensor]
     ) -> Tensor | tuple[Tensor, ...]:
         structure, tensors = split(output)
-        sizes = [_is_size(_C._get_value_trace(tensor)) for tensor in tensors]
+        sizes = are_sizes(tensors)
         proper = [tensor for tensor, is_size in zip(tensors, sizes, strict=True) if not is_size]
         with tracing_paused():
-            if len(proper) != len(expected) or not all(map(_agree, proper, expected)):
-                raise CaptureError(
-                    "two runs on the same input disagree, so it keeps state in Python or behaves "
-                    "differently while it is traced"
-                )
+            _require_agreement(proper, expected)
 
         def rebuild(results: tuple[Tensor, ...]) -> Any:
             pairs = zip(results, sizes, strict=True)

@@ -38,6 +38,7 @@ class LoweredModule(_native.FastCall, nn.Module):
             self._forward_hooks,
             torch_module._global_forward_pre_hooks,
             torch_module._global_forward_hooks,
+            shortcut.veto,
         ]
         _native.set_shortcut(self, shortcut.method, args, hooks, shortcut.rebuild, shortcut.retry)
         self._shortcut = shortcut
@@ -89,5 +90,8 @@ class LoweredModule(_native.FastCall, nn.Module):
 
 
 def _are_distinct_tensors(args: tuple[Any, ...]) -> bool:
-    are_tensors = all(isinstance(item, Tensor) and item.is_cpu for item in args)
+    are_tensors = all(
+        isinstance(t, Tensor) and t.is_cpu and t.layout == torch.strided and not t.is_nested
+        for t in args
+    )
     return are_tensors and len(set(map(id, args))) == len(args)

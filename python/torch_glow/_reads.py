@@ -2,6 +2,7 @@
 
 While tracing, a size is a 0-dim tensor, so arithmetic on sizes is recorded. The trace goes wrong
 only where such a tensor, or any other, becomes a Python value: in a branch, an index or `.item()`.
+Where that is not enough, an exact trace gives Python plain numbers and guards every one of them.
 """
 
 import contextlib
@@ -13,9 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from torch_glow import _native
+from torch_glow._sizes import are_sizes
 from torch_glow._snapshot import storages_of
 
 _C: Any = torch._C
@@ -24,6 +28,7 @@ _TRACER = _C._parse_dispatch_key("Tracer")
 # These methods look at a tensor without going through the dispatcher.
 _READS_ELEMENTS = {"tolist", "numpy", "data_ptr", "__dlpack__"}
 _READS_LAYOUT = {"stride", "is_contiguous", "storage_offset"}
+_READS_SIZES = {"size", "shape", "numel", "nelement", "nbytes", "dim_order"}
 _TO_NUMBER = {"aten::Int", "aten::ScalarImplicit", "aten::Float"}
 _SQUEEZES = {"aten::squeeze", "aten::squeeze_"}
 
@@ -70,8 +75,10 @@ def _is_passed_on(guard: torch.Node) -> bool:
 class Reads(TorchDispatchMode):
     """Active inside a trace. A torch function mode would turn off PyTorch's own fast paths."""
 
-    def __init__(self) -> None:
+    def __init__(self, exact: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._exact = exact
+        self.missed_size = False  # Python used a size in a way that only an exact trace can follow.
         self.graph: Any = _C._get_tracing_state().graph()
         self.saw_layout = False
         self.computed: set[StorageWeakRef] = set()
@@ -85,10 +92,17 @@ class Reads(TorchDispatchMode):
 
     def watch(self, action: Callable[[], Any]) -> Any:
         profiler: Any = sys.getprofile()
+        state = _C._get_tracing_state()
         sys.setprofile(self._on_event)
         try:
-            with self:
+            with self, _PlainSizes(self) if self._exact else contextlib.nullcontext():
                 result = _native.watch_items(self._on_item, action)
+        except IndexError:
+            # PyTorch sets a traced index aside before it checks the bounds. Unless a `select` takes
+            # it now, the thread's next trace uses it after it has been freed.
+            _C._set_tracing_state(state)
+            torch.zeros(1).select(0, 0)
+            raise
         finally:
             sys.setprofile(profiler if callable(profiler) else None)
             if hasattr(profiler, "enable"):
@@ -153,8 +167,11 @@ class Reads(TorchDispatchMode):
                 self._recent.append((site, guard))
 
     def _on_event(self, frame: FrameType, event: str, function: Callable[..., Any]) -> None:
+        if event == "call":
+            self._on_call(frame)
         if event != "c_call":
             return
+        self.missed_size |= function is torch.numel
         name = getattr(function, "__name__", None)
         if name not in _READS_ELEMENTS and name not in _READS_LAYOUT:
             return
@@ -164,6 +181,22 @@ class Reads(TorchDispatchMode):
                 self.saw_layout = True
             else:
                 self._guard_elements(tensor)
+
+    def _on_call(self, frame: FrameType) -> None:
+        if frame.f_code is Tensor.__hash__.__code__:
+            # A tensor is hashed by identity, so a size is never found in a set or a dict.
+            key = frame.f_locals["self"]
+            if not self._exact and _C._get_tracing_state() is not None:
+                self.missed_size |= key.dim() == 0 and not key.requires_grad and are_sizes([key])[0]
+        elif "nbytes" in frame.f_code.co_names:
+            # Reading a property gives no event.
+            self.missed_size = True
+
+    def guard_shape(self, tensor: Tensor) -> None:
+        with tracing_paused():
+            shape = tensor.shape
+        for axis, size in enumerate(shape):
+            self._guard_answer("aten::size", map(self._value_of, (tensor, axis)), size)
 
     def _guard_counts(self) -> None:
         """Python sees how many pieces a split gave, and how many axes a squeeze left."""
@@ -194,3 +227,38 @@ class Reads(TorchDispatchMode):
         node: torch.Node = self.graph.create("glow::traced_guard", operands, 0)
         self.graph.insertNode(node)
         return node
+
+
+class _PlainSizes(TorchFunctionMode):
+    """Makes a trace exact. It also lets the tracer take outside weights that need gradients."""
+
+    def __init__(self, reads: Reads) -> None:
+        super().__init__()
+        self._reads = reads
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _C._get_tracing_state() is None:
+            return func(*args, **kwargs)
+        tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
+        for tensor in tensors:
+            if tensor.requires_grad and not tensor._is_view():
+                self._admit(tensor)
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name not in _READS_SIZES:
+            return func(*args, **kwargs)
+        self._reads.guard_shape(tensors[0])
+        self._reads.saw_layout |= name == "dim_order"
+        with tracing_paused():
+            return func(*args, **kwargs)
+
+    def _admit(self, weight: Tensor) -> None:
+        state = _C._get_tracing_state()
+        try:
+            _C._get_value_trace(weight)
+        except RuntimeError:
+            # The tracer stops when it refuses a tensor.
+            _C._set_tracing_state(state)
+            with _unobserved():
+                constant = weight.detach()
+            _C._set_value_trace(weight, _C._get_value_trace(constant))

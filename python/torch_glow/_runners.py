@@ -4,17 +4,17 @@ import io
 import threading
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from torch_glow import _native, jit
-from torch_glow._capture import Capture
+from torch_glow._capture import Capture, History, lent_tensors
 from torch_glow._settings import Settings
 from torch_glow._snapshot import own_constants, snapshot
-from torch_glow._structure import split
+from torch_glow._structure import Structure, split
 
 _MAX_CAPTURES = 16
 
@@ -26,6 +26,7 @@ class Shortcut:
     method: _native.Method
     rebuild: Callable[[Any], Any] | None = None
     retry: bool = False  # After an exception, make the call again in the general way.
+    veto: dict[int, Any] = field(default_factory=dict)  # It is not taken while this has items.
 
 
 class Runner(Protocol):
@@ -90,12 +91,14 @@ class CaptureRunner:
         self.source, self._settings = source, settings
         self._captures: list[tuple[object, Capture]] = []  # The most recently used first.
         self._lock = threading.RLock()
+        self._history = History()
+        self._veto: dict[int, Any] = {}
         self.capture_count = 0
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]:
         structure, tensors = split((args, kwargs))
         refuse_gradients(tensors)
-        key = (structure, [(t.dtype, t.dim(), t.device, t.layout) for t in tensors])
+        key = _key(structure, tensors)
         seen = self._captures
         if found := self._try(seen, key, tensors):
             return found
@@ -103,7 +106,7 @@ class CaptureRunner:
             added = [entry for entry in self._captures if not any(entry is old for old in seen)]
             if found := self._try(added, key, tensors):
                 return found
-            capture = Capture(self.source, structure, tensors, self._settings)
+            capture = self._capture(structure, tensors)
             self._count_capture()
             try:
                 result = capture(tensors)
@@ -112,7 +115,7 @@ class CaptureRunner:
                     raise
             else:
                 self._captures = [(key, capture), *self._captures[: _MAX_CAPTURES - 1]]
-                return result, _shortcut(capture)
+                return result, self._shortcut(capture)
             # The guard is on a random number, or on one that compiled code rounds differently.
             if self._settings.strict:
                 raise RuntimeError(f"torch_glow is in strict mode, and {_native.GUARD_FAILED}")
@@ -134,8 +137,23 @@ class CaptureRunner:
                 continue
             if self._captures[0] is not entry:
                 self._captures = [entry, *(e for e in self._captures if e is not entry)]
-            return result, _shortcut(entry[1])
+            return result, self._shortcut(entry[1])
         return None
+
+    def _capture(self, structure: Structure, tensors: list[Tensor]) -> Capture:
+        known = len(self._history.written)
+        try:
+            return Capture(self.source, structure, tensors, self._settings, self._history)
+        finally:
+            if len(self._history.written) > known:
+                # The older captures took for a constant what this one writes.
+                self._veto.update(self._history.written)
+                self._captures, self._veto = [], {}
+
+    def _shortcut(self, capture: Capture) -> Shortcut | None:
+        if not capture.is_direct:
+            return None
+        return Shortcut(capture.method, capture.rebuild, retry=True, veto=self._veto)
 
     def _count_capture(self) -> None:
         self.capture_count += 1
@@ -154,5 +172,9 @@ class CaptureRunner:
         return CaptureRunner(snapshot(self.source), self._settings)
 
 
-def _shortcut(capture: Capture) -> Shortcut | None:
-    return Shortcut(capture.method, capture.rebuild, retry=True) if capture.is_direct else None
+def _key(structure: Structure, tensors: list[Tensor]) -> object:
+    """What must be equal for one capture to serve two calls."""
+    modes = [part.training for module in structure.modules() for part in module.modules()]
+    lent = lent_tensors(structure)
+    kinds = [(t.dtype, t.dim(), t.device, t.layout, t.is_nested) for t in (*tensors, *lent)]
+    return structure, kinds, modes, list(map(id, lent))

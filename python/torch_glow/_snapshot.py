@@ -11,15 +11,27 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch_glow import _native
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_BUILT_IN = set(vars(nn.Module()))
+_MAX_NESTING = 4  # Containers may hold themselves.
 
 
 def held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Parameters, buffers and plain tensor attributes, with their paths."""
+    """Parameters, buffers and the tensors in plain attributes, with their paths."""
     for path, module in model.named_modules():
-        for table in (module._parameters, module._buffers, vars(module)):
+        plain = {name: value for name, value in vars(module).items() if name not in _BUILT_IN}
+        for table in (module._parameters, module._buffers, plain):
             for name, value in table.items():
-                if isinstance(value, Tensor):
-                    yield f"{path}.{name}".lstrip("."), value
+                yield from _tensors_in(value, f"{path}.{name}".lstrip("."), _MAX_NESTING)
+
+
+def _tensors_in(value: object, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+    elif depth > 0 and isinstance(value, list | tuple | dict):
+        # A key may be a traced size, which must not be read.
+        for number, item in enumerate(value.values() if isinstance(value, dict) else value):
+            if isinstance(item, Tensor | list | tuple | dict):
+                yield from _tensors_in(item, f"{path}[{number}]", depth - 1)
 
 
 def snapshot(model: _Module) -> _Module:

@@ -26,6 +26,11 @@ class Structure(NamedTuple):
     def fill(self, tensors: Sequence[Any]) -> Any:
         return _Filler(self, tensors).load()
 
+    def modules(self) -> list[torch.nn.Module]:
+        """Those in the value, and those whose methods are."""
+        owners = (getattr(item, "__self__", item) for item in self.references)
+        return [owner for owner in owners if isinstance(owner, torch.nn.Module)]
+
 
 class _Splitter(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
