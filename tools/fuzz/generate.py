@@ -43,6 +43,7 @@ class Generator:
         shapes: list[Shape],
         dtype: torch.dtype,
         weight: bool = False,
+        finite: bool = False,
         bounds: Sequence[int | None] = (None,) * RUNS,
     ) -> str:
         rank = len(shapes[0])
@@ -58,7 +59,7 @@ class Generator:
         ]
         name = f"{'w' if weight and len(set(layouts)) == 1 else 'x'}{len(self.inputs)}"
         seed = self.random.getrandbits(31)
-        spec = Input(name, dtype, tuple(layouts), seed, self.has_nan and not weight)
+        spec = Input(name, dtype, tuple(layouts), seed, self.has_nan and not (weight or finite))
         self.inputs.append(spec)
         for index, run in enumerate(self.runs):
             run.values[name] = spec.make(index)
@@ -94,6 +95,8 @@ class Generator:
             for run in self.runs:
                 if run.execute(step).numel() > MOST_ELEMENTS:
                     raise Invalid("too slow")
+            if len({len(shape) for shape in self.shapes(step.name)}) > 1:
+                raise Invalid("its rank depends on the sizes")
         except (Invalid, IndexError):  # The latter: the operand lacks an axis that is drawn on.
             del self.inputs[known_inputs:]
             return
@@ -134,7 +137,8 @@ class Draw:
         return self._generator.add_input(shapes, dtype or self._generator.dtype(self._x), **options)
 
     def _weight(self, shape: Callable[[Shape], Shape]) -> str:
-        return self._fresh(shape, weight=self._generator.chance(0.75))
+        # Eager's own convolutions disagree about a NaN weight that lies over the padding.
+        return self._fresh(shape, weight=self._generator.chance(0.75), finite=True)
 
     def _indices(self, shape: Callable[[Shape], Shape]) -> str:
         return self._fresh(shape, torch.int64, bounds=[own[self._dim] for own in self._shapes])

@@ -9,10 +9,14 @@ namespace {
 
 using Values = std::vector<Val>;
 
+// LLVM finds good shuffles for interleaving up to this many vectors.
+constexpr int kFewRows = 4;
+
 // The vectors of `length` elements, side by side, cut into runs of `run` after being transposed.
 Values transposed(FunctionBuilder& f, Values vectors, int length, int run) {
   const auto count = static_cast<int>(vectors.size());
-  const bool by_stages = count > 4 && length >= 4 && std::has_single_bit(vectors.size());
+  const bool by_stages =
+      count > kFewRows && length >= kFewRows && std::has_single_bit(vectors.size());
   // Zipping the first half of the vectors with the second, log2(count) times, transposes them.
   for (int done = 1; by_stages && done < count; done *= 2) {
     Values zipped;
@@ -42,18 +46,7 @@ TransposedBlocks::TransposedBlocks(FunctionBuilder& f, BodyEmitter& emitter,
     const std::optional<Block> block = block_for(body[id].slot, body[id].index, body[id].dtype);
     if (!block) continue;
     loads_.emplace_back(id, *block);
-    Values columns(width_);
-    const Val run =
-        is_one_run(*block)
-            ? f.read(llvm::FixedVectorType::get(block->element, rows * width_), block->memory)
-            : nullptr;
-    for (int lane = 0; lane < width_; ++lane) {
-      columns[lane] = run != nullptr ? f.lanes(run, lane * rows, rows)
-                                     : f.read(llvm::FixedVectorType::get(block->element, rows),
-                                              f.ir.CreateGEP(block->element, block->memory,
-                                                             f.mul(block->step, f.number(lane))));
-    }
-    for (int64_t row = 0; Val vector : transposed(f, columns, rows, width_))
+    for (int64_t row = 0; Val vector : load_rows(*block))
       f.store(vector, row_of(*block, f.number(row++)));
   }
   for (const Store& store : body.stores)
@@ -69,6 +62,23 @@ std::optional<TransposedBlocks::Block> TransposedBlocks::block_for(int32_t slot,
     return std::nullopt;
   return Block{f_.type(dtype), emitter_.pointer(corner_, slot, index, dtype), emitter_.number(step),
                f_.stack_memory(f_.vector(dtype, width_), rows_)};
+}
+
+Values TransposedBlocks::load_rows(const Block& block) {
+  Values vectors;
+  if (is_one_run(block) && rows_ <= kFewRows) {
+    const Val run =
+        f_.read(llvm::FixedVectorType::get(block.element, rows_ * width_), block.memory);
+    for (int row = 0; row < rows_; ++row)
+      vectors.push_back(f_.ir.CreateShuffleVector(run, llvm::createStrideMask(row, rows_, width_)));
+    return vectors;
+  }
+  for (int lane = 0; lane < width_; ++lane) {
+    const Val column =
+        f_.ir.CreateGEP(block.element, block.memory, f_.mul(block.step, f_.number(lane)));
+    vectors.push_back(f_.read(llvm::FixedVectorType::get(block.element, rows_), column));
+  }
+  return transposed(f_, vectors, rows_, width_);
 }
 
 bool TransposedBlocks::is_one_run(const Block& block) const {

@@ -24,6 +24,7 @@ class TransposedBlocks {
   };
 
   std::optional<Block> block_for(int32_t slot, const Index& index, DType dtype);
+  std::vector<Val> load_rows(const Block& block);
   bool is_one_run(const Block& block) const;
   Val row_of(const Block& block, Val row);
 

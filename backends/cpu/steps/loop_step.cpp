@@ -10,6 +10,7 @@ namespace {
 constexpr int64_t kLongestFloatSum = 512;
 // Longer rows would be kept outside the caches.
 constexpr int64_t kLongestKeptRow = 1 << 16;
+constexpr int64_t kLineCycles = 10;
 
 // Several vectors at once hide the latency of long chains, unless they crowd the registers.
 int choose_width(const Body& body, const Loop& loop, const Target& target) {
@@ -70,6 +71,8 @@ class LoopStep final : public Step {
     scratch_bytes = inner_steps * kept_bytes_per_step(spec);
     cycles = steps_ * spec.rows * inner_steps * ceil_div(spec.width, target.lanes(DType::F32)) *
              (cost(body) + (tiled ? 16 : 2)) / 2;
+    // However short a row is, it fetches a cache line.
+    cycles = std::max(cycles, kLineCycles * (trip_count(body.outer) / body.outer.back().extent));
   }
 
   void run(const Worker& worker) const override {

@@ -59,19 +59,18 @@ std::span<Entry<Key>> counting_sort(std::span<const Entry<Key>> entries,
   const auto signed_key = [](Key key) {
     return static_cast<Signed>(key + std::numeric_limits<Signed>::min());
   };
-  std::array<Signed, kShortLine> keys;
-  constexpr size_t kLanes = 4;
-  const size_t padded = round_up(std::ssize(entries), kLanes);
-  for (size_t i = 0; i < padded; ++i)
-    keys[i] = signed_key(i < entries.size() ? entries[i].key : ~Key{0});
   std::array<uint8_t, kShortLine> ties{};
-  for (const Entry<Key> entry : entries) {
-    std::array<Signed, kLanes> counts{};
-    for (size_t first = 0; first < padded; first += kLanes) {
-      for (size_t i = 0; i < kLanes; ++i) counts[i] += keys[first + i] < signed_key(entry.key);
+  constexpr size_t kAtOnce = 16;
+  for (size_t first = 0; first < entries.size(); first += kAtOnce) {
+    const size_t count = std::min(kAtOnce, entries.size() - first);
+    std::array<Signed, kAtOnce> keys{}, smaller{};
+    for (size_t i = 0; i < count; ++i) keys[i] = signed_key(entries[first + i].key);
+    for (const Entry<Key>& other : entries) {
+      const Signed key = signed_key(other.key);
+#pragma omp simd
+      for (size_t i = 0; i < kAtOnce; ++i) smaller[i] += key < keys[i];
     }
-    const Signed smaller = std::reduce(counts.begin(), counts.end());
-    sorted[smaller + ties[smaller]++] = entry;
+    for (size_t i = 0; i < count; ++i) sorted[smaller[i] + ties[smaller[i]]++] = entries[first + i];
   }
   return sorted;
 }
