@@ -79,7 +79,7 @@ class Planner : public std::enable_shared_from_this<Planner> {
       constants.push_back(std::move(constant));
     }
     history_.start_plan();
-    Program program(folded.main, folded.first_constant, {jit, &history_});
+    Program program(folded.main, folded.strides, folded.first_constant, {jit, &history_});
     jit.compile(host_);
 
     DirectPlanner direct;

@@ -3,12 +3,13 @@
 #include <limits>
 
 #include "backends/cpu/hash.h"
+#include "torch_glow/kernels/layouts.h"
 #include "torch_glow/runtime/counters.h"
 
 namespace glow::cpu {
 
 Constant::Constant(const Graph& graph, Jit& jit)
-    : program(graph, std::numeric_limits<int64_t>::max(), {jit}),
+    : program(graph, node_strides(graph), std::numeric_limits<int64_t>::max(), {jit}),
       bytes(round_up(graph[graph.outputs[0].node].type.bytes(), 64)) {
   for (const Node& node : graph.nodes) {
     const auto* input = node.as<op::Input>();

@@ -14,7 +14,7 @@ namespace glow::cpu {
 class FunctionBuilder;
 
 // One function, which takes a pointer to its arguments. It is unloaded when its last user is gone
-// and it has dropped out of the most recently used.
+// and it is no longer among the newest.
 class Code {
  public:
   struct Source;

@@ -16,6 +16,8 @@ using Clock = std::chrono::steady_clock;
 // Work that pays for one more worker in a step, and for starting a team at all.
 constexpr int64_t kCyclesPerWorker = 2500, kCyclesPerTeam = 30000;
 constexpr int64_t kMostWorkers = 1024;
+// Up to this size, a share finds its scratch memory in the same place in every step.
+constexpr int64_t kMostCommonScratch = 4 << 20;
 // An arena up to this size is on the stack.
 constexpr int64_t kStackArenaBytes = 16 << 10;
 
@@ -32,9 +34,10 @@ struct Program::Call {
   mutable std::vector<Clock::time_point> times;
 };
 
-Program::Program(const Graph& graph, int64_t first_constant, const StepContext& context)
+Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_t first_constant,
+                 const StepContext& context)
     : timed_(should_dump("times") && context.history != nullptr) {
-  const Schedule schedule = make_schedule(graph);
+  const Schedule schedule = make_schedule(graph, strides);
   if (should_dump("kernels")) dump("kernels", text(schedule));
   const MemoryPlan memory = plan_memory(schedule);
   shared_bytes_ = memory.bytes;
@@ -60,26 +63,34 @@ Program::Program(const Graph& graph, int64_t first_constant, const StepContext& 
   }
   for (int32_t check : schedule.checks) checks_.push_back(buffers[check]);
 
-  int64_t shared_cycles = 0, scratch_bytes = 0;
+  int64_t shared_cycles = 0;
   for (const Kernel& kernel : schedule.kernels) {
     Entry& entry = entries_.emplace_back(Entry{kernel.name, make_step(kernel, context)});
     for (const Place& place : kernel.slots)
       entry.slots.emplace_back(buffers[place.buffer]).byte_offset += place.byte_offset;
-    entry.most_workers = static_cast<int>(std::clamp<int64_t>(
-        entry.step->cycles / entry.step->phases / kCyclesPerWorker, 1, kMostWorkers));
+    entry.most_workers = static_cast<int>(
+        std::clamp<int64_t>(entry.step->cycles / entry.step->phases / kCyclesPerWorker, 1,
+                            std::min(kMostWorkers, entry.step->most_shares)));
     if (entry.most_workers > 1) shared_cycles += entry.step->cycles;
     most_workers_ = std::max(most_workers_, entry.most_workers);
     slot_bytes_ = std::max(slot_bytes_, round_up(8 * std::ssize(entry.slots), 64));
-    scratch_bytes = std::max(scratch_bytes, round_up(entry.step->scratch_bytes, 64));
+    if (entry.step->scratch_bytes <= kMostCommonScratch) {
+      scratch_bytes_ = std::max(scratch_bytes_, round_up(entry.step->scratch_bytes, 64));
+    } else {
+      large_.push_back(entries_.size() - 1);
+    }
   }
-  worker_bytes_ = slot_bytes_ + scratch_bytes;
   if (shared_cycles < kCyclesPerTeam) most_workers_ = 1;
 }
 
 Program::Outcome Program::run(const Host& host, ArenaPool& arenas, const Pointers& pointers,
                               int threads) const {
   const int workers = std::min(threads, most_workers_);
-  const int64_t counters_start = shared_bytes_ + workers * worker_bytes_;
+  int64_t scratch = workers * scratch_bytes_;
+  for (size_t i : large_)
+    scratch = std::max(scratch, std::min(workers, entries_[i].most_workers) *
+                                    round_up(entries_[i].step->scratch_bytes, 64));
+  const int64_t counters_start = shared_bytes_ + workers * slot_bytes_ + scratch;
   const int64_t bytes =
       counters_start + (workers + 1) * static_cast<int64_t>(sizeof(Relay::Counter));
   alignas(64) std::array<std::byte, kStackArenaBytes> stack;
@@ -146,11 +157,12 @@ void Program::run_alone(const Call& call, const Entry& entry, int member) const 
 
 void Program::run_share(const Call& call, const Entry& entry, int member, Worker worker) const {
   if (timed_ && worker.rank == 0 && worker.phase == 0) call.times.push_back(Clock::now());
-  std::byte* own = call.arena + shared_bytes_ + member * worker_bytes_;
-  auto* slots = reinterpret_cast<std::byte**>(own);
+  if (call.spoiled.load(std::memory_order_relaxed)) return;
+  auto* slots = reinterpret_cast<std::byte**>(call.arena + shared_bytes_ + member * slot_bytes_);
   for (size_t i = 0; i < entry.slots.size(); ++i) slots[i] = resolve(call, entry.slots[i]);
   worker.slots = slots;
-  worker.scratch = own + slot_bytes_;
+  worker.scratch = call.arena + shared_bytes_ + call.workers * slot_bytes_ +
+                   worker.rank * std::max(scratch_bytes_, round_up(entry.step->scratch_bytes, 64));
   worker.spoiled = &call.spoiled;
   entry.step->run(worker);
 }

@@ -13,7 +13,8 @@ namespace glow::cpu {
 class Program {
  public:
   // The graph has been through `optimize`. Inputs from `first_constant` on are a run's `constants`.
-  Program(const Graph& graph, int64_t first_constant, const StepContext& context);
+  Program(const Graph& graph, const std::vector<Strides>& strides, int64_t first_constant,
+          const StepContext& context);
 
   struct Pointers {
     std::span<const void* const> inputs, constants;
@@ -48,7 +49,8 @@ class Program {
   std::vector<Entry> entries_;
   std::vector<Slot> checks_;
   std::vector<std::vector<std::byte>> tables_;
-  int64_t shared_bytes_ = 0, slot_bytes_ = 0, worker_bytes_ = 0;
+  int64_t shared_bytes_ = 0, slot_bytes_ = 0, scratch_bytes_ = 0;
+  std::vector<size_t> large_;  // The entries that need more scratch memory than that.
   int most_workers_ = 1;
 };
 

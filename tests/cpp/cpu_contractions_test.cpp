@@ -107,6 +107,62 @@ TEST(CpuConv, WinogradAgreesAndLeavesNaNsWhereTheyBelong) {
   }
 }
 
+TEST(CpuConv, WinogradKeepsZerosWholeNumbersAndTheNeighboursOfOutliers) {
+  const TensorType image{DType::F32, {1, 32, 24, 24}}, filters{DType::F32, {1, 32, 32, 3, 3}};
+  Builder b;
+  const Value x = add_input(b, image);
+  const Graph graph = finish({conv(x, add_input(b, filters, Binding::Live), 1, 1)});
+  const auto executable = cpu::make_compiler(host())->compile(graph);
+  ASSERT_NE(executable->kernels()[1].find("winograd"), std::string::npos);
+  const auto expect_close = [&](const Arrays& inputs, double tolerance) {
+    const Numbers actual = numbers(run(*executable, graph, inputs, 2).value()[0]);
+    const Numbers expected = numbers(run(interpreter::make_compiler, graph, inputs).value()[0]);
+    for (size_t i = 0; i < actual.size(); ++i) {
+      ASSERT_NEAR(actual[i], expected[i],
+                  expected[i] == 0 ? 0 : tolerance * (1 + std::abs(expected[i])));
+    }
+  };
+  const Arrays random = random_inputs(graph);
+  Numbers holed = numbers(random[0]), spiked = holed, counts = holed;
+  for (size_t i = 0; i < holed.size(); ++i) {
+    holed[i] *= i % 24 > 9 ? 0 : 1;
+    counts[i] = counts[i] > 0 ? 1 : 0;
+  }
+  spiked[7 * 24 + 7] = -1e9;
+  expect_close({array_of(image, holed), random[1]}, 1e-4);
+  expect_close({array_of(image, spiked), random[1]}, 1e-4);
+  expect_close({array_of(image, counts), array_of(filters, Numbers(numel(filters.shape), 1))}, 0);
+}
+
+TEST(CpuConv, LongAndWidelyPaddedDepthwiseWindowsNeedLittleCode) {
+  const int64_t before = counters.kernels_compiled;
+  for (const ConvCase& test :
+       {ConvCase{{}, {16, 1, 1, 255}, 1, 254}, ConvCase{{}, {16, 1, 1, 3}, 1, 128, 128}}) {
+    Builder b;
+    const Value x = transpose(floats(b, {1, 300, 16}), 1, 2);
+    EXPECT_TRUE(cpu_agrees({conv(x, weights(b, test.filters), 1, test.padding, test.dilation)}));
+  }
+  EXPECT_LE(counters.kernels_compiled - before, 8);
+}
+
+TEST(CpuMatMul, DeepProductsAndLongAttentionStayAccurate) {
+  Builder b;
+  const Value positive = floats(b, {4, 1 << 18}) + 1;
+  const Value keys = b.fill(0.5, DType::F32, {100'000, 4});
+  EXPECT_TRUE(
+      cpu_agrees({matmul(positive, transpose(positive, 0, 1)),
+                  b.add(op::Attention{}, {floats(b, {2, 4}), keys, floats(b, {100'000, 3}) + 1})}));
+}
+
+TEST(CpuConstants, FoldingLeavesLaterLayoutsAsTheyWere) {
+  Builder b;
+  const Value x = permute(floats(b, {1, 8, 8, 16}), {0, 3, 1, 2});
+  const Value rows = weights(b, {1, 16, 8, 1});
+  const Value positions = rows + weights(b, {1, 16, 1, 8});
+  b.output(gt(x, positions), {1024, 1, 128, 16});
+  EXPECT_TRUE(cpu_agrees({conv(positions + x, weights(b, {1, 20, 16, 1, 1}), 1, 0)}));
+}
+
 Value conv_and_norm(Builder& b, Value x, Shape filters, Binding binding) {
   const Value y = conv(x, floats(b, filters, binding), 1, filters.back() / 2);
   const auto vector = [&] { return floats(b, {y.extent(1)}, binding); };

@@ -92,6 +92,49 @@ TEST(CpuLoops, ViewsPadsAndShortConcatsAreFolded) {
   EXPECT_TRUE(cpu_agrees_in(1, {joined + 1}));
 }
 
+TEST(CpuLoops, LongChainsOfShufflesKeepTheirIndicesSmall) {
+  for (int rounds : {11, 400}) {
+    Builder b;
+    Value x = floats(b, {2310});
+    const Shape factors{35, 6, 77, 10, 33};
+    for (int i = 0; i < rounds; ++i)
+      x = transpose(reshape(x, {factors[i % 5], 2310 / factors[i % 5]}), 0, 1);
+    EXPECT_TRUE(cpu_agrees({x + 1})) << rounds;
+  }
+}
+
+TEST(CpuLoops, ScratchMemoryDoesNotGrowWithIdleThreads) {
+  Builder b;
+  const Value x = add_input(b, {DType::I8, {1 << 22}});
+  const Graph graph = finish({slice(b.add(op::ArgSort{0, 1 << 22, true}, {x}), 0, 0, 3)});
+  const Arrays inputs{array_of({DType::I8, {1 << 22}}, Numbers(1 << 22))};
+  EXPECT_EQ(numbers(run(cpu::make_compiler, graph, inputs, 1000).value()[0]), (Numbers{0, 1, 2}));
+}
+
+TEST(CpuLoops, AnEpilogueLeavesAloneThePartsThatASliceCutsOff) {
+  Builder b;
+  const Value product = matmul(floats(b, {2, 8, 8, 16}), weights(b, {16, 16}));
+  const Value kept = floats(b, {2, 8, 8, 16});
+  const Value cut = reshape(reduce(Add, floats(b, {2, 2, 8, 16, 512}), {4}), {2, 2, 8, 16});
+  EXPECT_TRUE(cpu_agrees_in(1, {product + slice(concat({kept, cut}, 1), 1, 0, 8)}));
+}
+
+TEST(CpuLoops, ADivisorThatIsZeroOnlyInThePaddingSpoilsNothing) {
+  Builder b;
+  const Value quotients = (add_input(b, {DType::I64, {7}}) + 50) / (b.iota(7) + 1);
+  EXPECT_TRUE(cpu_agrees({reduce(Add, pad(quotients, {1}, {0}, int64_t{0}), {0})}));
+}
+
+TEST(CpuLoops, ManyKernelsThatDifferInAConstantShareCode) {
+  Builder b;
+  const Value x = floats(b, {13});
+  std::vector<Value> parts;
+  for (int i = 2; i < 200; ++i) parts.push_back(x * i);
+  const int64_t before = counters.kernels_compiled;
+  EXPECT_TRUE(cpu_agrees({concat(parts, 0)}));
+  EXPECT_LE(counters.kernels_compiled - before, 13);
+}
+
 TEST(CpuLoops, StridedLoadsAndStores) {
   for (int64_t step : {-1, 2, 3, 4, 5}) {
     Builder b;

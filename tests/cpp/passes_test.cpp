@@ -136,7 +136,7 @@ TEST(Passes, WorkOnWeightsAloneIsTakenOut) {
   const Folded folded =
       fold_constants(optimize(finish({normed_conv(b, Binding::Live).normed}), {}));
   EXPECT_EQ(folded.constants.size(), 2);  // The packed filters and the shift.
-  EXPECT_EQ(count(folded.main, Sqrt), 0);
+  EXPECT_EQ(count(remove_dead_nodes(folded.main), Sqrt), 0);
 }
 
 TEST(Passes, WeightsAreNotBlownUpAheadOfTime) {
@@ -151,8 +151,8 @@ TEST(MemoryPlan, AChainNeedsTwoBuffers) {
   Value x = input(b, {32, 64});
   const Value matrix = input(b, {64, 64}, Binding::Frozen);
   for (int layer = 0; layer < 8; ++layer) x = maximum(matmul(x, matrix), 0);
-  EXPECT_EQ(plan_memory(make_schedule(fold_constants(optimize(finish({x}), {})).main)).bytes,
-            2 * 32 * 64 * 4);
+  const Folded folded = fold_constants(optimize(finish({x}), {}));
+  EXPECT_EQ(plan_memory(make_schedule(folded.main, folded.strides)).bytes, 2 * 32 * 64 * 4);
 }
 
 }  // namespace

@@ -136,9 +136,12 @@ class Draw:
             raise Invalid("too slow")
         return self._generator.add_input(shapes, dtype or self._generator.dtype(self._x), **options)
 
-    def _weight(self, shape: Callable[[Shape], Shape]) -> str:
+    def _weight(self, shape: Callable[[Shape], Shape], finite: bool = False) -> str:
+        return self._fresh(shape, weight=self._generator.chance(0.75), finite=finite)
+
+    def _filters(self, shape: Callable[[Shape], Shape]) -> str:
         # Eager's own convolutions disagree about a NaN weight that lies over the padding.
-        return self._fresh(shape, weight=self._generator.chance(0.75), finite=True)
+        return self._weight(shape, finite=True)
 
     def _indices(self, shape: Callable[[Shape], Shape]) -> str:
         return self._fresh(shape, torch.int64, bounds=[own[self._dim] for own in self._shapes])
@@ -159,6 +162,10 @@ class Draw:
             return self._choice(self._generator.pool)
         dtype = self._choice(DTYPES) if self._generator.chance(0.25) else None
         return self._fresh(self._broadcastable(), dtype, weight=self._generator.chance(0.4))
+
+    def constant(self) -> str:
+        """A weight that broadcasts with x, unless its shape would vary."""
+        return self._fresh(self._broadcastable(), weight=True)
 
     def like(self) -> str:
         """A value of x's shape and dtype."""
@@ -211,7 +218,7 @@ class Draw:
         return max(self._choice([1, 1, channels, math.gcd(channels, 2)]), 1)
 
     def _convolution(self, groups: int, filters: int, window: list[int]) -> str:
-        weight = self._weight(lambda own: [filters, own[1] // groups, *window])
+        weight = self._filters(lambda own: [filters, own[1] // groups, *window])
         return f"{weight}, {self._weight(lambda own: [filters]) if self.flag() else None}"
 
     def conv(self) -> str:
@@ -232,7 +239,7 @@ class Draw:
 
     def transposed_conv(self) -> str:
         shape = [self._choice(EXTENTS[:14]), self.count(), self.count()]
-        weight = self._weight(lambda own: [own[1], *shape])
+        weight = self._filters(lambda own: [own[1], *shape])
         return f"{weight}, None, {self.stride()}, {self._choice([0, 1])}"
 
     def pool(self) -> str:

@@ -12,6 +12,7 @@ POINTWISE = {
     EXACT: [
         "{x} + {y}",
         "{x} - {y}",
+        "{constant} - {constant} + {x}",
         "{x} * {y}",
         "{x} + {scalar}",
         "{x} * {scalar}",

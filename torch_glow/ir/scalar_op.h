@@ -21,7 +21,7 @@ enum class Domain : uint8_t { Any, Ordered, Number, Float, Integer, Bits };
 //   Div, Rem   truncate. Integers never trap: a divisor of 0 gives any value; MIN / -1 is MIN.
 //   Min, Max   give NaN when either operand is NaN.
 //   Shl, Shr   by a negative count or by the width or more shift every bit out.
-//   MulAdd     is a * b + c, rounded once or twice. No other product is fused with a sum.
+//   MulAdd     is a * b + c, rounded once or twice. A Mul is fused only into a Reduce.
 #define GLOW_SCALAR_OPS(X)                 \
   X(Cast, "cast", 1, Any, 1)               \
   X(Bitcast, "bitcast", 1, Number, 0)      \

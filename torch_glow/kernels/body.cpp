@@ -4,12 +4,16 @@
 #include <cmath>
 #include <ostream>
 
+#include "torch_glow/ir/error.h"
 #include "torch_glow/ir/printer.h"
 
 namespace glow {
 namespace {
 
 using Kind = Instr::Kind;
+
+// Leaves room for the sums that an index is made of.
+constexpr int64_t kLargestNumber = int64_t{1} << 56;
 
 void print(std::ostream& out, const Index& index) {
   out << '[' << index.offset;
@@ -66,8 +70,13 @@ Index operator+(const Index& a, const Index& b) {
 
 Index operator*(Index index, int64_t factor) {
   if (factor == 0) return {};
-  index.offset *= factor;
-  for (auto& term : index.terms) term.coefficient *= factor;
+  const auto scale = [&](int64_t& number) {
+    decline_unless(
+        !__builtin_mul_overflow(number, factor, &number) && std::abs(number / 2) < kLargestNumber,
+        "its index arithmetic is too deeply nested");
+  };
+  scale(index.offset);
+  for (auto& term : index.terms) scale(term.coefficient);
   return index;
 }
 

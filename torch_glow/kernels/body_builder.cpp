@@ -168,23 +168,38 @@ Coordinates BodyBuilder::unflatten(const Index& position, const Shape& shape) {
 BodyBuilder::Range BodyBuilder::range(Index index) const {
   Range total;
   const auto widen = [&](int64_t factor, Range part) {
-    total.low += factor * (factor > 0 ? part.low : part.high);
-    total.high += factor * (factor > 0 ? part.high : part.low);
+    total.low += (Index{factor > 0 ? part.low : part.high} * factor).offset;
+    total.high += (Index{factor > 0 ? part.high : part.low} * factor).offset;
   };
   // The two halves of a remainder, k * x - k * d * (x / d), are bounded together.
   const std::vector<Index::Term> terms = index.terms;
   for (const auto& term : terms | std::views::reverse) {
     const Instr& quotient = body[term.value];
     const int64_t coefficient = index.coefficient(term.value);
-    if (quotient.kind != Kind::Quotient || coefficient % quotient.number != 0) continue;
-    const int64_t k = -coefficient / quotient.number;
-    if (!std::ranges::all_of(quotient.index.terms, [&](const Index::Term& part) {
-          return index.coefficient(part.value) == k * part.coefficient;
-        })) {
-      continue;
+    if (quotient.kind != Kind::Quotient || coefficient == 0) continue;
+    // Whether the index holds a multiple of `dividend` - `divisor` * this quotient.
+    const auto take = [&](const Index& dividend, int64_t divisor) {
+      const int64_t k = -coefficient / divisor;
+      if (coefficient % divisor != 0 ||
+          !std::ranges::all_of(dividend.terms, [&](const Index::Term& part) {
+            return index.coefficient(part.value) == k * part.coefficient;
+          })) {
+        return false;
+      }
+      index = index + (dividend + Index::of(term.value) * -divisor) * -k;
+      widen(k, {0, divisor - 1});
+      return true;
+    };
+    if (take(quotient.index, quotient.number)) continue;
+    // x / (a * d) is also (x / a) / d.
+    for (const auto& other : terms) {
+      const Instr& finer = body[other.value];
+      if (finer.kind == Kind::Quotient && finer.index == quotient.index &&
+          finer.number < quotient.number && quotient.number % finer.number == 0 &&
+          take(Index::of(other.value), quotient.number / finer.number)) {
+        break;
+      }
     }
-    index = index + (quotient.index + Index::of(term.value) * -quotient.number) * -k;
-    widen(k, {0, quotient.number - 1});
   }
   for (const auto& term : index.terms) widen(term.coefficient, ranges_[term.value]);
   return {total.low + index.offset, total.high + index.offset};

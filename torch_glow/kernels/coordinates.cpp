@@ -24,6 +24,12 @@ Coordinates reshaped(BodyBuilder& builder, const Coordinates& at, const Shape& f
         given *= to[j++];
       }
     } while (taken != given);
+    // Remainders of remainders would multiply their coefficients without end, so a position whose
+    // range is no longer known becomes a value of its own.
+    if (run.size() > 1 && !is_affine(builder.body, position) &&
+        builder.known_within(position, given) != true) {
+      position = builder.clamped(builder.position(position), given);
+    }
     for (Index& index : builder.unflatten(position, run)) result.push_back(std::move(index));
   }
   return result;

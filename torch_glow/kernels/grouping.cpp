@@ -51,9 +51,9 @@ bool covers_source(const op::Reindex& reindex, const Shape& source) {
 
 class Grouper {
  public:
-  explicit Grouper(const Graph& graph)
+  Grouper(const Graph& graph, const std::vector<Strides>& strides)
       : graph_(graph),
-        layouts_(graph),
+        strides_(strides),
         uses_(use_counts(graph)),
         upstream_(graph.size()),
         demands_(graph.size()),
@@ -82,7 +82,7 @@ class Grouper {
     Group group;
     BodyBuilder builder;
     bool reduces = false;
-    int nodes = 0;
+    int nodes = 0, views = 0;
   };
 
   Upstream upstream_of(const Node& node) const {
@@ -114,10 +114,10 @@ class Grouper {
       return;
     }
     std::vector<Demand> demands = std::move(demands_[id]);
-    const bool in_memory = leaves_[id] || !readers_[id].empty() || node.is<op::Layout>();
+    const bool in_memory = leaves_[id] || !readers_[id].empty();
     if (numel(node.type.shape) == 0 || (demands.empty() && !in_memory)) return;
 
-    if (!in_memory && try_inline(id, demands)) return;
+    if (!in_memory && !node.is<op::Layout>() && try_inline(id, demands)) return;
     if (try_store_in_reader(id, demands)) return;
     if (node.is<op::Concat>()) {
       open_parts(id, id, Shape(node.type.shape.size()));
@@ -154,9 +154,12 @@ class Grouper {
     if (is_anchor(node) || node.is<op::Reduce>()) {
       return demands.size() == 1 && absorb(id, demands[0]);
     }
-    if (!node.is_view() && !node.is<op::Fill, op::Iota>() && !worth_inlining(id, demands)) {
+    const auto is_crowded = [&](const Demand& wanted) {
+      return states_[wanted.group].views > kMostNodes;
+    };
+    if (node.is_view() ? std::ranges::any_of(demands, is_crowded)
+                       : !node.is<op::Fill, op::Iota>() && !worth_inlining(id, demands))
       return false;
-    }
     for (const Demand& wanted : demands) absorb(id, wanted);
     return true;
   }
@@ -218,7 +221,7 @@ class Grouper {
     State& state = states_[wanted.group];
     if (is_anchor(node)) return absorb_anchor(id, wanted);
     if (node.is<op::Reduce>()) return absorb_reduce(id, wanted);
-    if (!node.is_view()) ++state.nodes;
+    ++(node.is_view() ? state.views : state.nodes);
 
     for (size_t i = 0; i < node.operands.size(); ++i) {
       const NodeId operand = node.operands[i];
@@ -232,6 +235,7 @@ class Grouper {
       }
       auto at = operand_coordinates(state.builder, graph_, node, i, wanted.at);
       if (!at) continue;
+      if (node.is<op::Pad, op::Concat>()) state.group.reached_parts.emplace(id, i);
       const auto* reindex = node.as<op::Reindex>();
       const bool covers = wanted.covers && !node.is<op::Pad, op::Concat>() &&
                           (!reindex || covers_source(*reindex, graph_[operand].type.shape));
@@ -265,9 +269,9 @@ class Grouper {
 
   // Whether a large result would be stored across the contraction's rows. A kernel of its own does
   // that a cache line at a time.
-  bool transposes(const Group& group, const Index& position) {
+  bool transposes(const Group& group, const Index& position) const {
     const Shape& shape = graph_[group.root].type.shape;
-    const Strides strides = layouts_.strides(group.target);
+    const Strides& strides = strides_[group.target];
     InstrId variable = 0;
     for (size_t axis = 0; axis < shape.size() && numel(shape) > kMostScattered; ++axis) {
       if (shape[axis] > 1 && position.coefficient(variable++) == 1) return strides[axis] != 1;
@@ -346,7 +350,7 @@ class Grouper {
   }
 
   const Graph& graph_;
-  Layouts layouts_;
+  const std::vector<Strides>& strides_;
   std::vector<int> uses_;
   std::vector<Upstream> upstream_;
   std::vector<std::vector<Demand>> demands_;
@@ -369,6 +373,8 @@ Axes tile_order(const Node& contraction) {
   return contraction.is<op::Conv>() ? channels_last(rank) : all_axes(rank);
 }
 
-Grouping group_nodes(const Graph& graph) { return Grouper(graph).run(); }
+Grouping group_nodes(const Graph& graph, const std::vector<Strides>& strides) {
+  return Grouper(graph, strides).run();
+}
 
 }  // namespace glow

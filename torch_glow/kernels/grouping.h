@@ -1,6 +1,7 @@
 // Decides which nodes are held in memory, and which kernel computes each of the others.
 #pragma once
 
+#include <set>
 #include <vector>
 
 #include "torch_glow/ir/graph.h"
@@ -28,6 +29,9 @@ struct Group {
   // only reductions run through.
   std::vector<Loop> outer, inner;
 
+  // The operands of Pads and Concats that the kernel may reach; it must not look at the others.
+  std::set<std::pair<NodeId, size_t>> reached_parts;
+
   NodeId anchor = kNoNode;
   // For a contraction: its row-major position in `tile_order`, from the variables.
   Index anchor_position;
@@ -42,6 +46,6 @@ struct Grouping {
 };
 
 // The graph has no empty tensor but its outputs, and these are distinct computed nodes.
-Grouping group_nodes(const Graph& graph);
+Grouping group_nodes(const Graph& graph, const std::vector<Strides>& strides);
 
 }  // namespace glow

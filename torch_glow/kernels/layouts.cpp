@@ -106,6 +106,13 @@ Layouts::Leaning Layouts::follow_reshape(const Node& node) const {
               : Leaning{contiguous_strides(node.type.shape)};
 }
 
+std::vector<Strides> node_strides(const Graph& graph) {
+  Layouts layouts(graph);
+  std::vector<Strides> strides;
+  for (NodeId id = 0; id < graph.size(); ++id) strides.push_back(layouts.strides(id));
+  return strides;
+}
+
 Axes channels_last(int64_t rank) {
   Axes order = all_axes(rank);
   std::rotate(order.begin() + 1, order.begin() + 2, order.end());

@@ -30,6 +30,9 @@ class Layouts {
   std::vector<Leaning> leanings_;
 };
 
+// The strides of every node.
+std::vector<Strides> node_strides(const Graph& graph);
+
 // Axis 0, the spatial axes, then axis 1.
 Axes channels_last(int64_t rank);
 

@@ -12,6 +12,9 @@ constexpr int64_t kMostParameters = 1 << 20;
 // A group whose kernels take more forms than this starts its history again.
 constexpr size_t kMostRecords = 4096;
 
+// Within one plan, so many kernels of one form get code of their own.
+constexpr size_t kMostSpecialised = 12;
+
 enum class Role : uint8_t { Size, Divisor, Constant };
 
 template <typename Visit>
@@ -74,7 +77,9 @@ GeneralBody NumberHistory::generalize(const Body& body, bool all_sizes) {
   Record& record = records[occurrence];
   size_t i = 0;
   return with_parameters(body, [&](int64_t number, Role role) {
-    if (number != record.first[i]) record.varies[i] = true;
+    if (number != record.first[i] ||
+        (occurrence >= kMostSpecialised && number != records[0].first[i]))
+      record.varies[i] = true;
     return record.varies[i++] || (all_sizes && role == Role::Size);
   });
 }

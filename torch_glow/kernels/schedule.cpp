@@ -17,7 +17,7 @@ namespace {
 // Where the stored nodes are.
 struct Memory {
   std::vector<int32_t> buffer;
-  std::vector<Strides> strides;
+  const std::vector<Strides>& strides;
 };
 
 // Writes the body of one group. While it does, a slot is the node whose buffer is meant.
@@ -51,13 +51,13 @@ class BodyWriter {
  private:
   // `may_stray` is set behind a Pad or a Concat, where `at` may lie outside the node.
   InstrId value(NodeId id, const Coordinates& at, bool may_stray) {
-    auto key = std::pair(id, at);
+    auto key = std::tuple(id, may_stray, at);
     if (const auto found = values_.find(key); found != values_.end()) return found->second;
     const int owner = grouping_.stored_by[id];
     InstrId result = kNoInstr;
     if (owner == Grouping::kInlined || owner == number_) {
-      result = compute(graph_[id], at, may_stray);
-      if (owner == number_) builder.store(id, dot(at, memory_.strides[id]), result);
+      result = compute(id, at, may_stray);
+      if (owner == number_ && !may_stray) builder.store(id, dot(at, memory_.strides[id]), result);
     } else {
       const TensorType& type = graph_[id].type;
       result = builder.load(id, type.dtype, dot(at, memory_.strides[id]),
@@ -66,12 +66,14 @@ class BodyWriter {
     return values_[std::move(key)] = result;
   }
 
-  InstrId compute(const Node& node, const Coordinates& at, bool may_stray) {
-    if (has_epilogue(node)) return builder.sum(node.type.dtype);
+  InstrId compute(NodeId id, const Coordinates& at, bool may_stray) {
+    const Node& node = graph_[id];
+    if (id == group_.anchor) return builder.sum(node.type.dtype);
+    ensure(!is_anchor(node), "%", id, " is not in memory");
     if (const auto* fill = node.as<op::Fill>())
       return builder.literal(fill->value, node.type.dtype);
     if (node.is<op::Iota>()) return builder.position(at[0]);
-    if (node.is<op::Pad, op::Concat>()) return choose(node, at);
+    if (node.is<op::Pad, op::Concat>()) return choose(id, at);
     if (const auto* map = node.as<op::Map>()) {
       std::array operands{kNoInstr, kNoInstr, kNoInstr};
       for (size_t i = 0; i < node.operands.size(); ++i)
@@ -82,7 +84,7 @@ class BodyWriter {
     }
     if (const auto* reduce = node.as<op::Reduce>()) {
       const InstrId element =
-          value(node.operands[0], folded_coordinates(builder, graph_, node, at, step_), false);
+          value(node.operands[0], folded_coordinates(builder, graph_, node, at, step_), may_stray);
       return group_.inner.empty() ? element : builder.reduce(reduce->combine, element);
     }
     if (const auto* gather = node.as<op::Gather>()) {
@@ -107,16 +109,17 @@ class BodyWriter {
     for (; graph_[id].is_view(); id = graph_[id].operands[0]) {
       at = operand_coordinates(builder, graph_, graph_[id], 0, at).value();
     }
-    return graph_[id].is<op::Fill, op::Iota>() ? compute(graph_[id], at, may_stray)
+    return graph_[id].is<op::Fill, op::Iota>() ? compute(id, at, may_stray)
                                                : value(id, at, may_stray);
   }
 
   // The first operand that `at` falls in.
-  InstrId choose(const Node& node, const Coordinates& at) {
+  InstrId choose(NodeId id, const Coordinates& at) {
+    const Node& node = graph_[id];
     InstrId result = kNoInstr;
     for (size_t i = node.operands.size(); i-- > 0;) {
       const auto source = operand_coordinates(builder, graph_, node, i, at);
-      if (!source) continue;
+      if (!source || !group_.reached_parts.contains({id, i})) continue;
       const InstrId part = value(node.operands[i], *source, true);
       const InstrId inside = builder.within(*source, graph_[node.operands[i]].type.shape);
       result = result == kNoInstr || inside == kNoInstr
@@ -134,15 +137,15 @@ class BodyWriter {
   int number_;
   const Group& group_;
   Index step_;
-  std::map<std::pair<NodeId, Coordinates>, InstrId> values_;
+  std::map<std::tuple<NodeId, bool, Coordinates>, InstrId> values_;
 };
 
 class Scheduler {
  public:
-  explicit Scheduler(const Graph& graph)
+  Scheduler(const Graph& graph, const std::vector<Strides>& strides)
       : graph_(graph),
-        grouping_(group_nodes(graph)),
-        memory_{std::vector<int32_t>(graph.size(), -1), std::vector<Strides>(graph.size())} {}
+        grouping_(group_nodes(graph, strides)),
+        memory_{std::vector<int32_t>(graph.size(), -1), strides} {}
 
   Schedule run() {
     assign_buffers();
@@ -153,7 +156,6 @@ class Scheduler {
 
  private:
   void assign_buffers() {
-    Layouts layouts(graph_);
     for (NodeId id = 0; id < graph_.size(); ++id) {
       if (grouping_.stored_by[id] == Grouping::kInlined) continue;
       const Node& node = graph_[id];
@@ -161,11 +163,14 @@ class Scheduler {
       if (const auto* input = node.as<op::Input>()) buffer = {Buffer::Kind::Input, input->index};
       if (node.is<op::Constant>()) buffer = {Buffer::Kind::Table, id, node.type.bytes()};
       memory_.buffer[id] = static_cast<int32_t>(schedule_.buffers.size());
-      memory_.strides[id] = layouts.strides(id);
+
       schedule_.buffers.push_back(buffer);
     }
     for (int64_t i = 0; i < std::ssize(graph_.outputs); ++i) {
-      const int32_t buffer = memory_.buffer[graph_.outputs[i].node];
+      const auto& [node, strides] = graph_.outputs[i];
+      const int32_t buffer = memory_.buffer[node];
+      ensure(buffer < 0 || same_placement(graph_[node].type.shape, memory_.strides[node], strides),
+             "output ", i, " is laid out otherwise than asked");
       if (buffer >= 0) schedule_.buffers[buffer] = {Buffer::Kind::Output, i};
     }
   }
@@ -184,6 +189,11 @@ class Scheduler {
         kernel.name += text(' ', graph_[operand].type);
       }
       if (has_epilogue(anchor)) {
+        const Access& rows = kernel.operands[0];
+        const int64_t depth_axis = tile_order(anchor).back();
+        ensure(
+            rows.strides && (rows.type.shape[depth_axis] == 1 || (*rows.strides)[depth_axis] == 1),
+            kernel.name, " cannot read its rows in place");
         kernel.body = epilogue(number);
       } else {
         kernel.result = access(kernel, group.anchor);
@@ -289,7 +299,9 @@ class Scheduler {
 
 }  // namespace
 
-Schedule make_schedule(const Graph& graph) { return Scheduler(graph).run(); }
+Schedule make_schedule(const Graph& graph, const std::vector<Strides>& strides) {
+  return Scheduler(graph, strides).run();
+}
 
 std::ostream& operator<<(std::ostream& out, const Schedule& schedule) {
   for (const Kernel& kernel : schedule.kernels) {

@@ -47,8 +47,9 @@ struct Schedule {
   std::vector<int32_t> checks;  // Buffers of one Bool each.
 };
 
-// The graph has been through `assign_layouts`.
-Schedule make_schedule(const Graph& graph);
+// The graph has been through `assign_layouts`, and `strides` are the `node_strides` that it had
+// then.
+Schedule make_schedule(const Graph& graph, const std::vector<Strides>& strides);
 
 std::ostream& operator<<(std::ostream& out, const Schedule& schedule);
 

@@ -13,6 +13,8 @@ namespace {
 
 // With fewer channels than this, a window's row is one run of memory only if padding is stored.
 constexpr int64_t kFewChannels = 8;
+// A depthwise convolution has code of its own for each tile that meets the padding.
+constexpr int64_t kMostSkippedPadding = 6;
 
 Axes inverse(const Axes& order) {
   Axes result(order.size());
@@ -60,21 +62,21 @@ class Arranger {
     const Shape filters = weights.shape();
     const Axes order = channels_last(x.rank());
     Axes window_first = all_axes(weights.rank());
-    if (is_depthwise(filters)) {
-      std::rotate(window_first.begin(), window_first.begin() + 3, window_first.end());
-      return builder_.add(std::move(conv), {rows(x, order), held(weights, window_first)});
-    }
-    if (!conv.tile.empty()) {
+    if (!conv.tile.empty())
       return builder_.add(std::move(conv), {rows(x, order), panels(weights, {0, 3, 4, 1, 2}, 1)});
-    }
-    if (x.extent(1) < kFewChannels && filters.back() > 1) {
+    const bool depthwise = is_depthwise(filters);
+    if (depthwise ? std::max(conv.pad_before.back(), conv.pad_after.back()) > kMostSkippedPadding
+                  : x.extent(1) < kFewChannels && filters.back() > 1) {
       Shape before(x.rank()), after(x.rank());
       before.back() = std::exchange(conv.pad_before.back(), 0);
       after.back() = std::exchange(conv.pad_after.back(), 0);
       x = pad(x, before, after, 0.0);
     }
-    return builder_.add(std::move(conv),
-                        {rows(x, order), panels(weights, with_last(window_first, 2), 1)});
+    if (!depthwise)
+      return builder_.add(std::move(conv),
+                          {rows(x, order), panels(weights, with_last(window_first, 2), 1)});
+    std::rotate(window_first.begin(), window_first.begin() + 3, window_first.end());
+    return builder_.add(std::move(conv), {rows(x, order), held(weights, window_first)});
   }
 
   std::optional<StridedView> view_of(Value x) {

@@ -6,6 +6,9 @@
 namespace glow {
 namespace {
 
+// A depthwise tile unrolls a row of its window, and steps through each column that it spans.
+constexpr int64_t kMostUnrolledTaps = 32, kMostUnrolledSpan = 512;
+
 Value with_new_axis(Value x, int64_t axis) {
   Shape shape = x.shape();
   shape.insert(shape.begin() + axis, 1);
@@ -52,11 +55,15 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
           // Vectors run along the rows of an input that has them in one piece, when a group's few
           // filters are not worth putting its channels last and back.
           const int64_t panel = options.panel_bytes / size_of(node.type.dtype);
-          if (2 * operands[1].extent(1) > panel || node.type.shape.back() < panel ||
-              conv->stride.back() != 1 || layouts.strides(node.operands[0]).back() != 1 ||
-              operands[0].extent(1) == 1) {
+          const bool planar = 2 * operands[1].extent(1) <= panel &&
+                              node.type.shape.back() >= panel && conv->stride.back() == 1 &&
+                              layouts.strides(node.operands[0]).back() == 1 &&
+                              operands[0].extent(1) > 1;
+          const Shape filters = operands[1].shape();
+          const int64_t span = 8 * conv->stride.back() + filters.back() * conv->dilation.back();
+          if (!planar && !(is_depthwise(filters) &&
+                           (filters.back() > kMostUnrolledTaps || span > kMostUnrolledSpan)))
             return std::nullopt;
-          }
           return planar_conv(*conv, operands[0], operands[1], node.type);
         }
         if (!node.is<op::MatMul>()) return std::nullopt;

@@ -5,7 +5,6 @@
 
 #include "torch_glow/kernels/coordinates.h"
 #include "torch_glow/kernels/layouts.h"
-#include "torch_glow/passes/passes.h"
 #include "torch_glow/passes/weights.h"
 
 namespace glow {
@@ -53,7 +52,7 @@ Folded fold_constants(const Graph& graph) {
   // Outputs and checks are written on each call, and so is all that follows from them.
   for (const Output& output : graph.outputs) sizes[output.node].reset();
   for (NodeId check : graph.checks) sizes[check].reset();
-  Folded folded{graph};
+  Folded folded{graph, node_strides(graph)};
   for (NodeId id = 0; id < graph.size(); ++id) {
     const auto& operands = graph[id].operands;
     if (std::ranges::any_of(operands, [&](NodeId operand) { return !sizes[operand]; }))
@@ -70,16 +69,15 @@ Folded fold_constants(const Graph& graph) {
     for (NodeId operand : graph[id].operands) wanted[base_of(graph, operand)] = true;
   }
 
-  Layouts layouts(graph);
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     if (!wanted[id] || sizes[id].value_or(0) == 0 || node.is<op::Input>()) continue;
     const int64_t index = folded.first_constant + std::ssize(folded.constants);
-    folded.constants.push_back(subgraph(graph, id, layouts.strides(id)));
+    folded.constants.push_back(subgraph(graph, id, folded.strides[id]));
     folded.main.nodes[id] = {
-        op::Input{index, node.type, layouts.strides(id), Binding::Frozen}, {}, node.type};
+        op::Input{index, node.type, folded.strides[id], Binding::Frozen}, {}, node.type};
   }
-  folded.main = remove_dead_nodes(folded.main);
+
   return folded;
 }
 

@@ -9,6 +9,9 @@ namespace glow {
 struct Folded {
   // Reads constants[i] as its Frozen input `first_constant + i`.
   Graph main;
+  // The `node_strides` from before the folding, which anchors and outputs rely on. So that they
+  // still fit, the nodes that were taken out stay behind in `main`, unused.
+  std::vector<Strides> strides;
   int64_t first_constant = 0;
   // Each has one output, and reads only weights. It is the same graph for every plan that needs the
   // same value, whatever the activations' shapes.

@@ -29,7 +29,8 @@ Graph remove_empty_tensors(const Graph& graph, const PassOptions& options = {});
 Graph fold_batch_norm(const Graph& graph, const PassOptions& options = {});
 
 // Moves the weights of 3x3 convolutions into Winograd's domain, where that is estimated to be
-// faster. A NaN or an infinity then spreads to the whole tile, which the backend has to notice.
+// faster. NaNs, infinities and rounding errors then spread over a tile. The backend has to notice
+// when that matters, and run the graph without this pass.
 Graph use_winograd(const Graph& graph, const PassOptions& options = {});
 
 // Turns into products and sums the contractions that would leave register tiles mostly empty, or
@@ -53,7 +54,7 @@ Graph assign_layouts(const Graph& graph, const PassOptions& options = {});
 // Whether a convolution has one channel in and out for each of its groups, and several groups.
 bool is_depthwise(const Shape& weights);
 
-// Runs the passes above in order, verifying after each.
+// Runs the pipeline of these passes, removing dead nodes and verifying after each.
 Graph optimize(Graph graph, const PassOptions& options);
 
 }  // namespace glow

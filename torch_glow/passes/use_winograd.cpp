@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "torch_glow/ir/rewrite.h"
 #include "torch_glow/kernels/winograd.h"
@@ -63,7 +64,13 @@ Value transformed(Value weights, const Shape& tile) {
   const Value by_tap =
       builder.add(op::Layout{{3, 2, 1, 0}}, {reshape(weights, {outputs, inputs, 1, taps})});
   const Value table = builder.constant({DType::F64, {std::ssize(factors) / taps, taps}}, factors);
-  const Value sums = reduce(ScalarOp::Add, cast(by_tap, DType::F64) * table, {3});
+  // Weights of a few bits each, such as ones, are meant to give exact sums, which only the direct
+  // form does. NaNs make the backend fall back on that.
+  const Value low_bits = builder.add(op::Map{ScalarOp::Bitcast, DType::I32}, {by_tap}) &
+                         builder.fill(int64_t{0xfffff}, DType::I32);
+  const Value exact = eq(reduce(ScalarOp::Max, low_bits, all_axes(4)), 0);
+  const Value sums =
+      reduce(ScalarOp::Add, cast(by_tap, DType::F64) * where(exact, NAN, table), {3});
   return reshape(cast(sums, DType::F32),
                  {1, outputs, inputs, std::ssize(down), std::ssize(across)});
 }

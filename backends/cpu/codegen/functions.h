@@ -86,7 +86,7 @@ struct TileArguments {
   int64_t panel_stride = 0, tiles = 1;
   std::byte* sums = nullptr;
   int64_t sums_stride = 0;
-  int64_t resume = 0;  // If not 0, the sums start from what is stored.
+  int64_t resume = 0;  // If not 0, what is stored is added to the sums.
   // From this far after each panel, `prefetch_step` bytes are fetched for every two of its rows.
   int64_t prefetch_offset = 0, prefetch_step = 0;
   Bindings bindings;
@@ -139,7 +139,7 @@ struct WinogradOutputArguments {
   int64_t point_stride = 0;
   int64_t bytes = 0;            // Of one pixel: whole vectors, and at most kWinogradPixelBytes.
   std::byte* pixels = nullptr;  // kWinogradPixelBytes apart.
-  bool* spoiled = nullptr;      // Set if a result is not finite.
+  float* magnitudes = nullptr;  // Of each pixel: the sum of its absolute values.
 };
 
 Function<WinogradInputArguments> winograd_input_function(Jit& jit, const Shape& tile);

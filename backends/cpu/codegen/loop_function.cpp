@@ -201,11 +201,12 @@ class LoopGenerator {
     const Instr& reduce = body_[id];
     const Instr& element = body_[reduce.operands[0]];
     const bool idempotent = reduce.op == ScalarOp::Min || reduce.op == ScalarOp::Max;
-    if (fresh == nullptr && reduce.op == ScalarOp::Add && element.is_apply(ScalarOp::Mul) &&
+    if (reduce.op == ScalarOp::Add && element.is_apply(ScalarOp::Mul) &&
         sum_type(id) == reduce.dtype) {
       const Val a = emitter_.vector(point, element.operands[0]);
-      return partial.set(
-          emit_mul_add(f_, a, emitter_.vector(point, element.operands[1]), partial.get()));
+      const Val sum =
+          emit_mul_add(f_, a, emitter_.vector(point, element.operands[1]), partial.get());
+      return partial.set(fresh == nullptr ? sum : f_.ir.CreateSelect(fresh, sum, partial.get()));
     }
     Val term = emitter_.vector(point, reduce.operands[0]);
     if (fresh != nullptr && !idempotent)

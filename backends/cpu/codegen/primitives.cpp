@@ -75,8 +75,9 @@ Val integer_quotient(FunctionBuilder& f, bool remainder, Val a, Val b, DType dty
     traps = ir.CreateOr(traps, ir.CreateAnd(ir.CreateICmpEQ(b, integer_like(b, -1)),
                                             ir.CreateICmpEQ(a, smallest(a->getType()))));
   }
-  const auto* constant = llvm::dyn_cast<llvm::Constant>(b);
-  if (constant == nullptr || constant->isNullValue() || constant->isAllOnesValue()) {
+  const auto* constant =
+      llvm::dyn_cast_or_null<ConstantInt>(b->getType()->isVectorTy() ? llvm::getSplatValue(b) : b);
+  if (constant == nullptr || constant->isZero() || constant->isMinusOne()) {
     b = ir.CreateSelect(traps, integer_like(b, 1), b);
   }
   if (size_of(dtype) < 8 && !llvm::isa<llvm::Constant>(b)) {

@@ -28,12 +28,13 @@ class TileGenerator {
       for (int i = 0; i < spec_.rows * vectors_; ++i) {
         sums_.push_back(f_.variable(llvm::Constant::getNullValue(f_.vector(dtype_, lanes_))));
       }
+      multiply(tile);
+      // Adding the earlier blocks' sums last keeps each chain of roundings as short as a block.
       f_.when(f_.ir.CreateIsNotNull(integer(offsetof(TileArguments, resume))), [&] {
         for_each_stored_sum(first_column, [&](const Variable& sum, Val place) {
-          sum.set(f_.load(f_.vector(dtype_, lanes_), place));
+          sum.set(f_.ir.CreateFAdd(sum.get(), f_.load(f_.vector(dtype_, lanes_), place)));
         });
       });
-      multiply(tile);
       if (spec_.epilogue) return finish(*spec_.epilogue, first_column);
       for_each_stored_sum(first_column,
                           [&](const Variable& sum, Val place) { f_.store(sum.get(), place); });

@@ -120,7 +120,9 @@ void generate_output(FunctionBuilder& f, const Shape& tile) {
   llvm::Type* type = f.vector(DType::F32, lanes);
   const Matrix down = winograd_transforms(tile[0]).output,
                across = winograd_transforms(tile[1]).output;
-  const Variable total = f.variable(llvm::Constant::getNullValue(type));
+  std::vector<Variable> magnitudes;
+  for (int64_t i = 0; i < numel(tile); ++i)
+    magnitudes.push_back(f.variable(llvm::Constant::getNullValue(type)));
   f.loop(f.number(0), f.integer_argument(offsetof(Arguments, bytes)), f.target.vector_bytes,
          [&](Val offset) {
            Val point = f.advance(f.pointer_argument(offsetof(Arguments, points)), offset);
@@ -133,20 +135,25 @@ void generate_output(FunctionBuilder& f, const Shape& tile) {
                                                                      Arguments, point_stride)))));
                },
                [&](const Values& results) {
-                 std::vector<Term> all;
                  for (int64_t row = 0; row < tile[0]; ++row) {
                    const Val pixel = f.advance(f.pointer_argument(offsetof(Arguments, pixels)),
                                                (row * tile[1] + column) * kWinogradPixelBytes);
                    f.store(results[row], f.advance(pixel, offset));
-                   all.push_back({results[row], 1});
+                   const Variable& magnitude = magnitudes[row * tile[1] + column];
+                   magnitude.set(f.ir.CreateFAdd(
+                       magnitude.get(),
+                       f.ir.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, results[row])));
                  }
-                 total.set(f.ir.CreateFAdd(total.get(), sum(f, all)));
+
                  ++column;
                });
          });
-  const Val residue = f.ir.CreateFSub(total.get(), total.get());
-  f.when(f.ir.CreateOrReduce(f.ir.CreateFCmpUNO(residue, residue)),
-         [&] { f.store(f.ir.getInt8(1), f.pointer_argument(offsetof(Arguments, spoiled))); });
+  for (int64_t i = 0; i < numel(tile); ++i) {
+    auto* total = llvm::cast<llvm::Instruction>(f.ir.CreateFAddReduce(
+        llvm::ConstantFP::getNegativeZero(f.ir.getFloatTy()), magnitudes[i].get()));
+    total->setHasAllowReassoc(true);
+    f.store(total, f.advance(f.pointer_argument(offsetof(Arguments, magnitudes)), 4 * i));
+  }
 }
 
 }  // namespace

@@ -8,6 +8,9 @@
 namespace glow::cpu {
 namespace {
 
+// A longer chain of float additions would lose accuracy.
+constexpr int64_t kKeysPerSum = 512;
+
 enum SoftmaxSlot : uint8_t { kScores, kWeights, kMask, kScale, kFirstRow, kSoftmaxSlots };
 
 // Rows of `stride` elements. Where all scores are -inf, so is their maximum, and the weights are 0.
@@ -68,6 +71,7 @@ class AttentionStep final : public Step {
         epilogue_(context, kernel.body, dtype_, values_) {
     const Shape batch = batch_shape(query_.type.shape);
     batches_ = numel(batch);
+    most_shares = batches_ * tiles_.count();
     query_offsets_ = BatchOffsets(batch, query_);
     key_offsets_ =
         BatchOffsets(batch, kernel.operands[1], ceil_div(keys_, panel_) * key_panel_bytes_);
@@ -84,7 +88,8 @@ class AttentionStep final : public Step {
     parameters_ = std::move(parameters);
     width_ = std::min<int64_t>(keys_ >= 8 * panel_ ? 2 * panel_ : panel_,
                                std::bit_floor<uint64_t>(keys_));
-    const LoopSpec spec{std::move(body), true, static_cast<int>(width_), 1, false, true};
+    const LoopSpec spec{
+        std::move(body), true, static_cast<int>(width_), 1, keys_ > kKeysPerSum * width_, true};
     softmax_ = loop_function(context.jit, spec);
     kept_bytes_ = round_up(ceil_div(keys_, width_) * kept_bytes_per_step(spec), 64);
     scratch_bytes = 2 * kTileRows * row_bytes_ + kept_bytes_ + 8 * std::ssize(parameters_) +
@@ -139,13 +144,17 @@ class AttentionStep final : public Step {
     parameters[key_parameter_] = keys;
     softmax_({{slots.data(), parameters}, 0, rows.size(), kept});
 
-    product = {.a = point_at(weights, row_bytes_),
-               .depth = keys,
-               .b = worker.slots[2] + value_offsets_[batch],
-               .panel_stride = value_panel_bytes_,
-               .sums = scores,
-               .sums_stride = row_bytes_};
-    mixtures_[rows.size()](product, ceil_div(values_, panel_));
+    for (int64_t first = 0; first < keys; first += kKeysPerSum) {
+      product = {
+          .a = point_at(weights + first * size_of(dtype_), row_bytes_),
+          .depth = std::min(kKeysPerSum, keys - first),
+          .b = worker.slots[2] + value_offsets_[batch] + first * (value_panel_bytes_ / keys_),
+          .panel_stride = value_panel_bytes_,
+          .sums = scores,
+          .sums_stride = row_bytes_,
+          .resume = first};
+      mixtures_[rows.size()](product, ceil_div(values_, panel_));
+    }
     const int64_t origin = batch * tiles_.rows;
     epilogue_(worker.slots, {origin + rows.begin, origin + rows.end}, {0, values_}, scores,
               row_bytes_);

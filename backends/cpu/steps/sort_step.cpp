@@ -86,7 +86,9 @@ class SortStep final : public Step {
     in_stride_ = in[sort_.axis];
     out_stride_ = out[sort_.axis];
     lines_ = Lines(without_axis(shape, sort_.axis), {in, out});
-    scratch_bytes = 2 * length_ * static_cast<int64_t>(sizeof(Entry<Key>));
+    held_ = sort_.count * kFewWanted <= length_ ? sort_.count : length_;
+    most_shares = lines_.count();
+    scratch_bytes = 2 * held_ * static_cast<int64_t>(sizeof(Entry<Key>));
     cycles = 20 * numel(shape);
   }
 
@@ -107,8 +109,7 @@ class SortStep final : public Step {
       return Entry<Key>{static_cast<Key>(ordered<Key>(line[i * stride]) ^ flip),
                         static_cast<Key>(i)};
     };
-    const int64_t length = length_,
-                  held = sort_.count * kFewWanted <= length ? sort_.count : length;
+    const int64_t length = length_, held = held_;
     const std::span<Entry<Key>> entries(scratch, held);
     for (int64_t i = 0; i < held; ++i) entries[i] = entry(i);
     if (held == length) {
@@ -136,7 +137,7 @@ class SortStep final : public Step {
 
   op::ArgSort sort_;
   Lines lines_;
-  int64_t length_ = 0, in_stride_ = 0, out_stride_ = 0;
+  int64_t length_ = 0, held_ = 0, in_stride_ = 0, out_stride_ = 0;
 };
 
 }  // namespace

@@ -28,7 +28,7 @@ struct Worker {
   int64_t phase = 0;
   std::byte* const* slots = nullptr;
   std::byte* scratch = nullptr;  // Its own.
-  // Set when a fast algorithm has met a NaN or an infinity, and may have spread it.
+  // Set when a fast algorithm has met data that it gets wrong. The run then stops early.
   std::atomic<bool>* spoiled = nullptr;
 
   Range share(int64_t total) const { return part_of(total, size, rank); }
@@ -43,6 +43,7 @@ class Step {
   int64_t scratch_bytes = 0;
   int64_t cycles = 0;  // An estimate for all phases, on one core.
   int64_t phases = 1;
+  int64_t most_shares = INT64_MAX;
 };
 
 // What steps are made with.

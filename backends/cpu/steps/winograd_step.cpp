@@ -1,6 +1,9 @@
 // A 3x3 convolution in Winograd's domain. A worker transforms a chunk of tiles of pixels,
 // multiplies them at each point with a block of output channels, and transforms that block back
 // while it is still in the cache.
+#include <cmath>
+#include <limits>
+
 #include "backends/cpu/steps/tiles.h"
 #include "backends/cpu/steps/windows.h"
 #include "torch_glow/kernels/winograd.h"
@@ -10,6 +13,9 @@ namespace {
 
 // In tiles of pixels. With fewer, the weights cannot be fetched as fast as they are used.
 constexpr int64_t kLeastChunk = 24, kMostChunk = 96;
+// Rounding errors spread over a tile. A pixel with less than this share of the tile's magnitude,
+// such as one that should be exactly 0 or lies beside a huge value, would drown in them.
+constexpr float kLeastShare = 0x1p-14F;
 constexpr int64_t kMostPoints = winograd_points(4) * winograd_points(4);
 
 // An odd number of cache lines, so that equal steps spread over the cache's sets.
@@ -110,19 +116,26 @@ class WinogradStep final : public Step {
   void finish_block(const Worker& worker, Range rows, Range panels, std::byte* sums,
                     bool& spoiled) const {
     std::byte* results = sums + points_ * sums_.point;
+    std::array<float, kMostPoints> magnitudes;
     const Range columns{panels.begin * panel_bytes_ / 4,
                         std::min(result_[1], panels.end * panel_bytes_ / 4)};
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       output_({sums + (row - rows.begin) * sums_.row, sums_.point, panels.size() * panel_bytes_,
-               results, &spoiled});
+               results, magnitudes.data()});
       const int64_t image = row / (down_ * across_), top = row / across_ % down_ * tile_[0],
                     left = row % across_ * tile_[1];
       const int64_t width = std::min(tile_[1], result_[3] - left);
+      float least = std::numeric_limits<float>::infinity(), total = 0;
       for (int64_t y = 0; y < std::min(tile_[0], result_[2] - top); ++y) {
+        for (float magnitude : std::span(magnitudes).subspan(y * tile_[1], width)) {
+          least = std::min(least, magnitude);
+          total += magnitude;
+        }
         const int64_t pixel = (image * result_[2] + top + y) * result_[3] + left;
         epilogue_(worker.slots, {pixel, pixel + width}, columns,
                   results + y * tile_[1] * kWinogradPixelBytes, kWinogradPixelBytes);
       }
+      spoiled |= !std::isfinite(total) || least < total * kLeastShare;
     }
   }
 

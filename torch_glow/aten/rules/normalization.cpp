@@ -80,9 +80,14 @@ Returns batch_norm_rule(const Site& call) {
   const DType dtype = layer_dtype(call);
   const Geometry& x = call.self().geometry();
   MemoryFormat format = suggested_format(x);
+  const bool dense_vectors = std::ranges::all_of(
+      std::array{"weight", "bias", "running_mean", "running_var"}, [&](const char* name) {
+        const std::optional<Ref> vector = call.optional_tensor(name);
+        return !vector || is_contiguous(vector->geometry(), MemoryFormat::Contiguous);
+      });
   for (MemoryFormat exact :
        {MemoryFormat::ChannelsLast, MemoryFormat::ChannelsLast3d, MemoryFormat::Contiguous}) {
-    if (is_contiguous(x, exact)) format = exact;
+    if (dense_vectors && is_contiguous(x, exact)) format = exact;
   }
   const Axes axes = without_axes(all_axes(call.self().rank()), {1});
   return call.fresh(channel_norm(call, call.flag("training"), axes), dtype, format);
