@@ -26,6 +26,16 @@ def test_backends_agree_with_eager(first, backends):
     ("code", "dtype", "layout"),
     [
         ("torch.stack([x0, x0], 1)", torch.float32, Layout((8, 5, 7, 2), (0, 2, 3, 1))),
+        (
+            "torch.ops.aten.scaled_dot_product_attention(x0.nan_to_num(), x0.nan_to_num(), x0.nan_to_num())",
+            torch.float32,
+            Layout((8, 2, 1), (2, 1, 0)),
+        ),
+        (
+            "torch.batch_norm(x0, x0.contiguous()[0, :, 0, 0], None, None, None, True, 0.0, 0.1, False)",
+            torch.float32,
+            Layout((1, 6, 3, 3), (2, 3, 0, 1)),
+        ),
         ("x0.clamp(-1, 2)", torch.uint8, Layout((33,), (0,))),
     ],
 )

@@ -61,12 +61,13 @@ Value logit(const Site& call, Value x) {
   return log(x / (1 - x));
 }
 
-Value nan_to_num(const Site& call, Value x) {
-  if (!is_float(x.dtype())) return x;
+Returns nan_to_num(const Site& call) {
+  const Value x = call.self().computed();
+  if (!is_float(x.dtype())) return call.fresh_like(x, call.self());
   const double most = greatest(call.self().dtype());
   const Value finite = where(eq(x, kInfinity), call.real("posinf", most),
                              where(eq(x, -kInfinity), call.real("neginf", -most), x));
-  return where(is_nan(x), call.real("nan", 0), finite);
+  return call.fresh_like(where(is_nan(x), call.real("nan", 0), finite), call.self());
 }
 
 Returns square(const Site& call) {
@@ -101,7 +102,7 @@ void add_unary_rules(Rules& rules) {
   add("sinc special_sinc", unary(ToFloat, sinc));
   add("logit special_logit", unary(ToFloat, logit));
   add("special_ndtr", primitive(ToFloat, NormalCdf));
-  add("nan_to_num", unary(Any, nan_to_num));
+  add("nan_to_num", nan_to_num);
 }
 
 }  // namespace glow::aten
