@@ -357,3 +357,25 @@ def test_gpt2_returns_its_cache(backend):
     assert_close(result.last_hidden_state, expected.last_hidden_state, atol=1e-4, rtol=1e-4)
     assert type(result.past_key_values) is type(expected.past_key_values)
     assert result.past_key_values.get_seq_length() == 5
+
+
+def test_a_parameter_that_forward_writes_is_written_once_per_call(backend):
+    class Doubling(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.ones(3), requires_grad=False)
+
+        def forward(self, x):
+            return x * self.scale.mul_(2)
+
+    fast = torch_glow.lower(Doubling(), torch.ones(3), backend=backend)
+    assert [fast(torch.ones(3))[0].item() for _ in range(3)] == [2, 4, 8]
+
+
+def test_a_long_chain_of_scalars_is_captured(backend):
+    class Total(torch.nn.Module):
+        def forward(self, x):
+            return sum(x[i] for i in range(1200))
+
+    fast = torch_glow.lower(Total(), torch.zeros(1200), backend=backend)
+    assert fast(torch.ones(1200)).item() == 1200

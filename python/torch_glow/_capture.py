@@ -149,7 +149,7 @@ class Capture:
     ) -> torch.Graph:
         """A trace for all sizes if one can be trusted, and otherwise an exact one."""
         held = [*(t for _, t in held_tensors(model)), *lent_tensors(structure)]
-        mutable = inputs + [t for t in held if not isinstance(t, nn.Parameter)]
+        mutable = inputs + held
         with rehearsal(mutable):
             expected = self._run_eagerly(model, structure, inputs)
         # The model has just run, so an exception is the tracer's doing.

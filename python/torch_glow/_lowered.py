@@ -50,7 +50,7 @@ class LoweredModule(_native.FastCall, nn.Module):
         held = held_tensors(source) if isinstance(source, nn.Module) else ()
         with torch.inference_mode(False), torch.no_grad():
             inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]
-            with rehearsal(inputs + [t for _, t in held if not isinstance(t, nn.Parameter)]):
+            with rehearsal(inputs + [t for _, t in held]):
                 args, kwargs = structure.fill(inputs)
                 result = self.forward(*args, **kwargs)
         self._types = self._types or CallTypes.of(args, kwargs, result)
