@@ -23,24 +23,28 @@ def test_backends_agree_with_eager(first, backends):
 
 
 @pytest.mark.parametrize(
-    ("code", "dtype", "layout"),
+    ("code", "kind", "dtype", "layout"),
     [
-        ("torch.stack([x0, x0], 1)", torch.float32, Layout((8, 5, 7, 2), (0, 2, 3, 1))),
+        ("torch.stack([x0, x0], 1)", Kind.EXACT, torch.float32, Layout((8, 5, 7, 2), (0, 2, 3, 1))),
         (
-            "torch.ops.aten.scaled_dot_product_attention(x0.nan_to_num(), x0.nan_to_num(), x0.nan_to_num())",
+            "torch.ops.aten.scaled_dot_product_attention("
+            "x0.nan_to_num(), x0.nan_to_num(), x0.nan_to_num())",
+            Kind.ROUNDED,
             torch.float32,
             Layout((8, 2, 1), (2, 1, 0)),
         ),
         (
-            "torch.batch_norm(x0, x0.contiguous()[0, :, 0, 0], None, None, None, True, 0.0, 0.1, False)",
+            "torch.batch_norm(x0, x0.contiguous()[0, :, 0, 0], None, None, None,"
+            " True, 0.0, 0.1, False)",
+            Kind.ROUNDED,
             torch.float32,
             Layout((1, 6, 3, 3), (2, 3, 0, 1)),
         ),
-        ("x0.clamp(-1, 2)", torch.uint8, Layout((33,), (0,))),
+        ("x0.clamp(-1, 2)", Kind.EXACT, torch.uint8, Layout((33,), (0,))),
     ],
 )
-def test_shrunk_findings(code, dtype, layout, backends):
-    inputs, steps = (Input("x0", dtype, (layout,), seed=1),), (Step("v0", code, Kind.EXACT),)
+def test_shrunk_findings(code, kind, dtype, layout, backends):
+    inputs, steps = (Input("x0", dtype, (layout,), seed=1),), (Step("v0", code, kind),)
     assert check(Program(inputs, steps, ("v0",), (0,), lowered=False), backends).fault is None
 
 

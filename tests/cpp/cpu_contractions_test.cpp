@@ -92,17 +92,16 @@ TEST(CpuConv, WinogradAgreesAndLeavesNaNsWhereTheyBelong) {
     const Value x = floats(b, input);
     const Value y = conv(x, weights(b, {1, 75, input[1], 3, 3}), 1, 1);
     const Graph graph = finish({maximum(y + floats(b, y.shape()), -1)});
-    const std::vector<std::string> kernels = cpu::make_compiler(host())->compile(graph)->kernels();
+    const std::vector<std::string> kernels = make_avx2_shaped(host())->compile(graph)->kernels();
     EXPECT_NE(kernels[1].find("winograd"), std::string::npos) << kernels[1];
     Arrays inputs = random_inputs(graph);
-    EXPECT_TRUE(matches_interpreter(cpu::make_compiler, graph, inputs)) << Listed{input};
+    EXPECT_TRUE(matches_interpreter(make_avx2_shaped, graph, inputs)) << Listed{input};
 
     for (double poison : {NAN, INFINITY}) {
       Numbers pixels = numbers(inputs[0]);
       pixels[input[3] + 3] = poison;
       inputs[0] = array_of({DType::F32, input}, pixels);
-      EXPECT_TRUE(matches_interpreter(cpu::make_compiler, graph, inputs))
-          << Listed{input} << poison;
+      EXPECT_TRUE(matches_interpreter(make_avx2_shaped, graph, inputs)) << Listed{input} << poison;
     }
   }
 }
@@ -112,7 +111,7 @@ TEST(CpuConv, WinogradKeepsZerosWholeNumbersAndTheNeighboursOfOutliers) {
   Builder b;
   const Value x = add_input(b, image);
   const Graph graph = finish({conv(x, add_input(b, filters, Binding::Live), 1, 1)});
-  const auto executable = cpu::make_compiler(host())->compile(graph);
+  const auto executable = make_avx2_shaped(host())->compile(graph);
   ASSERT_NE(executable->kernels()[1].find("winograd"), std::string::npos);
   const auto expect_close = [&](const Arrays& inputs, double tolerance) {
     const Numbers actual = numbers(run(*executable, graph, inputs, 2).value()[0]);
@@ -244,7 +243,7 @@ TEST(CpuRecurrence, EveryCell) {
 #ifdef __x86_64__
 TEST(CpuTargets, PlainSse2AndWideVectorsGiveTheSameAnswers) {
   Builder b;
-  const Value x = conv_and_norm(b, floats(b, {1, 8, 12, 12}), {1, 40, 8, 3, 3}, Binding::Frozen);
+  const Value x = conv_and_norm(b, floats(b, {1, 48, 12, 12}), {1, 40, 48, 3, 3}, Binding::Frozen);
   const Value rows =
       reshape(silu(conv_and_norm(b, x, {40, 1, 1, 3, 3}, Binding::Frozen)), {1, 40, 144});
   const Value mixed = b.add(op::Attention{0.01}, {rows, rows, rows});

@@ -14,6 +14,15 @@ inline Value weights(Builder& builder, Shape shape) {
   return floats(builder, std::move(shape), Binding::Frozen);
 }
 
+// The host's instructions with AVX2's tiles, for tests of a choice that depends on the vector
+// width.
+inline std::unique_ptr<Compiler> make_avx2_shaped(const Host& on) {
+  cpu::Target target = cpu::host_target();
+  target.vector_bytes = 32;
+  target.vector_registers = 16;
+  return cpu::make_compiler_for(on, target);
+}
+
 inline ::testing::AssertionResult cpu_agrees(const std::vector<Value>& outputs) {
   return matches_interpreter(cpu::make_compiler, finish(outputs));
 }

@@ -276,7 +276,7 @@ TEST(CpuLoops, GathersFromAViewThatALaterKernelStores) {
 }
 
 TEST(CpuLoops, SizesAndScalarsThatVaryShareCode) {
-  const auto compiler = cpu::make_compiler(host());
+  const auto compiler = make_avx2_shaped(host());
   const int64_t before = counters.kernels_compiled;
   for (int64_t length = 40; length < 240; ++length) {
     Builder b;

@@ -270,8 +270,10 @@ class Draw:
     def borders(self) -> list[int]:
         return [self._choice([0, 1, 1, 2, 3, -1]) for _ in range(2 * self.stride())]
 
-    def pad_mode(self) -> str:
-        return repr(self._choice(["reflect", "replicate", "circular"]))
+    def edge_padding(self) -> str:
+        mode, amounts = self._choice(["reflect", "replicate", "circular"]), self.borders()
+        # Eager wraps uninitialised memory around an axis that it has cropped too far.
+        return f"{[abs(n) for n in amounts] if mode == 'circular' else amounts}, {mode!r}"
 
     def scalar(self) -> float:
         return self._choice([2, 3, -1, 0.5, -1.25, 0.1])

@@ -101,7 +101,7 @@ MOVEMENT = {
         "{x}.repeat({repeats})",
         "{x}.tril({end})",
         "torch.constant_pad_nd({x}, {borders}, {scalar})",
-        f"{ATEN}.pad({{x}}, {{borders}}, {{pad_mode}})",
+        f"{ATEN}.pad({{x}}, {{edge_padding}})",
         "{x}.gather({dim}, {places})",
         "{x}.index_select({dim}, {rows})",
         "{x}.transpose(0, {dim})[{rows}]",
