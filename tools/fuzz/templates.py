@@ -7,6 +7,7 @@ from tools.fuzz.program import Kind
 
 EXACT, ROUNDED, JUMPY = Kind.EXACT, Kind.ROUNDED, Kind.JUMPY
 ATEN = "torch.ops.aten"
+FINITE = ".nan_to_num(0.0, 0.0, 0.0)"
 
 POINTWISE = {
     EXACT: [
@@ -158,9 +159,9 @@ PRODUCTS = {
         "{x} @ {row}",
         f"{ATEN}.linear({{x}}, {{linear}})",
         f"{ATEN}.linear({{x}}, {{linear}}).relu()",
-        # Eager's own attention kernels disagree about NaNs.
-        f"{ATEN}.scaled_dot_product_attention({{x}}.nan_to_num(), {{like}}.nan_to_num(),"
-        " {like}.nan_to_num(), None, 0.0, {flag})",
+        # Eager's own attention kernels disagree about NaNs, and about scores that overflow.
+        f"{ATEN}.scaled_dot_product_attention({{x}}{FINITE}, {{like}}{FINITE}, {{like}}{FINITE},"
+        " None, 0.0, {flag})",
     ]
 }
 

@@ -101,7 +101,10 @@ void add_unary_rules(Rules& rules) {
   add("rad2deg", unary(ToFloat, [](Value x) { return x * (180 / pi); }));
   add("sinc special_sinc", unary(ToFloat, sinc));
   add("logit special_logit", unary(ToFloat, logit));
-  add("special_ndtr", primitive(ToFloat, NormalCdf));
+  // Spelt as eager spells it, which loses digits in the lower tail.
+  add("special_ndtr", unary(ToFloat, [](Value x) {
+        return (1 + apply(Erf, x * (std::numbers::sqrt2 / 2))) * 0.5;
+      }));
   add("nan_to_num", nan_to_num);
 }
 
