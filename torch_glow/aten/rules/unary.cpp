@@ -61,6 +61,13 @@ Value logit(const Site& call, Value x) {
   return log(x / (1 - x));
 }
 
+// In double it is spelt as in eager, which loses digits in the lower tail. In float that would
+// magnify the error of our erf.
+Value normal_distribution(Value x) {
+  const Value scaled = x * (std::numbers::sqrt2 / 2);
+  return (x.dtype() == DType::F64 ? 1 + apply(Erf, scaled) : apply(Erfc, -scaled)) * 0.5;
+}
+
 Returns nan_to_num(const Site& call) {
   const Value x = call.self().computed();
   if (!is_float(x.dtype())) return call.fresh_like(x, call.self());
@@ -101,10 +108,7 @@ void add_unary_rules(Rules& rules) {
   add("rad2deg", unary(ToFloat, [](Value x) { return x * (180 / pi); }));
   add("sinc special_sinc", unary(ToFloat, sinc));
   add("logit special_logit", unary(ToFloat, logit));
-  // Spelt as eager spells it, which loses digits in the lower tail.
-  add("special_ndtr", unary(ToFloat, [](Value x) {
-        return (1 + apply(Erf, x * (std::numbers::sqrt2 / 2))) * 0.5;
-      }));
+  add("special_ndtr", unary(ToFloat, normal_distribution));
   add("nan_to_num", nan_to_num);
 }
 
