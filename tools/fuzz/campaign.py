@@ -1,5 +1,6 @@
 """From a seed to a verdict."""
 
+import contextlib
 from collections.abc import Sequence
 
 from tools.fuzz.check import Verdict, check
@@ -18,5 +19,7 @@ def try_seed(seed: int, backends: Sequence[str], strict: bool = False) -> Verdic
     if not verdict.fault:
         return verdict
     small = shrink(program, lambda candidate: bool(check(candidate, backends, strict).fault))
-    fault = check(small, backends, strict).fault or f"{verdict.fault} (not on every try)"
+    fault = f"{verdict.fault} (not on every try)"
+    with contextlib.suppress(Invalid):
+        fault = check(small, backends, strict).fault or fault
     return Verdict(f"seed {seed}: {fault}\n{small}")
