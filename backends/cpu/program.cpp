@@ -2,6 +2,7 @@
 
 #include <array>
 #include <chrono>
+#include <functional>
 
 #include "backends/cpu/relay.h"
 #include "torch_glow/ir/error.h"
@@ -64,10 +65,15 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_
   for (int32_t check : schedule.checks) checks_.push_back(buffers[check]);
 
   int64_t shared_cycles = 0;
-  for (const Kernel& kernel : schedule.kernels) {
-    Entry& entry = entries_.emplace_back(Entry{kernel.name, make_step(kernel, context)});
-    for (const Place& place : kernel.slots)
-      entry.slots.emplace_back(buffers[place.buffer]).byte_offset += place.byte_offset;
+  for (auto first = schedule.kernels.begin(); first != schedule.kernels.end();) {
+    const auto end =
+        std::find_if_not(first + 1, schedule.kernels.end(), std::mem_fn(&Kernel::joins_previous));
+    Entry& entry = entries_.emplace_back(Entry{first->name, make_step({first, end}, context)});
+    for (; first != end; ++first) {
+      kernel_names_.push_back(first->name);
+      for (const Place& place : first->slots)
+        entry.slots.emplace_back(buffers[place.buffer]).byte_offset += place.byte_offset;
+    }
     entry.most_workers = static_cast<int>(
         std::clamp<int64_t>(entry.step->cycles / entry.step->phases / kCyclesPerWorker, 1,
                             std::min(kMostWorkers, entry.step->most_shares)));
@@ -176,12 +182,6 @@ void Program::dump_times(const Call& call) const {
                   " cycles: ", entries_[i].name, '\n');
   }
   dump("times", table);
-}
-
-std::vector<std::string> Program::kernels() const {
-  std::vector<std::string> names;
-  for (const Entry& entry : entries_) names.push_back(entry.name);
-  return names;
 }
 
 }  // namespace glow::cpu

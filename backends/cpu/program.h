@@ -23,7 +23,7 @@ class Program {
   enum class Outcome : uint8_t { Done, CheckFailed, Spoiled };
   Outcome run(const Host& host, ArenaPool& arenas, const Pointers& pointers, int threads) const;
 
-  std::vector<std::string> kernels() const;
+  const std::vector<std::string>& kernels() const { return kernel_names_; }
 
  private:
   struct Slot {
@@ -47,6 +47,7 @@ class Program {
 
   bool timed_;
   std::vector<Entry> entries_;
+  std::vector<std::string> kernel_names_;
   std::vector<Slot> checks_;
   std::vector<std::vector<std::byte>> tables_;
   int64_t shared_bytes_ = 0, slot_bytes_ = 0, scratch_bytes_ = 0;

@@ -186,6 +186,13 @@ TEST(CpuLoops, LongConcatsAreWrittenPartByPartWithOneFunction) {
   EXPECT_EQ(counters.kernels_compiled - before, 1);
 }
 
+TEST(CpuLoops, LargePartsTakeTurnsAndSharedValuesComeFirst) {
+  Builder b;
+  const Value x = floats(b, {3001, 61}), shared = apply(Exp, x);
+  const Value edge = slice(x, 1, 2, 2, -1);
+  EXPECT_TRUE(cpu_agrees({concat({edge, x, softmax(x, 1), shared * 2, shared, edge}, 1), shared}));
+}
+
 TEST(CpuLoops, GathersClampTheirIndicesAndChecksFail) {
   Builder b;
   const Value rows = add_input(b, {DType::I64, {6, 1}});

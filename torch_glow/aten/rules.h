@@ -50,20 +50,13 @@ class Rules {
   std::unordered_map<std::string, Rule> rules_;
 };
 
-#define GLOW_RULE_FAMILIES(X)                                                               \
-  X(activation)                                                                             \
-  X(arithmetic)                                                                             \
-  X(attention)                                                                              \
-  X(convolution)                                                                            \
-  X(copy)                                                                                   \
-  X(einsum)                                                                                 \
-  X(embedding)                                                                              \
-  X(factory)                                                                                \
-  X(gather)                                                                                 \
-  X(logic)                                                                                  \
-  X(normalization)                                                                          \
-  X(pooling) X(product) X(rearrangement) X(recurrent) X(reduction) X(resampling) X(scatter) \
-      X(size) X(unary) X(view)
+// clang-format off
+#define GLOW_RULE_FAMILIES(X)                                                    \
+  X(activation) X(arithmetic) X(attention) X(convolution) X(copy) X(einsum)      \
+  X(embedding) X(factory) X(gather) X(logic) X(normalization) X(pooling)         \
+  X(product) X(rearrangement) X(recurrent) X(reduction) X(resampling) X(scatter) \
+  X(size) X(unary) X(view)
+// clang-format on
 
 #define GLOW_DECLARE(family) void add_##family##_rules(Rules& rules);
 GLOW_RULE_FAMILIES(GLOW_DECLARE)

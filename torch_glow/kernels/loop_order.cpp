@@ -10,6 +10,11 @@ namespace {
 
 using Kind = Instr::Kind;
 
+// Up to this stride, a few whole vectors hold all the elements of one.
+constexpr int64_t kNear = 4;
+// What it costs to start the vector loop.
+constexpr double kLoopCost = 6;
+
 // The access that reaches the most elements sets the order; a store wins a tie.
 void sort_loops(const Body& body, std::vector<Loop>& loops) {
   const Index* leader = nullptr;
@@ -64,7 +69,9 @@ double vector_cost(const Body& body, const Loop& loop, bool inner, int lanes) {
     // With a partner loop, whole tiles are transposed in registers.
     const bool in_tiles = body.inner.empty() && is_affine(body, index) &&
                           std::ranges::count(index.terms, 1, &Index::Term::coefficient) > 0;
-    return in_tiles ? 1 + width / 2 : 3 * width;
+    const bool shuffled =
+        is_affine(body, index) && std::abs(index.coefficient(loop.variable)) <= kNear;
+    return in_tiles || shuffled ? 1 + width / 2 : 3 * width;
   };
   for (InstrId id = 0; id < body.size(); ++id) {
     const Instr& instr = body[id];
@@ -81,8 +88,9 @@ double vector_cost(const Body& body, const Loop& loop, bool inner, int lanes) {
         store.index.terms, [&](const auto& term) { return per_element[term.value]; });
     charge(access_cost(store.index), each_element, each_element);
   }
-  // Among equals the longest loop wins: it makes the fewest and longest streams through memory.
-  return total * (1 + 0.01 / static_cast<double>(loop.extent));
+  // So among equals the longest loop wins, which also makes the fewest and longest streams through
+  // memory.
+  return total + kLoopCost * (inner ? 1 : per_row) / static_cast<double>(loop.extent);
 }
 
 }  // namespace
@@ -118,7 +126,6 @@ bool is_scattered(const Index& index, const Loop& loop, const std::vector<bool>&
 }
 
 bool choose_partner_loop(Body& body) {
-  constexpr int64_t kNear = 4;
   const Loop last = body.outer.back();
   const std::vector<bool> varies = varies_with(body, {last});
   std::vector<const Index*> scattered;

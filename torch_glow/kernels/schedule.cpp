@@ -201,6 +201,11 @@ class Scheduler {
     }
     kernel.name += text(" -> ", graph_[group.root].type);
     bind_slots(kernel);
+    const auto is_plain = [](const Kernel& each) {
+      return !each.anchor && each.body.stores.size() == 1;
+    };
+    kernel.joins_previous = number > 0 && grouping_.groups[number - 1].target == group.target &&
+                            is_plain(kernel) && is_plain(schedule_.kernels[number - 1]);
   }
 
   Access access(Kernel& kernel, NodeId id) const {

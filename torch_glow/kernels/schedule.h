@@ -39,6 +39,9 @@ struct Kernel {
   std::vector<Access> operands;
   std::optional<Access> result;  // For an anchor without an epilogue.
   std::vector<Place> slots;
+  // This kernel and the one before are loops that only store parts of one Concat: they may run at
+  // once.
+  bool joins_previous = false;
 };
 
 struct Schedule {

@@ -42,7 +42,9 @@ StepContext::Bound StepContext::generalize(const Body& body, bool all_sizes) con
   return {{std::move(general.body), indices_fit_32_bits(body)}, std::move(general.parameters)};
 }
 
-std::unique_ptr<Step> make_step(const Kernel& kernel, const StepContext& context) {
+std::unique_ptr<Step> make_step(std::span<const Kernel> kernels, const StepContext& context) {
+  if (kernels.size() > 1) return make_joint_step(kernels, context);
+  const Kernel& kernel = kernels.front();
   if (!kernel.anchor) return make_loop_step(kernel, context);
   const Node& anchor = *kernel.anchor;
   if (anchor.is<op::Attention>()) return make_attention_step(kernel, context);

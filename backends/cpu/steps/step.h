@@ -60,9 +60,11 @@ struct StepContext {
   Bound generalize(const Body& body, bool all_sizes) const;
 };
 
-std::unique_ptr<Step> make_step(const Kernel& kernel, const StepContext& context);
+// For one kernel, or for several that join; the step then takes their slots one after another.
+std::unique_ptr<Step> make_step(std::span<const Kernel> kernels, const StepContext& context);
 
 std::unique_ptr<Step> make_loop_step(const Kernel& kernel, const StepContext& context);
+std::unique_ptr<Step> make_joint_step(std::span<const Kernel> kernels, const StepContext& context);
 std::unique_ptr<Step> make_product_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_winograd_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_depthwise_step(const Kernel& kernel, const StepContext& context);

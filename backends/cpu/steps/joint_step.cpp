@@ -1,0 +1,50 @@
+// The parts of a Concat as one step. They take turns, a stretch at a time, so that parts which
+// share cache lines, such as the borders and the middle of a row, find them in the cache.
+#include "backends/cpu/steps/step.h"
+
+namespace glow::cpu {
+namespace {
+
+// About 64 KB of copying.
+constexpr int64_t kCyclesPerTurn = 4096;
+
+class JointStep final : public Step {
+ public:
+  JointStep(std::span<const Kernel> kernels, const StepContext& context) {
+    for (const Kernel& kernel : kernels) {
+      const Part& part =
+          parts_.emplace_back(Part{make_loop_step(kernel, context), kernel.slots.size()});
+      cycles += part.step->cycles;
+      scratch_bytes = std::max(scratch_bytes, part.step->scratch_bytes);
+    }
+  }
+
+  void run(const Worker& worker) const override {
+    const auto turns = static_cast<int>(std::clamp<int64_t>(
+        cycles / worker.size / kCyclesPerTurn / ceil_div(std::ssize(parts_), 16), 1, 1024));
+    Worker turn = worker;
+    turn.size *= turns;
+    for (turn.rank = worker.rank * turns; turn.rank < (worker.rank + 1) * turns; ++turn.rank) {
+      turn.slots = worker.slots;
+      for (const Part& part : parts_) {
+        part.step->run(turn);
+        turn.slots += part.slots;
+      }
+    }
+  }
+
+ private:
+  struct Part {
+    std::unique_ptr<Step> step;
+    size_t slots = 0;
+  };
+  std::vector<Part> parts_;
+};
+
+}  // namespace
+
+std::unique_ptr<Step> make_joint_step(std::span<const Kernel> kernels, const StepContext& context) {
+  return std::make_unique<JointStep>(kernels, context);
+}
+
+}  // namespace glow::cpu
