@@ -95,8 +95,9 @@ Ref Ref::view(const op::Reindex& reindex, Strides strides) const {
 }
 
 Ref Ref::view(Shape shape, Strides strides) const {
-  return table->add_view(handle, op::Reshape{shape},
-                         {shape, std::move(strides), geometry().offset});
+  op::Reshape step{shape};
+  return table->add_view(handle, std::move(step),
+                         {std::move(shape), std::move(strides), geometry().offset});
 }
 
 bool Ref::shares_storage(Ref other) const {
@@ -104,7 +105,8 @@ bool Ref::shares_storage(Ref other) const {
 }
 
 Ref TensorTable::input(int64_t index, TensorType type, Strides strides, Binding binding) {
-  const Ref tensor = fresh(builder_.input(index, std::move(type), strides, binding), strides);
+  const Value value = builder_.input(index, std::move(type), strides, binding);
+  const Ref tensor = fresh(value, std::move(strides));
   storage(tensor.handle).input = index;
   return tensor;
 }
