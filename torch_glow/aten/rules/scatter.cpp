@@ -14,7 +14,7 @@ using enum ScalarOp;
 std::string reduction_of(const Site& call) {
   if (call.op().ends_with("_add")) return "sum";
   if (!call.has("reduce")) return "";
-  const std::string name = call.string("reduce");
+  std::string name = call.string("reduce");
   if (call.op() == "scatter") {
     decline_unless(name == "add" || name == "multiply", "there is no reduction ", name);
     return name == "add" ? "sum" : "prod";
