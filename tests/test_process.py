@@ -76,10 +76,11 @@ if os.fork() == 0:
     check(x[:1500])
     os._exit(0)
 assert os.wait()[1] == 0
-started = threading.Event()
+# PyTorch itself aborts if the exit finds a daemon thread slicing or freeing a tensor.
+started, row, results = threading.Event(), x[:1], []
 def keep_calling():
     while True:
-        modules[0](x[:1])
+        results.append(modules[0](row))
         started.set()
 threading.Thread(target=keep_calling, daemon=True).start()
 started.wait()
