@@ -27,7 +27,8 @@ def make_parser() -> argparse.ArgumentParser:
         "--workloads",
         nargs="+",
         default=["models", "graphs"],
-        help="suites (models, graphs, operators), workloads, or patterns such as 'resnet*'",
+        help="suites (models, graphs, odd_models, odd_graphs, operators), workloads, or patterns "
+        "such as 'resnet*'",
     )
     add(
         "-e",

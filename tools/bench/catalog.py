@@ -14,10 +14,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from tools.bench import operators, workloads
+from tools.bench import odd, operators, workloads
 from tools.bench.case import CACHE, Case, Reference, as_arrays
 
-ALL = workloads.WORKLOADS | operators.WORKLOADS
+ALL = workloads.WORKLOADS | odd.WORKLOADS | operators.WORKLOADS
 
 
 def select(names: list[str]) -> list[workloads.Workload]:
@@ -34,8 +34,9 @@ def select(names: list[str]) -> list[workloads.Workload]:
 def folder_of(workload: workloads.Workload) -> Path:
     """A folder that is emptied when the workloads' source or a library that builds them changes."""
     key = hashlib.sha256()
-    for module in (workloads, operators) if workload.suite == "operators" else (workloads,):
-        key.update(Path(module.__file__).read_bytes())
+    for module in (workloads, odd, operators):
+        if module is workloads or workload.name in module.WORKLOADS:
+            key.update(Path(module.__file__).read_bytes())
     for package in ("torch", "torchvision", "transformers"):
         key.update(metadata.version(package).encode())
     folder = CACHE / workload.name / key.hexdigest()[:16]
