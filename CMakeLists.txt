@@ -37,6 +37,8 @@ function(glow_layer name folder)
 endfunction()
 
 glow_layer(glow_core torch_glow)
+# The disk cache tells builds apart by it.
+target_link_options(glow_core INTERFACE LINKER:--build-id)
 add_subdirectory(quantization)
 add_subdirectory(backends/interpreter)
 add_subdirectory(backends/cpu)

@@ -1,5 +1,8 @@
 """Options and fixtures that all the Python tests share."""
 
+import os
+import tempfile
+
 import pytest
 import torch
 
@@ -23,6 +26,13 @@ def pytest_addoption(parser):
         choices=BACKENDS,
         help="run the tests that take a backend on this one; may be repeated (default: all built)",
     )
+
+
+def pytest_configure(config):
+    """Gives the tests, and the programs that they start, an empty disk cache of their own."""
+    cache = tempfile.TemporaryDirectory(prefix="glow_cache_")
+    os.environ["TORCH_GLOW_CACHE_DIR"] = cache.name
+    config.add_cleanup(cache.cleanup)
 
 
 def chosen_backends(config):
