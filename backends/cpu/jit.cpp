@@ -1,7 +1,9 @@
 #include "backends/cpu/jit.h"
 
 #include <dlfcn.h>
+#include <gnu/libc-version.h>
 #include <llvm/Analysis/TargetTransformInfo.h>
+#include <llvm/Config/llvm-config.h>
 #include <llvm/ExecutionEngine/Orc/CompileUtils.h>
 #include <llvm/ExecutionEngine/Orc/ExecutionUtils.h>
 #include <llvm/ExecutionEngine/Orc/LLJIT.h>
@@ -24,12 +26,15 @@
 #include "torch_glow/ir/error.h"
 #include "torch_glow/ir/printer.h"
 #include "torch_glow/runtime/counters.h"
+#include "torch_glow/runtime/disk_cache.h"
 
 namespace glow::cpu {
 namespace {
 
 // Functions that stay loaded without a user, at about 12 KB each.
 constexpr size_t kKeptFunctions = 512;
+
+constexpr const char* kEntry = "kernel";
 
 // libgcc has the half-precision conversions of processors that lack them.
 constexpr std::array kLibraries{"libm.so.6", "libmvec.so.1", "libgcc_s.so.1", "libc.so.6"};
@@ -88,24 +93,39 @@ class Library {
     machines_[target.cpu + target.features].push_back(std::move(machine));
   }
 
-  std::unique_ptr<llvm::orc::LLJIT> linker;
-  std::atomic<int64_t> next_name = 0;
+  // Every object has the same entry, so each is linked in a scope of its own.
+  llvm::orc::JITDylib& new_scope() {
+    auto& scope = linker_->getExecutionSession().createBareJITDylib(std::to_string(next_name_++));
+    scope.addToLinkOrder(linker_->getMainJITDylib());
+    return scope;
+  }
+
+  llvm::orc::ExecutorAddr link(llvm::orc::JITDylib& scope, const std::string& object) {
+    check(linker_->addObjectFile(scope, llvm::MemoryBuffer::getMemBufferCopy(object)));
+    return check(linker_->lookup(scope, kEntry));
+  }
+
+  void unload(llvm::orc::JITDylib& scope) {
+    llvm::consumeError(linker_->getExecutionSession().removeJITDylib(scope));
+  }
 
  private:
   Library() {
     llvm::InitializeNativeTarget();
     llvm::InitializeNativeTargetAsmPrinter();
-    linker = check(llvm::orc::LLJITBuilder()
-                       .setJITTargetMachineBuilder(machine_builder(host_target()))
-                       .setPlatformSetUp(llvm::orc::setUpInactivePlatform)
-                       .create());
+    linker_ = check(llvm::orc::LLJITBuilder()
+                        .setJITTargetMachineBuilder(machine_builder(host_target()))
+                        .setPlatformSetUp(llvm::orc::setUpInactivePlatform)
+                        .create());
     for (const char* name : kLibraries) {
       auto symbols = llvm::orc::DynamicLibrarySearchGenerator::Load(name, '\0');
-      if (symbols) linker->getMainJITDylib().addGenerator(std::move(*symbols));
+      if (symbols) linker_->getMainJITDylib().addGenerator(std::move(*symbols));
       llvm::consumeError(symbols.takeError());
     }
   }
 
+  std::unique_ptr<llvm::orc::LLJIT> linker_;
+  std::atomic<int64_t> next_name_ = 0;
   std::mutex mutex_;
   std::unordered_map<std::string, std::weak_ptr<Code>> by_key_;
   size_t sweep_at_ = kKeptFunctions;
@@ -140,39 +160,14 @@ std::string assembly(llvm::Module& module, llvm::TargetMachine& machine) {
   return listing.str().str();
 }
 
-}  // namespace
-
-struct Code::Source {
-  Source(Target target, Jit::Generator generator)
-      : target(std::move(target)), generator(std::move(generator)) {}
-
-  Target target;
-  Jit::Generator generator;
-  std::mutex mutex;
-  std::atomic<bool> compiled = false;
-  llvm::orc::ResourceTrackerSP loaded;
-};
-
-Code::Code(std::unique_ptr<Source> source) : source_(std::move(source)) {}
-
-Code::~Code() {
-  if (source_->loaded) llvm::consumeError(source_->loaded->remove());
-}
-
-bool Code::is_compiled() const { return source_->compiled; }
-
-void Code::compile() {
-  const std::lock_guard lock(source_->mutex);
-  if (source_->compiled) return;
+std::string generate(const Target& target, const Jit::Generator& generator) {
   Library& library = Library::instance();
-  const std::string name = text("kernel_", library.next_name++);
-  std::unique_ptr<llvm::TargetMachine> machine = library.borrow_machine(source_->target);
-
+  std::unique_ptr<llvm::TargetMachine> machine = library.borrow_machine(target);
   llvm::LLVMContext context;
-  llvm::Module module(name, context);
+  llvm::Module module(kEntry, context);
   module.setDataLayout(machine->createDataLayout());
-  FunctionBuilder function(module, name, source_->target);
-  source_->generator(function);
+  FunctionBuilder function(module, kEntry, target);
+  generator(function);
   function.ir.CreateRetVoid();
   std::string problems;
   if (llvm::raw_string_ostream out(problems); llvm::verifyModule(module, &out)) fail(problems);
@@ -180,21 +175,70 @@ void Code::compile() {
   if (should_dump("llvm")) dump("llvm", printed(module));
   if (should_dump("assembly")) dump("assembly", assembly(*llvm::CloneModule(module), *machine));
 
-  auto object = check(llvm::orc::SimpleCompiler(*machine)(module));
-  library.give_back(source_->target, std::move(machine));
-  source_->loaded = library.linker->getMainJITDylib().createResourceTracker();
-  check(library.linker->addObjectFile(source_->loaded, std::move(object)));
-  entry_ = check(library.linker->lookup(name)).toPtr<void(const void*)>();
-  source_->generator = nullptr;
-  source_->compiled = true;
-  ++counters.kernels_compiled;
+  const auto object = check(llvm::orc::SimpleCompiler(*machine)(module));
+  library.give_back(target, std::move(machine));
+  return object->getBuffer().str();
 }
 
+// All that code depends on, but for the function itself and our own build. The C library's version
+// decides which vector functions there are to call.
+std::string description_of(const Target& target) {
+  // Does not compile once Target has a member that is missing here.
+  const auto& [cpu, features, vector_bytes, vector_registers, l2_bytes] = target;
+  return text("LLVM ", LLVM_VERSION_STRING, " glibc ", gnu_get_libc_version(), ' ', cpu, ' ',
+              features, ' ', vector_bytes, ' ', vector_registers, ' ', l2_bytes, '\n');
+}
+
+}  // namespace
+
+struct Code::Source {
+  Source(Target target, std::string key, Jit::Generator generator)
+      : target(std::move(target)), key(std::move(key)), generator(std::move(generator)) {}
+
+  Target target;
+  std::string key;
+  Jit::Generator generator;
+  std::mutex mutex;
+  std::atomic<bool> compiled = false;
+  llvm::orc::JITDylib* loaded = nullptr;
+};
+
+Code::Code(std::unique_ptr<Source> source) : source_(std::move(source)) {}
+
+Code::~Code() {
+  if (source_->loaded) Library::instance().unload(*source_->loaded);
+}
+
+bool Code::is_compiled() const { return source_->compiled; }
+
+void Code::compile() {
+  const std::lock_guard lock(source_->mutex);
+  if (source_->compiled) return;
+  const DiskCache disk;
+  const std::string key = description_of(source_->target) + source_->key;
+  const bool dumps = should_dump("llvm") || should_dump("assembly");
+  std::optional<std::string> object = dumps ? std::nullopt : disk.load(key);
+  if (!object) {
+    object = generate(source_->target, source_->generator);
+    ++counters.kernels_compiled;
+    disk.store(key, *object);
+  }
+  Library& library = Library::instance();
+  if (source_->loaded) library.unload(*source_->loaded);
+  source_->loaded = &library.new_scope();
+  entry_ = library.link(*source_->loaded, *object).toPtr<void(const void*)>();
+  source_->generator = nullptr;
+  source_->compiled = true;
+}
+
+Jit::Jit(Target target)
+    : target(std::move(target)),
+      target_key_(text(std::hash<std::string>()(description_of(this->target)), ' ')) {}
+
 std::shared_ptr<const Code> Jit::request(const std::string& key, Generator generator) {
-  const std::string full_key = text(target.cpu, ' ', target.vector_bytes, ' ',
-                                    std::hash<std::string>()(target.features), ' ', key);
-  std::shared_ptr<Code> code = Library::instance().find_or_add(full_key, [&] {
-    return std::make_shared<Code>(std::make_unique<Code::Source>(target, std::move(generator)));
+  std::shared_ptr<Code> code = Library::instance().find_or_add(target_key_ + key, [&] {
+    return std::make_shared<Code>(
+        std::make_unique<Code::Source>(target, key, std::move(generator)));
   });
   if (!code->is_compiled() && std::ranges::count(pending_, code) == 0) pending_.push_back(code);
   return code;

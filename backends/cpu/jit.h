@@ -1,4 +1,5 @@
-// Machine code, shared by all the plans in the process that ask for the same function.
+// Machine code, shared by all the plans in the process that ask for the same function, and
+// kept on disk for later processes.
 #pragma once
 
 #include <functional>
@@ -49,7 +50,7 @@ class Jit {
  public:
   using Generator = std::function<void(FunctionBuilder&)>;
 
-  explicit Jit(Target target) : target(std::move(target)) {}
+  explicit Jit(Target target);
 
   // `key` holds all that the generated code depends on, but for the target. The function may be
   // called once `compile` has returned.
@@ -59,6 +60,7 @@ class Jit {
   const Target target;
 
  private:
+  std::string target_key_;
   std::vector<std::shared_ptr<Code>> pending_;
 };
 
