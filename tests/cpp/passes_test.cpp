@@ -60,7 +60,7 @@ TEST(Passes, DeadNodesGoButChecksStay) {
   const Value x = input(b, {4});
   apply(Exp, x);
   b.check(lt(x, 2));
-  const Graph graph = checked(remove_dead_nodes, finish({x * 2}));
+  const Graph graph = remove_dead_nodes(finish({x * 2}));
   EXPECT_EQ(count(graph, Exp), 0);
   EXPECT_EQ(count(graph, Lt), 1);
 }

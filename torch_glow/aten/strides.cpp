@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "torch_glow/ir/error.h"
+#include "torch_glow/kernels/coordinates.h"
 
 namespace glow::aten {
 namespace {
@@ -146,23 +147,7 @@ Strides elementwise_strides(const Shape& shape, const std::vector<Geometry>& ope
 std::optional<Strides> view_strides(const Geometry& x, const Shape& shape) {
   if (numel(shape) == 0 && shape == x.shape) return x.strides;
   if (numel(shape) == 0 || x.shape.empty()) return contiguous_strides(shape);
-  // From the innermost axis, each run of evenly spaced elements is dealt out to whole new axes.
-  Strides strides(shape.size());
-  int64_t target = std::ssize(shape) - 1;
-  for (int64_t axis = std::ssize(x.shape) - 1; axis >= 0;) {
-    const int64_t step = x.strides[axis];
-    int64_t run = x.shape[axis--];
-    while (axis >= 0 && (x.shape[axis] == 1 || x.strides[axis] == run * step)) {
-      run *= x.shape[axis--];
-    }
-    int64_t dealt = 1;
-    for (; target >= 0 && (dealt < run || shape[target] == 1); --target) {
-      strides[target] = dealt * step;
-      dealt *= shape[target];
-    }
-    if (dealt != run) return std::nullopt;
-  }
-  return strides;
+  return reshaped_strides(x.shape, x.strides, shape);
 }
 
 bool may_overlap_itself(const Geometry& x) {

@@ -1,7 +1,6 @@
 #include "torch_glow/ir/builder.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "torch_glow/ir/error.h"
@@ -11,16 +10,25 @@ namespace glow {
 namespace {
 
 // One term per pair of axes, in order, and none that has no effect: equal views compare equal.
-op::Reindex canonical(op::Reindex reindex) {
-  std::map<std::pair<int64_t, int64_t>, int64_t> steps;
-  for (const auto& term : reindex.terms) steps[{term.axis, term.source}] += term.step;
-  reindex.terms.clear();
-  for (const auto& [axes, step] : steps) {
-    if (step != 0 && reindex.shape[axes.first] > 1) {
-      reindex.terms.push_back({axes.first, axes.second, step});
-    }
+void make_canonical(op::Reindex& reindex) {
+  auto& terms = reindex.terms;
+  const auto axes_of = [](const auto& term) { return std::pair(term.axis, term.source); };
+  std::ranges::sort(terms, {}, axes_of);
+  for (size_t i = 1; i < terms.size(); ++i) {
+    if (axes_of(terms[i]) == axes_of(terms[i - 1]))
+      terms[i].step += std::exchange(terms[i - 1].step, 0);
   }
-  return reindex;
+  std::erase_if(terms,
+                [&](const auto& term) { return term.step == 0 || reindex.shape[term.axis] <= 1; });
+}
+
+// For a canonical view of the same shape as its source.
+bool is_identity(const op::Reindex& reindex) {
+  const auto stays = [](const auto& term) { return term.axis == term.source && term.step == 1; };
+  const auto is_long = [](int64_t extent) { return extent > 1; };
+  return std::ranges::all_of(reindex.terms, stays) &&
+         std::ssize(reindex.terms) == std::ranges::count_if(reindex.shape, is_long) &&
+         std::ranges::count(reindex.start, 0) == std::ssize(reindex.start);
 }
 
 op::Reindex compose(const op::Reindex& outer, const op::Reindex& inner) {
@@ -76,10 +84,8 @@ Value Builder::add(Op op, const std::vector<Value>& operands) {
       if (const auto* inner = source.as<op::Reindex>()) {
         return add(compose(*reindex, *inner), {operands[0].operand(0)});
       }
-      *reindex = canonical(std::move(*reindex));
-      if (type == source.type && *reindex == canonical(identity_reindex(type.shape))) {
-        return operands[0];
-      }
+      make_canonical(*reindex);
+      if (type == source.type && is_identity(*reindex)) return operands[0];
     } else if (type == source.type) {
       return operands[0];
     } else if (source.is<op::Reshape>()) {
@@ -146,6 +152,7 @@ Value where(Value condition, Operand a, Operand b) {
 
 op::Reindex identity_reindex(const Shape& shape) {
   op::Reindex reindex{shape, Shape(shape.size()), {}};
+  reindex.terms.reserve(shape.size());
   for (int64_t axis = 0; axis < std::ssize(shape); ++axis) reindex.terms.push_back({axis, axis, 1});
   return reindex;
 }

@@ -62,7 +62,7 @@ Strides contiguous_strides(const Shape& shape) {
 
 Axes order_of(const Strides& strides) {
   Axes order = all_axes(std::ssize(strides));
-  std::ranges::stable_sort(order, std::greater<>(), [&](int64_t axis) { return strides[axis]; });
+  std::ranges::sort(order, {}, [&](int64_t axis) { return std::pair(-strides[axis], axis); });
   return order;
 }
 

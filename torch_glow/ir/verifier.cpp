@@ -68,13 +68,18 @@ class Inference {
 
   TensorType operator()(const op::Reindex& reindex) const {
     expect(std::ssize(reindex.start) == only().rank(), "a start per axis");
-    Shape low = reindex.start, high = reindex.start;
-    for (const auto& [axis, source, step] : reindex.terms) {
-      expect(within(axis, std::ssize(reindex.shape)) && within(source, only().rank()), "axes");
-      (step < 0 ? low : high)[source] += step * (reindex.shape[axis] - 1);
+    for (const auto& term : reindex.terms) {
+      expect(within(term.axis, std::ssize(reindex.shape)) && within(term.source, only().rank()),
+             "axes");
     }
-    for (int64_t axis = 0; axis < only().rank() && numel(reindex.shape) > 0; ++axis) {
-      expect(low[axis] >= 0 && high[axis] < only().shape[axis], "indices within the source");
+    const bool is_empty = numel(reindex.shape) <= 0;
+    for (int64_t source = 0; source < only().rank() && !is_empty; ++source) {
+      int64_t low = reindex.start[source], high = low;
+      for (const auto& term : reindex.terms) {
+        if (term.source != source) continue;
+        (term.step < 0 ? low : high) += term.step * (reindex.shape[term.axis] - 1);
+      }
+      expect(low >= 0 && high < only().shape[source], "indices within the source");
     }
     return {only().dtype, reindex.shape};
   }
@@ -222,7 +227,10 @@ class Inference {
   }
 
   void expect(bool condition, const char* wanted) const {
-    if (condition) return;
+    if (!condition) refuse(wanted);
+  }
+
+  [[noreturn]] void refuse(const char* wanted) const {
     std::string types;
     for (NodeId id : operands_) types += text(types.empty() ? "" : ", ", graph_[id].type);
     decline(to_string(op_), " expects ", wanted, ", but got (", types, ")");

@@ -55,7 +55,9 @@ int64_t Index::coefficient(InstrId value) const {
 }
 
 Index operator+(const Index& a, const Index& b) {
-  Index sum{a.offset + b.offset, a.terms};
+  Index sum{a.offset + b.offset, {}};
+  sum.terms.reserve(a.terms.size() + b.terms.size());
+  sum.terms = a.terms;
   for (const auto& term : b.terms) {
     const auto place = std::ranges::lower_bound(sum.terms, term.value, {}, &Index::Term::value);
     if (place == sum.terms.end() || place->value != term.value) {
@@ -143,7 +145,9 @@ InstrId append(Body& body, Instr instr) {
 
 Body rebuild(const Body& body, const std::function<InstrId(Body&, InstrId, Instr)>& emit) {
   Body result{body.outer, body.inner, {}, body.stores};
+  result.instrs.reserve(body.size());
   std::vector<InstrId> ids;
+  ids.reserve(body.size());
   for (InstrId id = 0; id < body.size(); ++id) {
     Instr instr = body[id];
     Instr::for_each_use(instr, [&](InstrId& use) { use = ids[use]; });

@@ -35,6 +35,27 @@ Coordinates reshaped(BodyBuilder& builder, const Coordinates& at, const Shape& f
   return result;
 }
 
+// Most chains of views have strides at every step, which takes no index arithmetic to find.
+std::optional<StridedView> step_by_step(const Graph& graph, NodeId id,
+                                        const Strides& base_strides) {
+  const Node& node = graph[id];
+  if (!node.is_view()) return StridedView{0, base_strides};
+  const std::optional<StridedView> source = step_by_step(graph, node.operands[0], base_strides);
+  if (!source || numel(node.type.shape) == 0) return std::nullopt;
+  if (const auto* reindex = node.as<op::Reindex>()) {
+    StridedView view{source->offset, Strides(reindex->shape.size())};
+    for (size_t axis = 0; axis < reindex->start.size(); ++axis)
+      view.offset += reindex->start[axis] * source->strides[axis];
+    for (const auto& term : reindex->terms)
+      view.strides[term.axis] += term.step * source->strides[term.source];
+    return view;
+  }
+  auto strides =
+      reshaped_strides(graph[node.operands[0]].type.shape, source->strides, node.type.shape);
+  if (!strides) return std::nullopt;
+  return StridedView{source->offset, std::move(*strides)};
+}
+
 }  // namespace
 
 Sweep sweep(BodyBuilder& builder, const Shape& shape) {
@@ -98,7 +119,32 @@ NodeId base_of(const Graph& graph, NodeId id) {
   return id;
 }
 
+std::optional<Strides> reshaped_strides(const Shape& from, const Strides& strides,
+                                        const Shape& to) {
+  // From the innermost axis, each run of evenly spaced elements is dealt out to whole new axes.
+  Strides result(to.size());
+  int64_t target = std::ssize(to) - 1;
+  for (int64_t axis = std::ssize(from) - 1; axis >= 0;) {
+    const int64_t step = strides[axis];
+    int64_t run = from[axis--];
+    while (axis >= 0 && (from[axis] == 1 || strides[axis] == run * step)) run *= from[axis--];
+    int64_t dealt = 1;
+    for (; target >= 0 && (dealt < run || to[target] == 1); --target) {
+      result[target] = dealt * step;
+      dealt *= to[target];
+    }
+    if (dealt != run) return std::nullopt;
+  }
+  return result;
+}
+
 std::optional<StridedView> as_strided(const Graph& graph, NodeId id, const Strides& base_strides) {
+  if (std::optional<StridedView> view = step_by_step(graph, id, base_strides)) {
+    for (size_t axis = 0; axis < view->strides.size(); ++axis) {
+      if (graph[id].type.shape[axis] == 1) view->strides[axis] = 0;
+    }
+    return view;
+  }
   BodyBuilder builder;
   const Coordinates start = sweep(builder, graph[id].type.shape).at;
   Coordinates at = start;

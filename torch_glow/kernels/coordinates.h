@@ -29,6 +29,10 @@ Shape folded_shape(const Graph& graph, const Node& reduce);
 // The first node behind a chain of views.
 NodeId base_of(const Graph& graph, NodeId id);
 
+// The strides that give the same elements, in row-major order, another shape; if any do. The tensor
+// is not empty.
+std::optional<Strides> reshaped_strides(const Shape& from, const Strides& strides, const Shape& to);
+
 struct StridedView {
   int64_t offset = 0;
   Strides strides;  // 0 for an axis of extent 1.

@@ -98,17 +98,16 @@ Layouts::Leaning Layouts::follow_operands(const Node& node) const {
 
 Layouts::Leaning Layouts::follow_reshape(const Node& node) const {
   const Leaning& source = leanings_[node.operands[0]];
-  Graph alone;
-  alone.nodes = {{op::Fill{}, {}, graph_[node.operands[0]].type}, {node.op, {0}, node.type}};
-  const auto view =
-      numel(node.type.shape) > 0 ? as_strided(alone, 1, source.strides) : std::nullopt;
-  return view ? Leaning{view->strides, source.from_convolution}
-              : Leaning{contiguous_strides(node.type.shape)};
+  const Shape &from = graph_[node.operands[0]].type.shape, &to = node.type.shape;
+  auto strides = numel(to) > 0 ? reshaped_strides(from, source.strides, to) : std::nullopt;
+  return strides ? Leaning{std::move(*strides), source.from_convolution}
+                 : Leaning{contiguous_strides(to)};
 }
 
 std::vector<Strides> node_strides(const Graph& graph) {
   Layouts layouts(graph);
   std::vector<Strides> strides;
+  strides.reserve(graph.size());
   for (NodeId id = 0; id < graph.size(); ++id) strides.push_back(layouts.strides(id));
   return strides;
 }

@@ -2,8 +2,6 @@
 
 #include <cstdlib>
 
-#include "torch_glow/ir/error.h"
-
 namespace glow {
 namespace {
 
@@ -58,6 +56,34 @@ std::optional<int64_t> parameter_of(int64_t number) {
   return number - kFirstParameter;
 }
 
+std::string key_of(const Body& body) {
+  // The bindings below do not compile once a struct has a member that is missing here.
+  const auto& [outer, inner, instrs, stores] = body;
+  std::string key;
+  key.reserve(40 * instrs.size());
+  const auto add = [&](const auto&... parts) {
+    (key.append(reinterpret_cast<const char*>(&parts), sizeof(parts)), ...);
+  };
+  const auto add_index = [&](const Index& index) {
+    add(static_cast<int32_t>(index.terms.size()), index.offset);
+    for (const auto& [value, coefficient] : index.terms) add(value, coefficient);
+  };
+  add(outer.size(), inner.size(), instrs.size(), stores.size());
+  for (const auto* loops : {&outer, &inner}) {
+    for (const auto& [variable, extent] : *loops) add(variable, extent);
+  }
+  for (const auto& [kind, dtype, op, operands, index, number, slot] : instrs) {
+    // A variable's place tells it from the others just as well.
+    add(kind, dtype, op, operands, kind == Instr::Kind::Variable ? 0 : number, slot);
+    add_index(index);
+  }
+  for (const auto& [slot, index, value] : stores) {
+    add(slot, value);
+    add_index(index);
+  }
+  return key;
+}
+
 GeneralBody generalize_sizes(const Body& body) {
   return with_parameters(body, [](int64_t, Role role) { return role != Role::Constant; });
 }
@@ -68,7 +94,7 @@ GeneralBody NumberHistory::generalize(const Body& body, bool all_sizes) {
     occurrences_.clear();
   }
   const GeneralBody form = with_parameters(body, [](int64_t, Role) { return true; });
-  const std::string key = text(form.body);
+  const std::string key = key_of(form.body);
   std::vector<Record>& records = records_[key];
   const size_t occurrence = occurrences_[key]++;
   if (occurrence == records.size()) {

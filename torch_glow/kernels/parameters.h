@@ -14,6 +14,9 @@ namespace glow {
 // any real extent, and as doubles they are NaNs.
 std::optional<int64_t> parameter_of(int64_t number);
 
+// Bytes that hold everything that tells two bodies apart, much sooner than their text.
+std::string key_of(const Body& body);
+
 struct GeneralBody {
   Body body;
   std::vector<int64_t> parameters;

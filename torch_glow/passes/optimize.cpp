@@ -28,8 +28,9 @@ constexpr std::array kPipeline{
 Graph optimize(Graph graph, const PassOptions& options) {
   for (const Pass& pass : kPipeline) {
     Graph next = remove_dead_nodes(pass.run(graph, options));
+    if (next == graph) continue;
     verify(next);
-    if (should_dump(pass.name) && next != graph) dump(pass.name, text(next));
+    if (should_dump(pass.name)) dump(pass.name, text(next));
     graph = std::move(next);
   }
   return graph;

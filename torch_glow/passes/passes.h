@@ -15,7 +15,7 @@ struct PassOptions {
 };
 
 // Drops the nodes that no output or check depends on.
-Graph remove_dead_nodes(const Graph& graph, const PassOptions& options = {});
+Graph remove_dead_nodes(Graph graph);
 
 // Computes equal nodes once.
 Graph merge_common_nodes(const Graph& graph, const PassOptions& options = {});

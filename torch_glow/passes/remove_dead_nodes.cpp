@@ -2,7 +2,7 @@
 
 namespace glow {
 
-Graph remove_dead_nodes(const Graph& graph, const PassOptions&) {
+Graph remove_dead_nodes(Graph graph) {
   std::vector<bool> live(graph.size());
   for (const Output& output : graph.outputs) live[output.node] = true;
   for (NodeId check : graph.checks) live[check] = true;
@@ -11,16 +11,18 @@ Graph remove_dead_nodes(const Graph& graph, const PassOptions&) {
     for (NodeId operand : graph[id].operands) live[operand] = true;
   }
 
-  Graph result{{}, graph.outputs, graph.checks};
   std::vector<NodeId> ids(graph.size());
+  NodeId count = 0;
   for (NodeId id = 0; id < graph.size(); ++id) {
     if (!live[id]) continue;
-    ids[id] = result.size();
-    for (NodeId& operand : result.nodes.emplace_back(graph[id]).operands) operand = ids[operand];
+    if (count != id) graph.nodes[count] = std::move(graph.nodes[id]);
+    for (NodeId& operand : graph.nodes[count].operands) operand = ids[operand];
+    ids[id] = count++;
   }
-  for (Output& output : result.outputs) output.node = ids[output.node];
-  for (NodeId& check : result.checks) check = ids[check];
-  return result;
+  graph.nodes.resize(count);
+  for (Output& output : graph.outputs) output.node = ids[output.node];
+  for (NodeId& check : graph.checks) check = ids[check];
+  return graph;
 }
 
 }  // namespace glow

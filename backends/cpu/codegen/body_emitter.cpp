@@ -233,7 +233,7 @@ void BodyEmitter::store(Point& point, const Store& store) {
 }
 
 std::ostream& operator<<(std::ostream& out, const BodySpec& spec) {
-  return out << (spec.narrow ? "narrow\n" : "wide\n") << spec.body;
+  return out << (spec.narrow ? "narrow\n" : "wide\n") << key_of(spec.body);
 }
 
 }  // namespace glow::cpu
