@@ -39,6 +39,8 @@ endfunction()
 glow_layer(glow_core torch_glow)
 # The disk cache tells builds apart by it.
 target_link_options(glow_core INTERFACE LINKER:--build-id)
+# See runtime/recycler.cpp.
+target_link_options(glow_core INTERFACE LINKER:--wrap=_Znwm,--wrap=_ZdlPvm)
 add_subdirectory(quantization)
 add_subdirectory(backends/interpreter)
 add_subdirectory(backends/cpu)

@@ -6,6 +6,7 @@
 #include "fusion/shared_compiler.h"
 #include "torch_glow/ir/error.h"
 #include "torch_glow/runtime/counters.h"
+#include "torch_glow/runtime/recycler.h"
 
 namespace glow::fusion {
 namespace {
@@ -84,6 +85,7 @@ void PlanCache::decide(const Operands& operands, Route& route) {
     return;
   }
   try {
+    const Recycler recycler;
     if (!compiler_) compiler_ = shared_compiler(*settings_, body_.weights());
     auto outcome = translate(body_.graph, body_.sources, body_.frozen, operands);
     if (auto* translation = std::get_if<Translation>(&outcome)) {

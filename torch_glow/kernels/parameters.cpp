@@ -13,23 +13,30 @@ constexpr size_t kMostRecords = 4096;
 // Within one plan, so many kernels of one form get code of their own.
 constexpr size_t kMostSpecialised = 12;
 
-enum class Role : uint8_t { Size, Divisor, Constant };
+// From this plan on, a group is taken to meet ever new shapes.
+constexpr int64_t kRestlessPlans = 3;
+// Loads and stores with strides up to this are shuffles, as long as the stride is known.
+constexpr int64_t kNearStride = 4;
+
+enum class Role : uint8_t { Extent, Stride, Divisor, Constant };
+
+bool is_size(Role role) { return role == Role::Extent || role == Role::Stride; }
 
 template <typename Visit>
 void for_each_number(Body& body, Visit visit) {
   using Kind = Instr::Kind;
   const auto visit_index = [&](Index& index) {
-    if (index.offset != 0) visit(index.offset, Role::Size);
+    if (index.offset != 0) visit(index.offset, Role::Extent);
     for (auto& term : index.terms) {
-      if (std::abs(term.coefficient) != 1) visit(term.coefficient, Role::Size);
+      if (std::abs(term.coefficient) != 1) visit(term.coefficient, Role::Stride);
     }
   };
   for (auto* loops : {&body.outer, &body.inner}) {
-    for (Loop& loop : *loops) visit(loop.extent, Role::Size);
+    for (Loop& loop : *loops) visit(loop.extent, Role::Extent);
   }
   for (Instr& instr : body.instrs) {
     visit_index(instr.index);
-    if (instr.kind == Kind::Within) visit(instr.number, Role::Size);
+    if (instr.kind == Kind::Within) visit(instr.number, Role::Extent);
     if (instr.kind == Kind::Quotient) visit(instr.number, Role::Divisor);
     if (instr.kind == Kind::Constant) visit(instr.number, Role::Constant);
   }
@@ -88,6 +95,11 @@ GeneralBody generalize_sizes(const Body& body) {
   return with_parameters(body, [](int64_t, Role role) { return role != Role::Constant; });
 }
 
+void NumberHistory::start_plan() {
+  ++plans_;
+  occurrences_.clear();
+}
+
 GeneralBody NumberHistory::generalize(const Body& body, bool all_sizes) {
   if (records_.size() > kMostRecords) {
     records_.clear();
@@ -97,16 +109,23 @@ GeneralBody NumberHistory::generalize(const Body& body, bool all_sizes) {
   const std::string key = key_of(form.body);
   std::vector<Record>& records = records_[key];
   const size_t occurrence = occurrences_[key]++;
-  if (occurrence == records.size()) {
-    records.push_back({form.parameters, std::vector<bool>(form.parameters.size())});
-  }
+  bool is_news = occurrence == records.size();
+  if (is_news) records.push_back({form.parameters, std::vector<bool>(form.parameters.size())});
   Record& record = records[occurrence];
+  for (size_t i = 0; i < form.parameters.size(); ++i) {
+    const int64_t number = form.parameters[i];
+    if (record.varies[i] || (number == record.first[i] &&
+                             (occurrence < kMostSpecialised || number == records[0].first[i])))
+      continue;
+    record.varies[i] = is_news = true;
+  }
+  const bool widens = is_news && plans_ >= kRestlessPlans;
   size_t i = 0;
   return with_parameters(body, [&](int64_t number, Role role) {
-    if (number != record.first[i] ||
-        (occurrence >= kMostSpecialised && number != records[0].first[i]))
+    if (widens &&
+        (role == Role::Extent || (role == Role::Stride && std::abs(number) > kNearStride)))
       record.varies[i] = true;
-    return record.varies[i++] || (all_sizes && role == Role::Size);
+    return record.varies[i++] || (all_sizes && is_size(role));
   });
 }
 

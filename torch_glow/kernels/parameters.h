@@ -26,10 +26,11 @@ struct GeneralBody {
 GeneralBody generalize_sizes(const Body& body);
 
 // Remembers the kernels of one group's plans. A number that has been seen to differ between the
-// same kernel of two plans is a parameter from then on.
+// same kernel of two plans is a parameter from then on. Where that or a new form would
+// take new code as late as the third plan, most of the kernel's sizes become parameters at once.
 class NumberHistory {
  public:
-  void start_plan() { occurrences_.clear(); }
+  void start_plan();
   // With `all_sizes`, whatever `generalize_sizes` makes a parameter is one at once.
   GeneralBody generalize(const Body& body, bool all_sizes);
 
@@ -38,6 +39,7 @@ class NumberHistory {
     std::vector<int64_t> first;
     std::vector<bool> varies;
   };
+  int64_t plans_ = 0;
   std::unordered_map<std::string, std::vector<Record>> records_;
   std::unordered_map<std::string, size_t> occurrences_;
 };

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 
 #include "torch_glow/ir/error.h"
@@ -11,14 +12,19 @@ namespace {
 struct Pass {
   std::string_view name;
   Graph (*run)(const Graph&, const PassOptions&);
+  // If given, a graph without such a node skips the pass, which would only copy it.
+  bool (*concerns)(const Node&) = nullptr;
 };
 
+bool is_empty(const Node& node) { return numel(node.type.shape) == 0; }
+bool is_conv(const Node& node) { return node.is<op::Conv>(); }
+
 constexpr std::array kPipeline{
-    Pass{"remove_empty_tensors", remove_empty_tensors},
+    Pass{"remove_empty_tensors", remove_empty_tensors, is_empty},
     Pass{"merge_common_nodes", merge_common_nodes},
-    Pass{"fold_batch_norm", fold_batch_norm},
+    Pass{"fold_batch_norm", fold_batch_norm, is_conv},
     Pass{"expand_thin_products", expand_thin_products},
-    Pass{"use_winograd", use_winograd},
+    Pass{"use_winograd", use_winograd, is_conv},
     Pass{"split_reductions", split_reductions},
     Pass{"assign_layouts", assign_layouts},
 };
@@ -27,6 +33,7 @@ constexpr std::array kPipeline{
 
 Graph optimize(Graph graph, const PassOptions& options) {
   for (const Pass& pass : kPipeline) {
+    if (pass.concerns && std::ranges::none_of(graph.nodes, pass.concerns)) continue;
     Graph next = remove_dead_nodes(pass.run(graph, options));
     if (next == graph) continue;
     verify(next);

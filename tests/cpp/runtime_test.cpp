@@ -1,0 +1,35 @@
+#include <atomic>
+#include <thread>
+
+#include "tests/cpp/harness.h"
+#include "torch_glow/runtime/recycler.h"
+#include "torch_glow/runtime/tasks.h"
+
+namespace glow::testing {
+namespace {
+
+TEST(Tasks, EachRunsOnceAndAnExceptionReachesTheCaller) {
+  for (const int threads : {1, 3, 16}) {
+    std::vector<std::atomic<int>> runs(10);
+    run_tasks(host(), threads, runs.size(), [&](size_t i) { ++runs[i]; });
+    for (const auto& count : runs) EXPECT_EQ(count, 1);
+    EXPECT_THROW(run_tasks(host(), threads, 12, [&](size_t i) { runs.at(i) = 0; }),
+                 std::out_of_range);
+  }
+}
+
+TEST(Recycler, ReusesBlocksWhichMayOutliveIt) {
+  Shape survivor;
+  {
+    const Recycler recycler;
+    const void* first = Shape(37).data();
+    // malloc would have given these bytes the same block.
+    EXPECT_NE(std::vector<char>(37 * sizeof(int64_t) - 1).data(), first);
+    survivor = Shape(37, 5);
+    EXPECT_EQ(survivor.data(), first);
+  }
+  std::jthread([moved = std::move(survivor)] { EXPECT_EQ(moved, Shape(37, 5)); });
+}
+
+}  // namespace
+}  // namespace glow::testing
