@@ -1,10 +1,8 @@
 #include "backends/cpu/backend.h"
 
-#include <unordered_map>
+#include <map>
 
 #include "backends/cpu/constants.h"
-#include "torch_glow/ir/error.h"
-#include "torch_glow/ir/printer.h"
 #include "torch_glow/passes/fold_constants.h"
 #include "torch_glow/passes/passes.h"
 
@@ -14,43 +12,84 @@ namespace {
 // Compiles the graph without Winograd's algorithm.
 using DirectPlanner = std::function<std::shared_ptr<const Executable>()>;
 
+// The direct forms of a group's plans. They hold a second packed copy of some weights, and so are
+// kept only while calls keep needing them.
+class DirectForms {
+ public:
+  std::shared_ptr<const Executable> of(const Executable* plan, const DirectPlanner& planner) {
+    const std::lock_guard lock(mutex_);
+    calls_left_ = kCallsKept;
+    std::shared_ptr<const Executable>& form = by_plan_[plan];
+    if (!form) form = planner();
+    return form;
+  }
+
+  void count_unspoiled_call() {
+    if (calls_left_.load(std::memory_order_relaxed) <= 0 || --calls_left_ > 0) return;
+    const std::lock_guard lock(mutex_);
+    by_plan_.clear();
+  }
+
+  void forget(const Executable* plan) {
+    const std::lock_guard lock(mutex_);
+    by_plan_.erase(plan);
+  }
+
+ private:
+  // Making a direct form again takes about as long as two calls of a ResNet.
+  static constexpr int kCallsKept = 64;
+
+  std::mutex mutex_;
+  std::atomic<int> calls_left_ = 0;
+  std::map<const Executable*, std::shared_ptr<const Executable>> by_plan_;
+};
+
+// What a plan that uses Winograd's algorithm falls back on.
+struct Direct {
+  std::shared_ptr<DirectForms> forms;
+  DirectPlanner planner;
+};
+
 class CpuExecutable final : public Executable {
  public:
   CpuExecutable(const Host& host, std::shared_ptr<ArenaPool> arenas, Program program,
-                std::vector<std::shared_ptr<Constant>> constants, DirectPlanner planner)
+                std::shared_ptr<ConstantStore> store,
+                std::vector<std::shared_ptr<Constant>> constants, Direct direct)
       : host_(host),
         arenas_(std::move(arenas)),
         program_(std::move(program)),
-        constants_(std::move(constants)),
-        planner_(std::move(planner)) {}
+        constants_(std::move(store), std::move(constants)),
+        direct_(std::move(direct)) {}
+
+  ~CpuExecutable() override {
+    if (direct_.forms) direct_.forms->forget(this);
+  }
 
   bool run(std::span<const void* const> inputs, std::span<void* const> outputs,
            int threads) const override {
-    Constants::View storage;
-    const Constants::View& constants =
-        constants_.current(host_, *arenas_, inputs, threads, storage);
+    std::shared_ptr<const ConstantView> holder;
+    const ConstantView& constants = constants_.current(host_, inputs, threads, holder);
     const Program::Outcome outcome =
         program_.run(host_, *arenas_, {inputs, constants.pointers, outputs}, threads);
-    if (outcome != Program::Outcome::Spoiled) return outcome == Program::Outcome::Done;
-    return direct().run(inputs, outputs, threads);
+    if (outcome == Program::Outcome::Spoiled)
+      return direct_.forms->of(this, direct_.planner)->run(inputs, outputs, threads);
+    if (direct_.forms) direct_.forms->count_unspoiled_call();
+    return outcome == Program::Outcome::Done;
+  }
+
+  void prepare(std::span<const void* const> inputs, int threads) const override {
+    std::shared_ptr<const ConstantView> holder;
+    constants_.current(host_, inputs, threads, holder);
   }
 
   std::vector<std::string> kernels() const override { return program_.kernels(); }
 
  private:
-  const Executable& direct() const {
-    const std::lock_guard lock(mutex_);
-    if (!direct_) direct_ = planner_();
-    return *direct_;
-  }
-
   const Host& host_;
   std::shared_ptr<ArenaPool> arenas_;
   Program program_;
   Constants constants_;
-  DirectPlanner planner_;
-  mutable std::mutex mutex_;
-  mutable std::shared_ptr<const Executable> direct_;
+  Direct direct_;
 };
 
 bool uses_winograd(const Graph& graph) {
@@ -68,25 +107,25 @@ class Planner : public std::enable_shared_from_this<Planner> {
 
   std::shared_ptr<const Executable> plan(const Graph& graph, bool winograd) {
     const std::lock_guard lock(mutex_);
-    const Folded folded = fold_constants(optimize(graph, {target_.panel_bytes(), winograd}));
+    constants_->start_plan();
+    Folded folded = fold_constants(optimize(graph, {target_.panel_bytes(), winograd, &tiles_}),
+                                   [&](const Graph& source) { return constants_->keeps(source); });
     Jit jit(target_);
-    std::erase_if(constants_, [](const auto& entry) { return entry.second.expired(); });
     std::vector<std::shared_ptr<Constant>> constants;
-    for (const Graph& source : folded.constants) {
-      std::weak_ptr<Constant>& known = constants_[text(source)];
-      std::shared_ptr<Constant> constant = known.lock();
-      if (!constant) known = constant = std::make_shared<Constant>(source, jit);
-      constants.push_back(std::move(constant));
-    }
+    constants.reserve(folded.constants.size());
+    for (Graph& source : folded.constants)
+      constants.push_back(constants_->find_or_add(std::move(source), jit));
     history_.start_plan();
     Program program(folded.main, folded.strides, folded.first_constant, {jit, &history_});
     jit.compile(host_);
 
-    DirectPlanner direct;
-    if (uses_winograd(folded.main))
-      direct = [self = shared_from_this(), graph] { return self->plan(graph, false); };
-    return std::make_shared<CpuExecutable>(host_, arenas_, std::move(program), std::move(constants),
-                                           std::move(direct));
+    Direct direct;
+    if (uses_winograd(folded.main)) {
+      direct = {direct_forms_,
+                [self = shared_from_this(), graph] { return self->plan(graph, false); }};
+    }
+    return std::make_shared<CpuExecutable>(host_, arenas_, std::move(program), constants_,
+                                           std::move(constants), std::move(direct));
   }
 
  private:
@@ -95,7 +134,9 @@ class Planner : public std::enable_shared_from_this<Planner> {
   std::shared_ptr<ArenaPool> arenas_;
   std::mutex mutex_;
   NumberHistory history_;
-  std::unordered_map<std::string, std::weak_ptr<Constant>> constants_;
+  std::map<int64_t, Shape> tiles_;
+  std::shared_ptr<DirectForms> direct_forms_ = std::make_shared<DirectForms>();
+  std::shared_ptr<ConstantStore> constants_ = std::make_shared<ConstantStore>();
 };
 
 class CpuCompiler final : public Compiler {

@@ -4,12 +4,15 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <atomic>
+
+#include "torch_glow/runtime/tasks.h"
 
 namespace glow::cpu {
 namespace {
 
-constexpr size_t kChunkBytes = 256 << 10;
+constexpr size_t kChunkBytes = 128 << 10;
+// Fewer bytes than this are hashed before a second thread has started.
+constexpr size_t kLeastSharedBytes = 256 << 10;
 
 uint64_t hash(std::span<const std::byte> bytes) {
 #ifdef __x86_64__
@@ -26,35 +29,26 @@ size_t chunk_count(std::span<const std::byte> bytes) {
 
 std::vector<uint64_t> hash_all(const Host& host, std::span<const std::span<const std::byte>> spans,
                                int threads) {
-  struct Work {
-    std::vector<std::span<const std::byte>> chunks;
-    std::vector<uint64_t> hashes;
-    std::atomic<size_t> next = 0;
-  } work;
-  size_t total = 0;
-  for (const auto& bytes : spans) {
-    total += bytes.size();
-    for (size_t start = 0; start < bytes.size(); start += kChunkBytes) {
-      work.chunks.push_back(bytes.subspan(start, std::min(kChunkBytes, bytes.size() - start)));
-    }
-  }
-  work.hashes.resize(work.chunks.size());
-  const auto hash_some = [](void* context, int, int) {
-    auto& shared = *static_cast<Work*>(context);
-    for (size_t i = shared.next++; i < shared.chunks.size(); i = shared.next++)
-      shared.hashes[i] = hash(shared.chunks[i]);
+  struct Chunk {
+    std::span<const std::byte> bytes;
+    uint64_t hash = 0;
   };
-  if (threads > 1 && total > 2 * kChunkBytes) {
-    host.run_team(threads, hash_some, &work);
-  } else {
-    hash_some(&work, 0, 1);
-  }
-
-  std::vector<uint64_t> result;
-  std::span<const uint64_t> rest = work.hashes;
+  size_t total = 0;
+  for (const auto& bytes : spans) total += bytes.size();
+  std::vector<Chunk> chunks;
+  chunks.reserve(total / kChunkBytes + spans.size());
   for (const auto& bytes : spans) {
-    result.push_back(hash(std::as_bytes(rest.first(chunk_count(bytes)))));
-    rest = rest.subspan(chunk_count(bytes));
+    for (size_t start = 0; start < bytes.size(); start += kChunkBytes)
+      chunks.push_back({bytes.subspan(start, std::min(kChunkBytes, bytes.size() - start))});
+  }
+  run_tasks(host, total < kLeastSharedBytes ? 1 : threads, chunks.size(),
+            [&](size_t i) { chunks[i].hash = hash(chunks[i].bytes); });
+
+  std::vector<uint64_t> result(spans.size());
+  auto chunk = chunks.begin();
+  for (size_t i = 0; i < spans.size(); ++i) {
+    for (size_t left = chunk_count(spans[i]); left > 0; --left, ++chunk)
+      result[i] = XXH3_64bits_withSeed(&chunk->hash, sizeof(chunk->hash), result[i]);
   }
   return result;
 }

@@ -27,6 +27,7 @@
 #include "torch_glow/ir/printer.h"
 #include "torch_glow/runtime/counters.h"
 #include "torch_glow/runtime/disk_cache.h"
+#include "torch_glow/runtime/tasks.h"
 
 namespace glow::cpu {
 namespace {
@@ -245,27 +246,9 @@ std::shared_ptr<const Code> Jit::request(const std::string& key, Generator gener
 }
 
 void Jit::compile(const Host& host) {
-  struct Work {
-    std::vector<std::shared_ptr<Code>> functions;
-    std::vector<std::exception_ptr> errors;
-    std::atomic<size_t> next = 0;
-  } work{std::exchange(pending_, {})};
-  work.errors.resize(work.functions.size());
-  const auto compile_some = [](void* context, int, int) {
-    auto& shared = *static_cast<Work*>(context);
-    for (size_t i = shared.next++; i < shared.functions.size(); i = shared.next++) {
-      try {
-        shared.functions[i]->compile();
-      } catch (...) {
-        shared.errors[i] = std::current_exception();
-      }
-    }
-  };
-  const int threads = host.thread_count();
-  host.run_team(work.functions.size() > 1 ? threads : 1, compile_some, &work);
-  for (const std::exception_ptr& error : work.errors) {
-    if (error) std::rethrow_exception(error);
-  }
+  const std::vector<std::shared_ptr<Code>> functions = std::exchange(pending_, {});
+  run_tasks(host, host.thread_count(), functions.size(),
+            [&](size_t i) { functions[i]->compile(); });
 }
 
 bool has_library_function(const std::string& name) {

@@ -1,43 +1,55 @@
 #include "backends/cpu/memory.h"
 
-#include <sys/mman.h>
+#include <algorithm>
+#include <mutex>
+#include <vector>
 
-#include "torch_glow/ir/types.h"
+#include "torch_glow/runtime/pages.h"
 
 namespace glow::cpu {
 namespace {
 
-constexpr int64_t kHugePage = 2 << 20;
+// An arena that is outgrown grows by at least this part, so that a sequence which gets longer with
+// each call seldom needs fresh pages.
+constexpr int64_t kGrowthPart = 8;
+
+struct Idle {
+  std::mutex mutex;
+  std::vector<ArenaPool::Arena> arenas;  // The one that was used last is at the end.
+};
+
+// Never destroyed, since a daemon thread may still run while the process exits.
+Idle& idle() {
+  static Idle& instance = *new Idle;
+  return instance;
+}
 
 }  // namespace
 
-std::shared_ptr<std::byte> allocate_lasting(const Host& host, int64_t bytes) {
-  if (bytes < kHugePage / 2) return host.allocate(bytes);
-  // The slack before the first huge page is never touched, and so takes no memory.
-  const int64_t length = std::max(bytes, (bytes + kHugePage / 2) / kHugePage * kHugePage);
-  std::shared_ptr<std::byte> block = host.allocate(length + kHugePage);
-  std::byte* start = block.get() + (-reinterpret_cast<uintptr_t>(block.get()) % kHugePage);
-  madvise(start, length / kHugePage * kHugePage, MADV_HUGEPAGE);
-  return {block, start};
+ArenaPool::~ArenaPool() {
+  const std::lock_guard lock(idle().mutex);
+  alive_.reset();
+  std::erase_if(idle().arenas, [](const Arena& arena) { return arena.maker.expired(); });
 }
 
 ArenaPool::Arena ArenaPool::take(int64_t bytes) {
   Arena arena;
   {
-    const std::lock_guard lock(mutex_);
-    if (!idle_.empty()) {
-      arena = std::move(idle_.back());
-      idle_.pop_back();
+    const std::lock_guard lock(idle().mutex);
+    if (!idle().arenas.empty()) {
+      arena = std::move(idle().arenas.back());
+      idle().arenas.pop_back();
     }
   }
   if (arena.bytes >= bytes) return arena;
+  bytes = lasting_bytes(std::max(bytes, arena.bytes + arena.bytes / kGrowthPart));
   arena = {};
-  return {allocate_lasting(host_, bytes), bytes};
+  return {allocate_lasting(host_, bytes), bytes, alive_};
 }
 
 void ArenaPool::give_back(Arena arena) {
-  const std::lock_guard lock(mutex_);
-  idle_.push_back(std::move(arena));
+  const std::lock_guard lock(idle().mutex);
+  if (!arena.maker.expired()) idle().arenas.push_back(std::move(arena));
 }
 
 }  // namespace glow::cpu

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 
 #include "torch_glow/kernels/coordinates.h"
 #include "torch_glow/kernels/layouts.h"
@@ -37,6 +38,7 @@ Graph subgraph(const Graph& graph, NodeId root, Strides strides) {
     for (NodeId operand : graph[(--entry)->first].operands) ids.emplace(operand, 0);
   }
   Graph result;
+  result.nodes.reserve(ids.size());
   for (auto& [old, id] : ids) {
     id = result.size();
     for (NodeId& operand : result.nodes.emplace_back(graph[old]).operands) operand = ids[operand];
@@ -47,12 +49,12 @@ Graph subgraph(const Graph& graph, NodeId root, Strides strides) {
 
 }  // namespace
 
-Folded fold_constants(const Graph& graph) {
+Folded fold_constants(Graph graph, const std::function<bool(const Graph&)>& keeps) {
   std::vector<std::optional<int64_t>> sizes = weight_sizes(graph);
   // Outputs and checks are written on each call, and so is all that follows from them.
   for (const Output& output : graph.outputs) sizes[output.node].reset();
   for (NodeId check : graph.checks) sizes[check].reset();
-  Folded folded{graph, node_strides(graph)};
+  Folded folded{.strides = node_strides(graph)};
   for (NodeId id = 0; id < graph.size(); ++id) {
     const auto& operands = graph[id].operands;
     if (std::ranges::any_of(operands, [&](NodeId operand) { return !sizes[operand]; }))
@@ -62,22 +64,30 @@ Folded fold_constants(const Graph& graph) {
     }
   }
   std::vector<bool> wanted(graph.size());
+  std::vector<std::pair<NodeId, Graph>> taken;
   for (NodeId id = graph.size(); id-- > 0;) {
     if (wanted[id] && numel(graph[id].type.shape) > kMostGrowth * sizes[id].value_or(0) + kSmall)
       sizes[id].reset();
+    if (wanted[id] && sizes[id].value_or(0) > 0 && !graph[id].is<op::Input>()) {
+      Graph constant = subgraph(graph, id, folded.strides[id]);
+      if (!keeps || keeps(constant)) {
+        taken.emplace_back(id, std::move(constant));
+      } else {
+        sizes[id].reset();
+      }
+    }
     if (sizes[id]) continue;
     for (NodeId operand : graph[id].operands) wanted[base_of(graph, operand)] = true;
   }
 
-  for (NodeId id = 0; id < graph.size(); ++id) {
-    const Node& node = graph[id];
-    if (!wanted[id] || sizes[id].value_or(0) == 0 || node.is<op::Input>()) continue;
+  for (auto& [id, constant] : taken | std::views::reverse) {
     const int64_t index = folded.first_constant + std::ssize(folded.constants);
-    folded.constants.push_back(subgraph(graph, id, folded.strides[id]));
-    folded.main.nodes[id] = {
-        op::Input{index, node.type, folded.strides[id], Binding::Frozen}, {}, node.type};
+    folded.constants.push_back(std::move(constant));
+    Node& node = graph.nodes[id];
+    node.op = op::Input{index, node.type, folded.strides[id], Binding::Frozen};
+    node.operands.clear();
   }
-
+  folded.main = std::move(graph);
   return folded;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "torch_glow/ir/graph.h"
@@ -19,7 +20,8 @@ struct Folded {
 };
 
 // Takes out whatever is computed from weights alone, packing included, to be computed ahead of the
-// calls. The graph has been through `assign_layouts`.
-Folded fold_constants(const Graph& graph);
+// calls. The graph has been through `assign_layouts`. A constant that `keeps` refuses is left to
+// the calls, and what it is made from is offered in its place.
+Folded fold_constants(Graph graph, const std::function<bool(const Graph&)>& keeps = nullptr);
 
 }  // namespace glow

@@ -1,6 +1,7 @@
 // The graph rewrites. Each gives a graph that computes the same outputs and checks.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "torch_glow/ir/graph.h"
@@ -12,6 +13,9 @@ struct PassOptions {
   // The width of a matmul's or a convolution's packed weights: one panel of output channels.
   int64_t panel_bytes = 64;
   bool winograd = false;
+  // If given, remembers Winograd's tile (or none) by the weights' input index, so that all the
+  // plans of a group share the packed copy that the first one chose.
+  std::map<int64_t, Shape>* tiles = nullptr;
 };
 
 // Drops the nodes that no output or check depends on.

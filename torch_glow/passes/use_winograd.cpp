@@ -46,6 +46,14 @@ Shape choose_tile(const Shape& result, int64_t inputs, int64_t lanes) {
   return best;
 }
 
+// The tile that was first chosen for these weights.
+Shape settled_tile(const Graph& graph, NodeId weights, Shape wanted, const PassOptions& options) {
+  while (!graph[weights].operands.empty()) weights = graph[weights].operands[0];
+  const auto* input = graph[weights].as<op::Input>();
+  if (input == nullptr || options.tiles == nullptr) return wanted;
+  return options.tiles->try_emplace(input->index, std::move(wanted)).first->second;
+}
+
 // In double, so that each transformed weight is rounded once.
 Value transformed(Value weights, const Shape& tile) {
   const auto down = winograd_transforms(tile[0]).filter,
@@ -99,7 +107,8 @@ Graph use_winograd(const Graph& graph, const PassOptions& options) {
           return std::nullopt;
         }
         op::Conv fast = *conv;
-        fast.tile = choose_tile(node.type.shape, inputs, lanes);
+        fast.tile = settled_tile(graph, node.operands[1],
+                                 choose_tile(node.type.shape, inputs, lanes), options);
         if (fast.tile.empty()) return std::nullopt;
         return builder.add(fast, {operands[0], transformed(operands[1], fast.tile)});
       });

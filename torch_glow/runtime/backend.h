@@ -21,6 +21,9 @@ class Executable {
   [[nodiscard]] virtual bool run(std::span<const void* const> inputs,
                                  std::span<void* const> outputs, int threads) const = 0;
 
+  // Does ahead what a first run would have to, such as packing the weights among these inputs.
+  virtual void prepare(std::span<const void* const> /*inputs*/, int /*threads*/) const {}
+
   // One line for each kernel that a call runs.
   virtual std::vector<std::string> kernels() const = 0;
 };

@@ -3,14 +3,34 @@
 #include <algorithm>
 #include <map>
 
+#include "torch_glow/ir/error.h"
+#include "torch_glow/ir/printer.h"
+
 namespace glow {
+namespace {
+
+struct Lifetime {
+  int32_t buffer = 0;
+  int64_t bytes = 0;
+  size_t first = SIZE_MAX, last = 0;
+};
+
+// No arena can be smaller.
+int64_t most_live_bytes(const std::vector<Lifetime>& lifetimes) {
+  std::map<size_t, int64_t> changes;
+  for (const Lifetime& lifetime : lifetimes) {
+    if (lifetime.first > lifetime.last) continue;
+    changes[lifetime.first] += lifetime.bytes;
+    changes[lifetime.last + 1] -= lifetime.bytes;
+  }
+  int64_t live = 0, most = 0;
+  for (const auto& [step, change] : changes) most = std::max(most, live += change);
+  return most;
+}
+
+}  // namespace
 
 MemoryPlan plan_memory(const Schedule& schedule) {
-  struct Lifetime {
-    int32_t buffer = 0;
-    int64_t bytes = 0;
-    size_t first = SIZE_MAX, last = 0;
-  };
   std::vector<Lifetime> lifetimes;
   for (const Buffer& buffer : schedule.buffers) {
     const int64_t bytes = buffer.kind == Buffer::Kind::Temporary ? round_up(buffer.bytes, 64) : 0;
@@ -40,6 +60,10 @@ MemoryPlan plan_memory(const Schedule& schedule) {
     placed.emplace(offset, &lifetime);
     plan.offsets[lifetime.buffer] = offset;
     plan.bytes = std::max(plan.bytes, offset + lifetime.bytes);
+  }
+  if (should_dump("memory")) {
+    dump("memory", text("an arena of ", plan.bytes, " bytes, of which ", most_live_bytes(lifetimes),
+                        " are live at once"));
   }
   return plan;
 }

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "torch_glow/runtime/host.h"
+
+namespace glow {
+
+// What `allocate_lasting` really gives for a request of this size.
+int64_t lasting_bytes(int64_t bytes);
+
+// Memory that is read many times over, on huge pages where it is large enough and the system has
+// them.
+std::shared_ptr<std::byte> allocate_lasting(const Host& host, int64_t bytes);
+
+// Parts of one such block, in order and aligned to 64 bytes. Each counts its own owners, and the
+// block goes with the last part.
+std::vector<std::shared_ptr<std::byte>> allocate_together(const Host& host,
+                                                          std::span<const int64_t> sizes);
+
+}  // namespace glow
