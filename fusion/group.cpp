@@ -61,14 +61,14 @@ void warn_about_gradients() {
       "torch.no_grad() to get compiled code.");
 }
 
-void Group::run(Inputs inputs, Outputs& outputs) {
-  if (body_.context.pinned) return run(body_.context.pinned, inputs, outputs);
+void Group::run(Inputs inputs, Outputs& outputs, bool dry) {
+  if (body_.context.pinned) return run(body_.context.pinned, inputs, outputs, dry);
   const SharedSettings settings = current_settings();
   if (!settings->fusion) return fall_back("fusion is off", false, nullptr, inputs, outputs);
-  run(settings, inputs, outputs);
+  run(settings, inputs, outputs, dry);
 }
 
-void Group::run(const SharedSettings& settings, Inputs inputs, Outputs& outputs) {
+void Group::run(const SharedSettings& settings, Inputs inputs, Outputs& outputs, bool dry) {
   if (const char* obstacle = thread_obstacle()) {
     return fall_back(obstacle, true, nullptr, inputs, outputs);
   }
@@ -90,9 +90,13 @@ void Group::run(const SharedSettings& settings, Inputs inputs, Outputs& outputs)
 
   const bool compare = settings->jit_vs_glow_compare;
   const int threads = threads_per_call(settings->num_devices);
-  if (const char* obstacle = route->plan->run(operands, threads, outputs, !compare)) {
+  const auto extent = dry       ? Plan::Extent::Prepare
+                      : compare ? Plan::Extent::Outputs
+                                : Plan::Extent::All;
+  if (const char* obstacle = route->plan->run(operands, threads, outputs, extent)) {
     return fall_back(obstacle, true, nullptr, inputs, outputs);
   }
+  if (dry) return;
   counters.compiled_runs.fetch_add(1, std::memory_order_relaxed);
   if (compare) compare_with_pytorch(inputs, outputs);
   if (Report::active && Report::active->is_new(this)) {

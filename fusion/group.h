@@ -15,10 +15,11 @@ class Group : public std::enable_shared_from_this<Group> {
   explicit Group(const jit::Node* node) : body_(node) {}
 
   size_t input_count() const { return body_.graph->inputs().size(); }
-  void run(Inputs inputs, Outputs& outputs);
+  // If `dry`, compiled code is only made ready, and the outputs' elements are unset.
+  void run(Inputs inputs, Outputs& outputs, bool dry = false);
 
  private:
-  void run(const SharedSettings& settings, Inputs inputs, Outputs& outputs);
+  void run(const SharedSettings& settings, Inputs inputs, Outputs& outputs, bool dry);
   void compare_with_pytorch(Inputs inputs, const Outputs& outputs);
   void fall_back(const std::string& reason, bool is_unwanted, const Interpreted* pieces,
                  Inputs inputs, Outputs& outputs);

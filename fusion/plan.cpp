@@ -96,7 +96,7 @@ const char* Plan::aliasing_obstacle(const Operands& operands) const {
 }
 
 const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
-                      bool write_inputs) const {
+                      Extent extent) const {
   if (const char* obstacle = aliasing_obstacle(operands)) return obstacle;
   // Even a frozen weight moves, when it is put into shared memory.
   c10::SmallVector<const void*, 128> sources;
@@ -111,8 +111,11 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
     buffers.emplace_back(at::detail::empty_strided_cpu(buffer.shape, buffer.strides, buffer.type));
     targets.push_back(buffers.back().unsafeGetTensorImpl()->mutable_data());
   }
-  if (!executable_->run({sources.data(), sources.size()}, {targets.data(), targets.size()},
-                        threads)) {
+  const bool dry = extent == Extent::Prepare;
+  if (dry) {
+    executable_->prepare({sources.data(), sources.size()}, threads);
+  } else if (!executable_->run({sources.data(), sources.size()}, {targets.data(), targets.size()},
+                               threads)) {
     return "the data holds a bad value, such as an index out of range";
   }
 
@@ -125,9 +128,9 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
                            base.storage_offset() + result.view->offset);
   };
   for (const aten::Result& verdict : verdicts_) {
-    if (!*tensor_of(verdict).const_data_ptr<bool>()) throw GuardFailed();
+    if (!dry && !*tensor_of(verdict).const_data_ptr<bool>()) throw GuardFailed();
   }
-  if (write_inputs) {
+  if (extent == Extent::All) {
     for (const auto& write : write_backs_)
       input(operands, write.input).copy_(buffers[write.output]);
   }

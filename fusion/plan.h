@@ -11,10 +11,13 @@ class Plan {
   // `frozen` outlives the plan. Throws Unsupported.
   Plan(Translation translation, size_t output_count, const Operands& frozen, Compiler& compiler);
 
+  // How far a run goes: to outputs whose elements are unset, to whole outputs, or on to the writes
+  // to the inputs.
+  enum class Extent : uint8_t { Prepare, Outputs, All };
+
   // Appends the group's outputs and returns null, or else changes nothing and returns why PyTorch
   // must run this call. Throws GuardFailed.
-  const char* run(const Operands& operands, int threads, Outputs& outputs,
-                  bool write_inputs = true) const;
+  const char* run(const Operands& operands, int threads, Outputs& outputs, Extent extent) const;
 
   CompiledGroup describe(const std::string& backend) const;
 

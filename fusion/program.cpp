@@ -50,7 +50,7 @@ bool Program::adopt_only_group(jit::Graph& graph) {
   return true;
 }
 
-IValue Program::run(std::span<const IValue> inputs) const {
+IValue Program::run(std::span<const IValue> inputs, bool dry) const {
   const at::NoGradGuard no_gradients;
   if (code_) {
     jit::Stack stack(inputs.begin(), inputs.end());
@@ -60,7 +60,7 @@ IValue Program::run(std::span<const IValue> inputs) const {
   c10::SmallVector<const IValue*, 16> chosen;
   for (const size_t index : group_inputs_) chosen.push_back(&inputs[index]);
   Outputs outputs;
-  group_->run({chosen.data(), chosen.size()}, outputs);
+  group_->run({chosen.data(), chosen.size()}, outputs, dry);
   if (!returns_tuple_) return std::move(outputs[results_[0]]);
   std::vector<IValue> items;
   items.reserve(results_.size());

@@ -27,8 +27,9 @@ class Program {
   explicit Program(FusedGraph fused);
   ~Program();
 
-  // Runs without recording gradients. The caller does not hold the GIL.
-  IValue run(std::span<const IValue> inputs) const;
+  // Runs without recording gradients. The caller does not hold the GIL. A `dry` run of a graph that
+  // is one group compiles it and packs its weights, and leaves the results' elements unset.
+  IValue run(std::span<const IValue> inputs, bool dry) const;
 
  private:
   bool adopt_only_group(jit::Graph& graph);

@@ -359,17 +359,23 @@ def test_gpt2_returns_its_cache(backend):
     assert result.past_key_values.get_seq_length() == 5
 
 
-def test_a_parameter_that_forward_writes_is_written_once_per_call(backend):
+@pytest.mark.parametrize("size", [3, 100_000])
+@pytest.mark.parametrize(
+    "double",
+    [lambda t: t.mul_(2), lambda t: t[:1].add_(t[:1]), lambda t: torch.mul(t, 2, out=t)],
+    ids=["whole", "view", "out"],
+)
+def test_a_parameter_that_forward_writes_is_written_once_per_call(backend, size, double):
     class Doubling(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.scale = torch.nn.Parameter(torch.ones(3), requires_grad=False)
+            self.scale = torch.nn.Parameter(torch.ones(size), requires_grad=False)
 
         def forward(self, x):
-            return x * self.scale.mul_(2)
+            return x * double(self.scale)
 
-    fast = torch_glow.lower(Doubling(), torch.ones(3), backend=backend)
-    assert [fast(torch.ones(3))[0].item() for _ in range(3)] == [2, 4, 8]
+    fast = torch_glow.lower(Doubling(), torch.ones(size), backend=backend)
+    assert [fast(torch.ones(size))[0].item() for _ in range(3)] == [2, 4, 8]
 
 
 def test_a_long_chain_of_scalars_is_captured(backend):

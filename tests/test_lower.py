@@ -243,6 +243,46 @@ def test_dropping_it_frees_the_snapshot(backend, form):
     assert weight() is None
 
 
+def wide():
+    """Its weights are large enough to be copied in bulk, and two layers share one."""
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256), nn.Linear(256, 200)).eval()
+    model[1].weight = model[0].weight
+    model[2].weight = nn.Parameter(torch.randn(256, 200).t() / 16)
+    return model
+
+
+@pytest.mark.parametrize("form", ["module", "scripted"])
+def test_large_weights_are_copied_once_as_they_lie(backend, form):
+    model, x = wide(), torch.randn(3, 256)
+    expected = model(x).detach()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        fast = torch_glow.lower(FORMS[form](model), x, backend)
+    cloned = [event.input_shapes[0] for event in profile.events() if event.name == "aten::clone"]
+    assert [3, 256] in cloned and [256, 256] not in cloned and [200, 256] not in cloned
+    first, second, third = (layer.weight for layer in fast._runner.source.children())
+    assert first.data_ptr() == second.data_ptr() != model[0].weight.data_ptr()
+    assert third.stride() == (1, 200) and not third.requires_grad
+    for weight in model.parameters():
+        weight.data.zero_()
+    with compiled():
+        assert_close(fast(x), expected)
+        assert_close(pickle.loads(pickle.dumps(fast))(x), expected)
+
+
+def test_lowering_a_script_packs_its_weights_without_running_it(cpu_backend):
+    model, x = wide(), torch.randn(3, 256)
+    with counting() as growth:
+        fast = torch_glow.lower(torch_glow.jit.script(model), x)
+    assert (growth["plans_compiled"], growth["weights_prepared"], growth["compiled_runs"]) == (
+        1,
+        2,
+        0,
+    )
+    with compiled() as growth:
+        assert_close(fast(x), model(x))
+    assert growth["plans_compiled"] == growth["weights_prepared"] == 0
+
+
 def test_explain():
     def holes(x):
         return x.sin().nonzero().neg() + torch.rand(2)

@@ -49,6 +49,10 @@ class Method {
     return run(stack);
   }
 
+  py::object prepare(const py::args& args, const py::kwargs& kwargs) const {
+    return run(jit::createStackForSchema(schema_.value(), args, kwargs, self_), true);
+  }
+
   py::object call_on_tensors(py::handle args) const {
     c10::SmallVector<IValue, 8> inputs;
     if (self_) inputs.push_back(*self_);
@@ -61,14 +65,14 @@ class Method {
   }
 
  private:
-  py::object run(std::span<const IValue> inputs) const {
+  py::object run(std::span<const IValue> inputs, bool dry = false) const {
     // Taking the GIL back ends a daemon thread when Python is exiting, by an unwinding that must
     // not start in a destructor.
     IValue result;
     std::exception_ptr failure;
     PyThreadState* thread = PyEval_SaveThread();
     try {
-      result = program_.run(inputs);
+      result = program_.run(inputs, dry);
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
@@ -183,6 +187,10 @@ void bind_methods(py::module_& module) {
       .def(py::init<const std::shared_ptr<jit::Graph>&, std::optional<c10::FunctionSchema>,
                     const std::optional<jit::Module>&, py::handle>(),
            py::arg("graph"), py::arg("schema"), py::arg("module"), py::arg("settings"))
+      .def("prepare", torch::wrap_pybind_function(
+                          [](const Method& method, const py::args& args, const py::kwargs& kwargs) {
+                            return method.prepare(args, kwargs);
+                          }))
       .def("__call__", torch::wrap_pybind_function(
                            [](const Method& method, const py::args& args,
                               const py::kwargs& kwargs) { return method.call(args, kwargs); }));

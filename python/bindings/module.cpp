@@ -6,6 +6,7 @@
 #include "fusion/backends.h"
 #include "fusion/guard.h"
 #include "fusion/pass.h"
+#include "python/bindings/copies.h"
 #include "python/bindings/method.h"
 #include "python/bindings/settings.h"
 #include "torch_glow/aten/lowering.h"
@@ -97,6 +98,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("is_tensor_constant", is_tensor_constant);
   module.def("count_fallback", [] { ++counters.fallback_runs; });
   module.attr("GUARD_FAILED") = fusion::GuardFailed::kMessage;
+  bind_copies(module);
   bind_methods(module);
 }
 

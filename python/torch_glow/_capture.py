@@ -34,14 +34,18 @@ class CaptureError(RuntimeError):
 @contextlib.contextmanager
 def rehearsal(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Undoes what the block does to these tensors and to the random generator."""
-    saved = [(tensor, tensor._version, tensor.clone()) for tensor in tensors]
+    versions = [tensor._version for tensor in tensors]
+    backup = _native.Backup(tensors)
     try:
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
-        for tensor, version, elements in saved:
-            if tensor._version != version:
-                tensor.copy_(elements)
+        for tensor, version, elements in zip(tensors, versions, backup.finish(), strict=True):
+            if tensor._version == version:
+                continue
+            if elements is None:
+                raise CaptureError("it writes to a tensor from another thread, or by no operator")
+            tensor.copy_(elements)
 
 
 def lent_tensors(structure: Structure) -> list[Tensor]:

@@ -100,5 +100,5 @@ def lower(
     refuse_gradients(split((args, kwargs))[1])
     refuse_training(model)
     lowered = LoweredModule(runner_for(model, settings))
-    lowered._compile_for(args, kwargs)
+    lowered._compile_for(args, kwargs, dry=True)
     return lowered

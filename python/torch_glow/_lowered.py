@@ -9,7 +9,7 @@ from torch.nn.modules import module as torch_module
 from torch_glow import _native
 from torch_glow._capture import rehearsal
 from torch_glow._embedding import CallTypes, record_call, scriptable_forward
-from torch_glow._runners import Runner, Shortcut
+from torch_glow._runners import Runner, ScriptRunner, Shortcut
 from torch_glow._snapshot import held_tensors
 from torch_glow._structure import split
 
@@ -43,8 +43,10 @@ class LoweredModule(_native.FastCall, nn.Module):
         _native.set_shortcut(self, shortcut.method, args, hooks, shortcut.rebuild, shortcut.retry)
         self._shortcut = shortcut
 
-    def _compile_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Makes a call that leaves no trace but its compiled code."""
+    def _compile_for(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool = False
+    ) -> None:
+        """Makes a call that leaves no trace but its compiled code, which need not run if `dry`."""
         structure, tensors = split((args, kwargs))
         source = self._runner.source
         held = held_tensors(source) if isinstance(source, nn.Module) else ()
@@ -52,7 +54,10 @@ class LoweredModule(_native.FastCall, nn.Module):
             inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]
             with rehearsal(inputs + [t for _, t in held]):
                 args, kwargs = structure.fill(inputs)
-                result = self.forward(*args, **kwargs)
+                if dry and isinstance(self._runner, ScriptRunner):
+                    result = self._runner.prepare(args, kwargs)
+                else:
+                    result = self.forward(*args, **kwargs)
         self._types = self._types or CallTypes.of(args, kwargs, result)
 
     def __getattr__(self, name: str) -> Any:

@@ -78,6 +78,10 @@ class ScriptRunner:
         is_plain = self._types == ["Tensor"] * len(args)
         return self._method(*args, **kwargs), Shortcut(self._method) if is_plain else None
 
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Compiles and packs for this call. The result's elements may be left unset."""
+        return self._method.prepare(*args, **kwargs)
+
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
         jit.save(self.source, file)

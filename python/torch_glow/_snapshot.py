@@ -38,9 +38,9 @@ def snapshot(model: _Module) -> _Module:
     """A deep copy whose weights need no gradients."""
     with torch.inference_mode(False), torch.no_grad():
         # Pruning and weight_norm leave computed weights behind, which deepcopy refuses.
-        memo: dict[int, Any] = {
-            id(tensor): tensor.clone() for _, tensor in held_tensors(model) if not tensor.is_leaf
-        }
+        held = {id(tensor): tensor for _, tensor in held_tensors(model)}
+        memo = {key: tensor.clone() for key, tensor in held.items() if not tensor.is_leaf}
+        memo |= _bulk_copies(model, held.values())
         shared: dict[int, Any] = {}
         try:
             twin = copy.deepcopy(model, copies := dict(memo))
@@ -52,6 +52,16 @@ def snapshot(model: _Module) -> _Module:
             if isinstance(tensor, Tensor) and tensor.requires_grad and id(tensor) not in shared:
                 tensor.detach_()
     return twin
+
+
+def _bulk_copies(model: nn.Module, held: Iterable[Tensor]) -> dict[int, Any]:
+    """A memo for deepcopy with the large weights, which are cloned much faster together."""
+    if isinstance(model, torch.jit.ScriptModule):
+        return {id(model._c): _native.clone_script(model._c)}
+    # Unlike other tensors, parameters never share their copies' storage.
+    weights = [tensor for tensor in held if type(tensor) is nn.Parameter]
+    pairs = zip(weights, _native.clone_bulk(weights), strict=True)
+    return {id(old): nn.Parameter(new, False) for old, new in pairs if new is not None}
 
 
 def _uncopyable_attributes(model: nn.Module, memo: dict[int, Any]) -> dict[int, Any]:
