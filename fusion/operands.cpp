@@ -2,6 +2,7 @@
 
 #include <ATen/core/grad_mode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <array>
@@ -41,7 +42,9 @@ const char* tensor_obstacle(const at::Tensor& tensor) {
     return tensor.is_complex() ? "a tensor is complex" : "a tensor has a dtype that no backend has";
   }
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  if (impl.autograd_meta() && tensor._fw_grad(0).defined()) {
+  // Asking takes a lock, which every parameter would pay for. A view may have its base's gradient.
+  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(impl.autograd_meta());
+  if (meta && (meta->fw_grad_ || meta->is_view_) && tensor._fw_grad(0).defined()) {
     return "a tensor carries a forward-mode gradient";
   }
   if (impl.numel() > 0) {

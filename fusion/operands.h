@@ -51,7 +51,7 @@ class Operands {
   void add_tensor(const at::Tensor& tensor, bool is_number);
 
   // Held, because another thread may assign to an attribute during the call.
-  std::vector<IValue> attributes_;
+  c10::SmallVector<IValue, 16> attributes_;
 };
 
 struct Sources {

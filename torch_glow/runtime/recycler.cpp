@@ -30,6 +30,8 @@ struct SpareBlocks {
     void* block = bytes <= kLargest ? last[bytes] : nullptr;
     if (block == nullptr) return nullptr;
     std::memcpy(static_cast<void*>(&last[bytes]), block, sizeof(void*));
+    // A model's run between two plans has pushed the blocks out of the caches.
+    __builtin_prefetch(last[bytes]);
     total -= bytes;
     return block;
   }
