@@ -7,7 +7,7 @@ CPP_FILES = $(shell find backends fusion python quantization tests tools torch_g
               -name '*.cpp' -o -name '*.h')
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: demo test lint format bench fuzz families opcheck build configure clean
+.PHONY: demo test lint format bench bench-startup fuzz families opcheck build configure clean
 
 demo: setup-demo build
 	$(PYTHON) examples/demo.py
@@ -32,6 +32,9 @@ format: setup-lint
 # These pass ARGS to the program: `make bench ARGS=--help`.
 bench: setup-bench build
 	$(PYTHON) -m tools.bench $(ARGS)
+
+bench-startup: setup-bench build
+	$(PYTHON) -m tools.bench.startup $(ARGS)
 
 fuzz: setup-test build
 	$(PYTHON) -m tools.fuzz $(ARGS)
