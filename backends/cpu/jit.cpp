@@ -185,9 +185,10 @@ std::string generate(const Target& target, const Jit::Generator& generator) {
 // decides which vector functions there are to call.
 std::string description_of(const Target& target) {
   // Does not compile once Target has a member that is missing here.
-  const auto& [cpu, features, vector_bytes, vector_registers, l2_bytes] = target;
+  const auto& [cpu, features, vector_bytes, vector_registers, l2_bytes, spare_adders] = target;
   return text("LLVM ", LLVM_VERSION_STRING, " glibc ", gnu_get_libc_version(), ' ', cpu, ' ',
-              features, ' ', vector_bytes, ' ', vector_registers, ' ', l2_bytes, '\n');
+              features, ' ', vector_bytes, ' ', vector_registers, ' ', l2_bytes, spare_adders,
+              '\n');
 }
 
 }  // namespace

@@ -22,6 +22,7 @@ Target describe_host() {
   if (features.lookup("avx512bw")) target.vector_bytes = 64;
   if (features.lookup("avx512bw") || features.lookup("neon")) target.vector_registers = 32;
   if (const int64_t l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) target.l2_bytes = l2;
+  target.spare_adders = target.cpu.starts_with("znver") && target.cpu >= "znver3";
   return target;
 }
 

@@ -12,6 +12,8 @@ struct Target {
   int vector_bytes = 16;
   int vector_registers = 16;
   int64_t l2_bytes = 512 << 10;
+  // Whether vector additions issue beside the multiply-adds, on units of their own.
+  bool spare_adders = false;
 
   int lanes(DType dtype) const { return vector_bytes / static_cast<int>(size_of(dtype)); }
   // Packed weights are cut into panels of two vectors.

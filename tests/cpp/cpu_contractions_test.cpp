@@ -81,7 +81,7 @@ TEST(CpuConv, HalvesAreReadWhereTheyLie) {
 
     Builder c;
     const Value q = add_input(c, {dtype, {3, 11, 21}});
-    EXPECT_TRUE(cpu_agrees_in(3, {c.add(op::Attention{0.3}, {q, q, q})}));
+    EXPECT_TRUE(cpu_agrees_in(1, {c.add(op::Attention{0.3}, {q, q, q})}));
   }
 }
 

@@ -26,7 +26,7 @@ struct Place {
 struct Access {
   int32_t slot = 0;
   TensorType type;
-  // Absent for packed weights, whose slot is the start of the packed tensor.
+  // Packed weights may have none. Their slot is the start of the packed tensor.
   std::optional<Strides> strides;
 };
 

@@ -7,6 +7,7 @@
 #include "torch_glow/kernels/grouping.h"
 #include "torch_glow/kernels/layouts.h"
 #include "torch_glow/passes/passes.h"
+#include "torch_glow/passes/weights.h"
 
 namespace glow {
 namespace {
@@ -35,16 +36,21 @@ class Arranger {
   Arranger(Builder& builder, const PassOptions& options)
       : builder_(builder), options_(options), layouts_(builder.graph()) {}
 
-  Value arrange(const Node& node, std::vector<Value> operands) {
+  // With `in_place`, the second operand of a matmul or a convolution is not packed.
+  Value arrange(const Node& node, std::vector<Value> operands, bool in_place) {
     const int64_t last = node.type.rank() - 1;
     if (const auto* conv = node.as<op::Conv>())
-      return arrange_conv(*conv, operands[0], operands[1]);
+      return arrange_conv(*conv, operands[0], operands[1], in_place);
     if (node.is<op::MatMul>()) {
-      operands = {rows(operands[0], all_axes(last + 1)), matrix_panels(operands[1], last)};
+      const bool as_it_is = in_place && is_packable(operands[1], last - 1, last);
+      operands = {rows(operands[0], all_axes(last + 1)),
+                  as_it_is ? operands[1] : matrix_panels(operands[1])};
     } else if (node.is<op::Attention>()) {
       operands[0] = rows(operands[0], all_axes(last + 1));
-      operands[1] = matrix_panels(operands[1], last - 1);
-      operands[2] = matrix_panels(operands[2], last);
+      for (size_t i : {1, 2}) {
+        if (!has_unit_stride(operands[i], last - 1))
+          operands[i] = rows(operands[i], all_axes(last + 1));
+      }
       if (operands.size() > 3) operands[3] = rows(operands[3], all_axes(last + 1));
     } else if (node.is<op::Recurrence>()) {
       for (size_t i : {0, 2, 3}) operands[i] = rows(operands[i], all_axes(operands[i].rank()));
@@ -58,10 +64,12 @@ class Arranger {
   }
 
  private:
-  Value arrange_conv(op::Conv conv, Value x, Value weights) {
+  Value arrange_conv(op::Conv conv, Value x, Value weights, bool in_place) {
     const Shape filters = weights.shape();
     const Axes order = channels_last(x.rank());
     Axes window_first = all_axes(weights.rank());
+    if (in_place && has_unit_stride(weights, 2))
+      return builder_.add(std::move(conv), {rows(x, order), weights});
     if (!conv.tile.empty())
       return builder_.add(std::move(conv), {rows(x, order), panels(weights, {0, 3, 4, 1, 2}, 1)});
     const bool depthwise = is_depthwise(filters);
@@ -82,6 +90,17 @@ class Arranger {
   std::optional<StridedView> view_of(Value x) {
     const Graph& graph = builder_.graph();
     return as_strided(graph, x.id, layouts_.strides(base_of(graph, x.id)));
+  }
+
+  bool has_unit_stride(Value x, int64_t axis) {
+    const auto view = view_of(x);
+    return view && view->strides[axis] == 1;
+  }
+
+  // Whether a backend copies its panels at full speed. A single panel could pass for a packed one.
+  bool is_packable(Value x, int64_t depth, int64_t columns) {
+    return has_unit_stride(x, depth) ||
+           (has_unit_stride(x, columns) && x.extent(columns) > options_.panel_bytes / 4 );
   }
 
   // `x` with a stride of 1 along the last axis of `order`.
@@ -107,10 +126,10 @@ class Arranger {
     return x;
   }
 
-  Value matrix_panels(Value x, int64_t columns) {
+  Value matrix_panels(Value x) {
     Axes order = all_axes(x.rank());
-    if (columns == x.rank() - 1) std::swap(order.end()[-1], order.end()[-2]);
-    return panels(x, order, columns);
+    std::swap(order.end()[-1], order.end()[-2]);
+    return panels(x, order, x.rank() - 1);
   }
 
   // `x`, read through views from a copy whose axes lie in `order`, but for `axis` being cut into
@@ -175,12 +194,14 @@ bool is_depthwise(const Shape& weights) {
 
 Graph assign_layouts(const Graph& graph, const PassOptions& options) {
   std::optional<Arranger> arranger;
+  const std::vector<Binding> bindings = node_bindings(graph);
   const Graph arranged = rewrite(
       graph,
       [&](Builder& builder, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
         if (!is_anchor(graph[id])) return std::nullopt;
         if (!arranger) arranger.emplace(builder, options);
-        return arranger->arrange(graph[id], operands);
+        return arranger->arrange(graph[id], operands,
+                                 is_packed_as_it_goes(graph, bindings, graph[id]));
       });
   return place_outputs(merge_common_nodes(arranged));
 }

@@ -50,7 +50,8 @@ Graph split_reductions(const Graph& graph, const PassOptions& options = {});
 //   Conv        channels innermost, and [G, panels, window..., C, panel], or [window..., G] for a
 //               depthwise convolution
 //               In Winograd's domain the weights are [points..., panels, C, panel]
-//   Attention   E innermost, [..., panels, E, panel], [..., panels, S, panel], and S innermost
+//               The weights of either stay in place if `is_packed_as_it_goes`
+//   Attention   E innermost, either of the last two axes innermost twice, and S innermost
 //   Recurrence  H innermost, but for the weights: [gates, panels, H in, panel]
 
 Graph assign_layouts(const Graph& graph, const PassOptions& options = {});

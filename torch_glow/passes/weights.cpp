@@ -2,7 +2,17 @@
 
 #include <algorithm>
 
+#include "torch_glow/kernels/coordinates.h"
+
 namespace glow {
+namespace {
+
+// With more rows, panels are copied several times over, and the weights are small beside the work.
+constexpr int64_t kMostRows = 512;
+// Shallower products are bound by their stores, which want many panels side by side.
+constexpr int64_t kLeastDepth = 32;
+
+}  // namespace
 
 std::vector<Binding> node_bindings(const Graph& graph) {
   std::vector<Binding> bindings;
@@ -13,6 +23,22 @@ std::vector<Binding> node_bindings(const Graph& graph) {
     bindings.push_back(binding);
   }
   return bindings;
+}
+
+bool is_packed_as_it_goes(const Graph& graph, const std::vector<Binding>& bindings,
+                          const Node& product) {
+  if (!product.is<op::MatMul, op::Conv>()) return false;
+  const NodeId b = product.operands[1];
+  const auto is_f32 = [&](NodeId id) { return graph[id].type.dtype == DType::F32; };
+  if (!std::ranges::all_of(product.operands, is_f32) || bindings[b] == Binding::Frozen ||
+      (bindings[b] == Binding::Live && !graph[base_of(graph, b)].is<op::Input>())) {
+    return false;
+  }
+  const Shape &weights = graph[b].type.shape, &result = product.type.shape;
+  if (product.is<op::MatMul>())
+    return result.end()[-2] <= kMostRows && weights.end()[-2] >= kLeastDepth;
+  const bool pointwise = numel(weights) == result[1] * weights[2];
+  return pointwise && numel(result) <= kMostRows * result[1] && weights[2] >= kLeastDepth;
 }
 
 }  // namespace glow

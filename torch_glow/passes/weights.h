@@ -9,4 +9,10 @@ namespace glow {
 // For each node, the most changeable binding among the inputs that it depends on; Frozen if none.
 std::vector<Binding> node_bindings(const Graph& graph);
 
+// Whether a matmul or a convolution had better copy its second operand into panels as it goes. A
+// packed copy of an activation would pass through memory, and one of a live weight would have to be
+// checked against every byte of it.
+bool is_packed_as_it_goes(const Graph& graph, const std::vector<Binding>& bindings,
+                          const Node& product);
+
 }  // namespace glow

@@ -1,5 +1,7 @@
 #include "backends/cpu/codegen/function_builder.h"
 
+#include <llvm/IR/InlineAsm.h>
+
 namespace glow::cpu {
 namespace {
 
@@ -48,6 +50,13 @@ Val FunctionBuilder::lanes(Val vector, int first, int count) {
   return ir.CreateShuffleVector(vector, picks);
 }
 
+Val FunctionBuilder::pinned(Val value) {
+  llvm::Type* type = value->getType();
+  auto* nothing = llvm::InlineAsm::get(llvm::FunctionType::get(type, {type}, false), "",
+                                       type->isVectorTy() ? "=v,0" : "=r,0", true);
+  return ir.CreateCall(nothing, {value});
+}
+
 Val FunctionBuilder::read(llvm::Type* type, Val pointer) {
   auto* value = llvm::cast<llvm::LoadInst>(load(type, pointer));
   value->setMetadata(llvm::LLVMContext::MD_invariant_load, llvm::MDNode::get(ir.getContext(), {}));
@@ -60,6 +69,11 @@ Val FunctionBuilder::load(llvm::Type* type, Val pointer) {
 
 void FunctionBuilder::store(Val value, Val pointer) {
   ir.CreateAlignedStore(value, pointer, element_alignment(value->getType()));
+}
+
+void FunctionBuilder::prefetch(Val pointer) {
+  ir.CreateIntrinsic(llvm::Intrinsic::prefetch, {ir.getPtrTy()},
+                     {pointer, ir.getInt32(0), ir.getInt32(2), ir.getInt32(1)});
 }
 
 Val FunctionBuilder::integer_argument(size_t offset) {

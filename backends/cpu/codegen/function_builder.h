@@ -46,6 +46,10 @@ class FunctionBuilder {
   // `count` lanes from `first`; those past the end are undefined.
   Val lanes(Val vector, int first, int count);
 
+  // The same value, but pinned values are computed in the order in which they were pinned. LLVM's
+  // own order spills when a loop needs every register. For x86.
+  Val pinned(Val value);
+
   Val number(int64_t value) { return ir.getInt64(value); }
   Val add(Val a, Val b) { return ir.CreateAdd(a, b); }
   Val sub(Val a, Val b) { return ir.CreateSub(a, b); }
@@ -58,6 +62,8 @@ class FunctionBuilder {
   Val read(llvm::Type* type, Val pointer);
   Val load(llvm::Type* type, Val pointer);
   void store(Val value, Val pointer);
+  // For reading, into the second-level cache.
+  void prefetch(Val pointer);
   Val integer_argument(size_t offset);
   Val pointer_argument(size_t offset);
   // Memory full of zeros, as large as the widest vector.

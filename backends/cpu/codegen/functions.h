@@ -4,6 +4,7 @@
 // step starts early and computes some points again, so no loop may be shorter than its vectors.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -94,6 +95,75 @@ struct TileArguments {
 };
 
 Function<TileArguments> tile_function(Jit& jit, const TileSpec& spec);
+
+// Copies columns, whose elements lie side by side, into a panel.
+struct PanelArguments {
+  const std::byte* source = nullptr;
+  int64_t column_stride = 0;
+  int64_t columns = 0;  // The last is repeated if they do not fill the panel.
+  int64_t depth = 0;
+  std::byte* panel = nullptr;
+};
+
+inline int64_t least_transposed_depth(DType dtype) { return 16 / size_of(dtype); }
+Function<PanelArguments> panel_function(Jit& jit, DType dtype);
+
+// ---- Paired products: F32 tiles with a quarter fewer multiplications.
+
+inline constexpr int kPairedRows = 4;
+// The pattern of paired and plain products repeats after this depth.
+inline constexpr int kPairedPeriod = 8;
+
+// It stands before its scaled elements: [periods, rows, period].
+struct alignas(64) PairedTile {
+  std::array<float, kPairedRows> surplus;  // What the row's own pairs add to each of its sums.
+  std::array<float, kPairedRows> unscale;
+  int64_t refused;  // If not 0, the tile is left to plain products.
+};
+
+constexpr int64_t paired_tile_bytes(int64_t depth) {
+  return int64_t{sizeof(PairedTile)} + 4 * round_up(depth, kPairedPeriod) * kPairedRows;
+}
+
+struct PairedRowsArguments {
+  // As in TileArguments. With several blocks, the depth is a multiple of the period.
+  const std::byte* const* a = nullptr;
+  int64_t a_stride = 0, a_offset = 0, blocks = 1, depth = 0;
+  const float* squares = nullptr;  // Each row is scaled to about this sum of squares.
+  PairedTile* tile = nullptr;
+};
+
+struct PairedColumns {
+  // For each column of a panel: what its own pairs add to each sum, and its sum of squares, which
+  // is 0 if it has an element that is 0.
+  alignas(64) std::array<float, 32> surplus, squares;
+};
+
+struct PairedColumnsArguments {
+  const std::byte* b = nullptr;
+  int64_t depth = 0;
+  PairedColumns* columns = nullptr;
+};
+
+// Multiplies tiles with one panel, and stops at one that is refused, or has to be.
+struct PairedArguments {
+  PairedTile* first = nullptr;
+  int64_t tiles = 0, tile_bytes = 0, depth = 0;
+  const std::byte* b = nullptr;
+  const PairedColumns* columns = nullptr;
+  // A row whose sums all stay below this, before they are unscaled, has lost too many digits.
+  const float* least = nullptr;
+  std::byte* sums = nullptr;
+  int64_t sums_stride = 0, resume = 0;
+  // `prefetch_step` bytes are fetched for each period.
+  const std::byte* prefetch = nullptr;
+  int64_t prefetch_step = 0;
+  int64_t* done = nullptr;
+};
+
+Function<PairedRowsArguments> paired_rows_function(Jit& jit);
+Function<PairedColumnsArguments> paired_columns_function(Jit& jit);
+Function<PairedArguments> paired_function(Jit& jit);
 
 // ---- Depthwise convolution: a few neighbouring pixels of one output row, for all channels.
 

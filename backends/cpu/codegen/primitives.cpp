@@ -193,6 +193,13 @@ Val emit_mul_add(FunctionBuilder& f, Val a, Val b, Val c) {
   return f.ir.CreateIntrinsic(intrinsic::fmuladd, {a->getType()}, {a, b, c});
 }
 
+Val emit_sum_of_lanes(FunctionBuilder& f, Val floats) {
+  auto* total = llvm::cast<llvm::Instruction>(
+      f.ir.CreateFAddReduce(llvm::ConstantFP::getNegativeZero(f.ir.getFloatTy()), floats));
+  total->setHasAllowReassoc(true);
+  return total;
+}
+
 Val emit_literal(FunctionBuilder& f, Val bits, DType dtype) {
   if (!is_float(dtype)) return f.ir.CreateTrunc(bits, f.type(dtype));
   return f.ir.CreateFPCast(f.ir.CreateBitCast(bits, f.ir.getDoubleTy()), f.type(dtype));

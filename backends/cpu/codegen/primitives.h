@@ -12,6 +12,8 @@ Val emit_primitive(FunctionBuilder& f, ScalarOp op, std::span<const Val> operand
                    DType to);
 Val emit_cast(FunctionBuilder& f, Val value, DType from, DType to);
 Val emit_mul_add(FunctionBuilder& f, Val a, Val b, Val c);
+// In any order.
+Val emit_sum_of_lanes(FunctionBuilder& f, Val floats);
 // A value from the bits of a Literal.
 Val emit_literal(FunctionBuilder& f, Val bits, DType dtype);
 

@@ -87,13 +87,8 @@ class TileGenerator {
   }
 
   void prefetch(const Variable& ahead, Val panel_stride) {
-    auto& ir = f_.ir;
-    for (int panel = 0; panel < spec_.panels; ++panel) {
-      const Val place = f_.advance(ahead.get(), f_.mul(panel_stride, f_.number(panel)));
-      // For reading, into the second-level cache, as data.
-      ir.CreateIntrinsic(llvm::Intrinsic::prefetch, {ir.getPtrTy()},
-                         {place, ir.getInt32(0), ir.getInt32(2), ir.getInt32(1)});
-    }
+    for (int panel = 0; panel < spec_.panels; ++panel)
+      f_.prefetch(f_.advance(ahead.get(), f_.mul(panel_stride, f_.number(panel))));
     ahead.set(f_.advance(ahead.get(), integer(offsetof(TileArguments, prefetch_step))));
   }
 

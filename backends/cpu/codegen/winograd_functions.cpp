@@ -149,10 +149,8 @@ void generate_output(FunctionBuilder& f, const Shape& tile) {
                });
          });
   for (int64_t i = 0; i < numel(tile); ++i) {
-    auto* total = llvm::cast<llvm::Instruction>(f.ir.CreateFAddReduce(
-        llvm::ConstantFP::getNegativeZero(f.ir.getFloatTy()), magnitudes[i].get()));
-    total->setHasAllowReassoc(true);
-    f.store(total, f.advance(f.pointer_argument(offsetof(Arguments, magnitudes)), 4 * i));
+    f.store(emit_sum_of_lanes(f, magnitudes[i].get()),
+            f.advance(f.pointer_argument(offsetof(Arguments, magnitudes)), 4 * i));
   }
 }
 

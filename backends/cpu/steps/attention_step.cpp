@@ -1,7 +1,9 @@
-// Attention, one tile of queries at a time: their scores never leave the cache.
+// Attention, one tile of queries at a time: their scores never leave the cache. A worker packs the
+// keys and values of each head that it comes to.
 #include <bit>
 #include <limits>
 
+#include "backends/cpu/steps/packer.h"
 #include "backends/cpu/steps/tiles.h"
 #include "torch_glow/kernels/body_builder.h"
 
@@ -65,6 +67,8 @@ class AttentionStep final : public Step {
         key_panel_bytes_(features_ * panel_ * size_of(kernel.operands[1].type.dtype)),
         value_panel_bytes_(keys_ * panel_ * size_of(kernel.operands[2].type.dtype)),
         row_bytes_(round_up(std::max(keys_, values_), panel_) * size_of(dtype_)),
+        pack_keys_(context.jit, kernel.operands[1], -1, -2),
+        pack_values_(context.jit, kernel.operands[2], -2, -1),
         widen_(context.jit, query_.type.dtype, features_),
         scores_(context.jit, kernel.operands[1].type.dtype, tiles_),
         mixtures_(context.jit, kernel.operands[2].type.dtype, tiles_),
@@ -73,10 +77,8 @@ class AttentionStep final : public Step {
     batches_ = numel(batch);
     most_shares = batches_ * tiles_.count();
     query_offsets_ = BatchOffsets(batch, query_);
-    key_offsets_ =
-        BatchOffsets(batch, kernel.operands[1], ceil_div(keys_, panel_) * key_panel_bytes_);
-    value_offsets_ =
-        BatchOffsets(batch, kernel.operands[2], ceil_div(values_, panel_) * value_panel_bytes_);
+    key_offsets_ = BatchOffsets(batch, kernel.operands[1]);
+    value_offsets_ = BatchOffsets(batch, kernel.operands[2]);
     if (kernel.operands.size() > 3) {
       mask_offsets_ = BatchOffsets(batch, kernel.operands[3]);
       mask_stride_ = byte_stride(kernel.operands[3], -2);
@@ -92,8 +94,10 @@ class AttentionStep final : public Step {
         std::move(body), true, static_cast<int>(width_), 1, keys_ > kKeysPerSum * width_, true};
     softmax_ = loop_function(context.jit, spec);
     kept_bytes_ = round_up(ceil_div(keys_, width_) * kept_bytes_per_step(spec), 64);
-    scratch_bytes = 2 * kTileRows * row_bytes_ + kept_bytes_ + 8 * std::ssize(parameters_) +
-                    kTileRows * widen_.scratch_per_row();
+    values_start_ = round_up(ceil_div(keys_, panel_) * key_panel_bytes_, 64);
+    scores_start_ = values_start_ + round_up(ceil_div(values_, panel_) * value_panel_bytes_, 64);
+    scratch_bytes = scores_start_ + 2 * kTileRows * row_bytes_ + kept_bytes_ +
+                    8 * std::ssize(parameters_) + kTileRows * widen_.scratch_per_row();
     cycles = batches_ * product_cycles(context.jit.target, dtype_, tiles_.rows, keys_,
                                        features_ + values_ + 32);
   }
@@ -103,14 +107,26 @@ class AttentionStep final : public Step {
     const int64_t total = batches_ * tiles_.count();
     const bool in_turns = attention_.causal && batches_ % worker.size != 0;
     const Range share = in_turns ? Range{worker.rank, total} : worker.share(total);
-    for (int64_t i = share.begin; i < share.end; i += in_turns ? worker.size : 1) {
-      run_tile(worker, i / tiles_.count(), tiles_[i % tiles_.count()]);
+    const std::byte *packed_keys = nullptr, *packed_values = nullptr;
+    for (int64_t i = share.begin, batch = -1; i < share.end; i += in_turns ? worker.size : 1) {
+      if (std::exchange(batch, i / tiles_.count()) != i / tiles_.count()) {
+        // Neighbouring heads may share their keys and values.
+        const std::byte *keys = worker.slots[1] + key_offsets_[batch],
+                        *values = worker.slots[2] + value_offsets_[batch];
+        for (int64_t j = 0; keys != packed_keys && j * panel_ < keys_; ++j)
+          pack_keys_(keys, j, {0, features_}, worker.scratch + j * key_panel_bytes_);
+        for (int64_t j = 0; values != packed_values && j * panel_ < values_; ++j)
+          pack_values_(values, j, {0, keys_},
+                       worker.scratch + values_start_ + j * value_panel_bytes_);
+        std::tie(packed_keys, packed_values) = std::pair(keys, values);
+      }
+      run_tile(worker, batch, tiles_[i % tiles_.count()]);
     }
   }
 
  private:
   void run_tile(const Worker& worker, int64_t batch, Range rows) const {
-    std::byte* scores = worker.scratch;
+    std::byte* scores = worker.scratch + scores_start_;
     std::byte* weights = scores + kTileRows * row_bytes_;
     std::byte* kept = weights + kTileRows * row_bytes_;
     auto* parameters = reinterpret_cast<int64_t*>(kept + kept_bytes_);
@@ -126,7 +142,7 @@ class AttentionStep final : public Step {
         .a = point_at(worker.slots[0] + query_offsets_[batch] + rows.begin * query_stride,
                       query_stride),
         .depth = features_,
-        .b = worker.slots[1] + key_offsets_[batch],
+        .b = worker.scratch,
         .panel_stride = key_panel_bytes_,
         .sums = scores,
         .sums_stride = row_bytes_};
@@ -145,14 +161,13 @@ class AttentionStep final : public Step {
     softmax_({{slots.data(), parameters}, 0, rows.size(), kept});
 
     for (int64_t first = 0; first < keys; first += kKeysPerSum) {
-      product = {
-          .a = point_at(weights + first * size_of(dtype_), row_bytes_),
-          .depth = std::min(kKeysPerSum, keys - first),
-          .b = worker.slots[2] + value_offsets_[batch] + first * (value_panel_bytes_ / keys_),
-          .panel_stride = value_panel_bytes_,
-          .sums = scores,
-          .sums_stride = row_bytes_,
-          .resume = first};
+      product = {.a = point_at(weights + first * size_of(dtype_), row_bytes_),
+                 .depth = std::min(kKeysPerSum, keys - first),
+                 .b = worker.scratch + values_start_ + first * (value_panel_bytes_ / keys_),
+                 .panel_stride = value_panel_bytes_,
+                 .sums = scores,
+                 .sums_stride = row_bytes_,
+                 .resume = first};
       mixtures_[rows.size()](product, ceil_div(values_, panel_));
     }
     const int64_t origin = batch * tiles_.rows;
@@ -165,11 +180,13 @@ class AttentionStep final : public Step {
   DType dtype_;
   RowTiles tiles_;
   int64_t features_, keys_, values_, panel_, key_panel_bytes_, value_panel_bytes_, row_bytes_;
+  Packer pack_keys_, pack_values_;
   RowWidener widen_;
   TileProducts scores_, mixtures_;
   Epilogue epilogue_;
   BatchOffsets query_offsets_, key_offsets_, value_offsets_;
   std::optional<BatchOffsets> mask_offsets_;
+  int64_t values_start_ = 0, scores_start_ = 0;  // In the scratch memory, after the keys.
   int64_t batches_ = 0, mask_stride_ = 0, width_ = 0, kept_bytes_ = 0, key_parameter_ = 0;
   Function<LoopArguments> softmax_;
   std::vector<int64_t> parameters_;

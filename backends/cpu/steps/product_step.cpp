@@ -1,8 +1,8 @@
 // Matmul and convolution. A block of the packed weights stays in the second-level cache while tiles
 // of rows, read in place, pass over it; meanwhile the next block is prefetched.
 #include <bit>
-#include "backends/cpu/steps/tiles.h"
-#include "backends/cpu/steps/windows.h"
+
+#include "backends/cpu/steps/geometry.h"
 
 namespace glow::cpu {
 namespace {
@@ -19,83 +19,6 @@ constexpr int64_t kMostTableBytes = 1 << 20;
 // An epilogue of at most this cost runs on the registers, where its loads and stores overlap the
 // next tile's products. That matters only when tiles are shallow: 10% on MobileNetV2.
 constexpr int64_t kCheapEpilogue = 12, kShallow = 1024;
-
-// Some of the taps, or a part of one.
-struct DepthBlock {
-  Range taps, depth;
-};
-
-struct Geometry {
-  int64_t batches = 1, rows = 0, columns = 0, depth = 0;  // `depth` is that of one tap.
-  Windows windows;
-  BatchOffsets a, b;
-  // Where each batch starts in the epilogue's loops.
-  int64_t batch_rows = 0, batch_columns = 0;
-};
-
-int64_t packed_bytes(const Target& target, DType weights, int64_t columns, int64_t depth) {
-  return round_up(columns, target.panel(compute_type(weights))) * depth * size_of(weights);
-}
-
-Geometry matmul_geometry(const Kernel& kernel, const Target& target) {
-  const Access &a = kernel.operands[0], &b = kernel.operands[1];
-  const Shape& shape = kernel.anchor.value().type.shape;
-  const Shape batch = batch_shape(shape);
-  const int64_t rows = shape.end()[-2], columns = shape.back(), depth = a.type.shape.back();
-  return {numel(batch),
-          rows,
-          columns,
-          depth,
-          Windows({{rows, rows, byte_stride(a, -2)}}),
-          BatchOffsets(batch, a),
-          BatchOffsets(batch, b, packed_bytes(target, b.type.dtype, columns, depth)),
-          rows,
-          0};
-}
-
-// Each group is a batch.
-Geometry conv_geometry(const Kernel& kernel, const Target& target) {
-  const Access &x = kernel.operands[0], &weights = kernel.operands[1];
-  const Shape& filters = weights.type.shape;
-  const int64_t groups = filters[0], columns = filters[1];
-  const int64_t rows = numel(kernel.anchor.value().type.shape) / (groups * columns);
-  const Access by_group{0, {x.type.dtype, {groups, 1, 1}}, Strides{filters[2], 0, 0}};
-  const int64_t group_bytes =
-      packed_bytes(target, weights.type.dtype, columns, numel(filters) / (groups * columns));
-
-  int64_t depth = filters[2];
-  std::vector<Windows::Axis> axes = Windows::axes_of(kernel);
-  Windows::Axis& last = axes.back();
-  // Taps that lie side by side in memory are one deeper tap.
-  if (last.pad == 0 && last.dilation == 1 && last.byte_stride == depth * size_of(x.type.dtype) &&
-      (last.positions - 1) * last.stride + last.window <= last.extent) {
-    depth *= std::exchange(last.window, 1);
-  }
-  return {groups,
-          rows,
-          columns,
-          depth,
-          Windows(axes),
-          BatchOffsets({groups}, by_group),
-          BatchOffsets({groups}, by_group, group_bytes),
-          0,
-          columns};
-}
-
-std::vector<DepthBlock> depth_blocks(int64_t taps, int64_t depth, int64_t most) {
-  std::vector<DepthBlock> blocks;
-  if (depth > most) {
-    const int64_t length = round_up(ceil_div(depth, ceil_div(depth, most)), 16);
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      for (int64_t k = 0; k < depth; k += length)
-        blocks.push_back({{tap, tap + 1}, {k, std::min(depth, k + length)}});
-    }
-  } else {
-    const int64_t count = ceil_div(taps, most / depth);
-    for (int64_t i = 0; i < count; ++i) blocks.push_back({part_of(taps, count, i), {0, depth}});
-  }
-  return blocks;
-}
 
 class ProductStep final : public Step {
  public:
@@ -116,7 +39,7 @@ class ProductStep final : public Step {
         epilogue_(context, kernel.body, compute_type(weights_), shape_.columns) {
     const Target& target = context.jit.target;
     const int64_t taps = shape_.windows.taps();
-    const int64_t block_bytes = blocks_[0].taps.size() * blocks_[0].depth.size() * row_bytes_;
+    const int64_t block_bytes = blocks_[0].size() * row_bytes_;
     block_panels_ =
         std::clamp<int64_t>(target.l2_bytes / kBlocksPerCache / block_bytes / 4 * 4, 4, 32);
     const int64_t tile_bytes = kTileRows * taps * (8 + widen_.scratch_per_row());
@@ -140,19 +63,13 @@ class ProductStep final : public Step {
     const auto [tiles, panels] =
         grid_share(worker, shape_.batches * count, panels_, chunk_tiles_, 1);
     if (panels.size() == 0) return;
-    for (int64_t tile = tiles.begin; tile < tiles.end;) {
-      const int64_t first = tile % count;
-      const int64_t left = std::min(count - first, tiles.end - tile);
-      const int64_t taken = ceil_div(left, ceil_div(left, chunk_tiles_));
-      run_chunk(worker, tile / count, {first, first + taken}, panels);
-      tile += taken;
-    }
+    Geometry::for_each_chunk(tiles, count, chunk_tiles_, [&](int64_t batch, Range chunk) {
+      run_chunk(worker, batch, chunk, panels);
+    });
   }
 
  private:
-  int64_t offset_of(const DepthBlock& block) const {
-    return (block.taps.begin * shape_.depth + block.depth.begin) * row_bytes_;
-  }
+  int64_t offset_of(const DepthBlock& block) const { return shape_.start(block) * row_bytes_; }
 
   void run_chunk(const Worker& worker, int64_t batch, Range tiles, Range panels) const {
     const Range rows{tiles_[tiles.begin].begin, tiles_[tiles.end - 1].end};
@@ -240,8 +157,10 @@ class ProductStep final : public Step {
 }  // namespace
 
 std::unique_ptr<Step> make_product_step(const Kernel& kernel, const StepContext& context) {
-  const auto geometry = kernel.anchor.value().is<op::Conv>() ? conv_geometry : matmul_geometry;
-  return std::make_unique<ProductStep>(kernel, context, geometry(kernel, context.jit.target));
+  Geometry geometry = geometry_of(kernel, context.jit);
+  if (suits_panel_step(kernel, geometry, context.jit.target))
+    return make_panel_step(kernel, context, std::move(geometry));
+  return std::make_unique<ProductStep>(kernel, context, std::move(geometry));
 }
 
 }  // namespace glow::cpu

@@ -1,0 +1,88 @@
+#include "backends/cpu/steps/geometry.h"
+
+namespace glow::cpu {
+namespace {
+
+int64_t packed_bytes(const Target& target, DType weights, int64_t columns, int64_t depth) {
+  return round_up(columns, target.panel(compute_type(weights))) * depth * size_of(weights);
+}
+
+Geometry matmul_geometry(const Kernel& kernel, const Target& target) {
+  const Access &a = kernel.operands[0], &b = kernel.operands[1];
+  const Shape& shape = kernel.anchor.value().type.shape;
+  const Shape batch = batch_shape(shape);
+  const int64_t rows = shape.end()[-2], columns = shape.back(), depth = a.type.shape.back();
+  return {numel(batch),
+          rows,
+          columns,
+          depth,
+          Windows({{rows, rows, byte_stride(a, -2)}}),
+          BatchOffsets(batch, a),
+          BatchOffsets(batch, b, packed_bytes(target, b.type.dtype, columns, depth)),
+          rows,
+          0};
+}
+
+// Each group is a batch.
+Geometry conv_geometry(const Kernel& kernel, const Target& target) {
+  const Access &x = kernel.operands[0], &weights = kernel.operands[1];
+  const Shape& filters = weights.type.shape;
+  const int64_t groups = filters[0], columns = filters[1];
+  const int64_t rows = numel(kernel.anchor.value().type.shape) / (groups * columns);
+  const Access by_group{0, {x.type.dtype, {groups, 1, 1}}, Strides{filters[2], 0, 0}};
+  const int64_t group_bytes =
+      packed_bytes(target, weights.type.dtype, columns, numel(filters) / (groups * columns));
+
+  int64_t depth = filters[2];
+  std::vector<Windows::Axis> axes = Windows::axes_of(kernel);
+  Windows::Axis& last = axes.back();
+  // Taps that lie side by side in memory are one deeper tap.
+  if (last.pad == 0 && last.dilation == 1 && last.byte_stride == depth * size_of(x.type.dtype) &&
+      (last.positions - 1) * last.stride + last.window <= last.extent) {
+    depth *= std::exchange(last.window, 1);
+  }
+  return {groups,
+          rows,
+          columns,
+          depth,
+          Windows(axes),
+          BatchOffsets({groups}, by_group),
+          BatchOffsets({groups}, by_group, group_bytes),
+          0,
+          columns};
+}
+
+}  // namespace
+
+Geometry geometry_of(const Kernel& kernel, Jit& jit) {
+  const bool is_conv = kernel.anchor.value().is<op::Conv>();
+  Geometry geometry = (is_conv ? conv_geometry : matmul_geometry)(kernel, jit.target);
+  const Access& b = kernel.operands[1];
+  // Of weights in panels, only a single panel or a single row has strides.
+  const bool in_panels = !b.strides || geometry.whole_depth() == 1 ||
+                         (geometry.columns <= jit.target.panel(compute_type(b.type.dtype)) &&
+                          (*b.strides)[is_conv ? 2 : b.type.rank() - 2] != 1);
+  if (!in_panels) {
+    geometry.packer.emplace(jit, b, is_conv ? 2 : -2, is_conv ? 1 : -1);
+    geometry.b = BatchOffsets(
+        is_conv ? Shape{geometry.batches} : batch_shape(kernel.anchor.value().type.shape), b);
+  }
+  return geometry;
+}
+
+std::vector<DepthBlock> depth_blocks(int64_t taps, int64_t depth, int64_t most) {
+  std::vector<DepthBlock> blocks;
+  if (depth > most) {
+    const int64_t length = round_up(ceil_div(depth, ceil_div(depth, most)), 16);
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      for (int64_t k = 0; k < depth; k += length)
+        blocks.push_back({{tap, tap + 1}, {k, std::min(depth, k + length)}});
+    }
+  } else {
+    const int64_t count = ceil_div(taps, most / depth);
+    for (int64_t i = 0; i < count; ++i) blocks.push_back({part_of(taps, count, i), {0, depth}});
+  }
+  return blocks;
+}
+
+}  // namespace glow::cpu

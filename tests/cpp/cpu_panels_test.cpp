@@ -1,0 +1,138 @@
+// Products that go through their weights a panel at a time: packed as they go, or paired.
+#include <cmath>
+
+#include "backends/interpreter/backend.h"
+#include "tests/cpp/cpu_harness.h"
+
+namespace glow::testing {
+namespace {
+
+template <bool kPairs>
+std::unique_ptr<Compiler> make_pairing(const Host& on) {
+  cpu::Target target = cpu::host_target();
+  target.spare_adders = kPairs;
+  return cpu::make_compiler_for(on, target);
+}
+
+TEST(CpuPanels, LiveWeightsAreReadInPlaceInEitherOrder) {
+  for (const Shape& size : {Shape{2, 33, 5}, Shape{7, 259, 33}, Shape{16, 384, 64},
+                            Shape{49, 515, 100}, Shape{301, 130, 131}}) {
+    const int64_t rows = size[0], depth = size[1], columns = size[2];
+    Builder b;
+    const Value x = floats(b, {2, rows, depth});
+    const Value linear = matmul(x, transpose(floats(b, {columns, depth}, Binding::Live), 0, 1));
+    const Value batched = matmul(x, floats(b, {2, depth, columns + 32}));
+    EXPECT_TRUE(cpu_agrees_in(2, {gelu(linear), batched + 1})) << Listed{size};
+  }
+}
+
+#if defined(__x86_64__)
+
+constexpr int64_t kRows = 37, kDepth = 403, kColumns = 100;
+
+class CpuPairs : public ::testing::Test {
+ protected:
+  CpuPairs() {
+    Builder builder;
+    const Value x = floats(builder, {kRows, kDepth});
+    graph = finish({matmul(x, weights(builder, {kDepth, kColumns}))});
+    const Arrays random = random_inputs(graph);
+    a = numbers(random[0]);
+    b = numbers(random[1]);
+  }
+
+  Numbers product(MakeCompiler backend) const {
+    const Arrays inputs{array_of({DType::F32, {kRows, kDepth}}, a),
+                        array_of({DType::F32, {kDepth, kColumns}}, b)};
+    return numbers(run(backend, graph, inputs, 3).value()[0]);
+  }
+
+  // The worst error, in units of the last place of a float as large as the root sum of squares of
+  // that result's terms. Plain products stay below about 20.
+  double worst_error() const {
+    const Numbers actual = product(make_pairing<true>);
+    double worst = 0;
+    for (int64_t i = 0; i < kRows * kColumns; ++i) {
+      double sum = 0, squares = 0;
+      for (int64_t k = 0; k < kDepth; ++k) {
+        const double term = static_cast<double>(static_cast<float>(a[i / kColumns * kDepth + k])) *
+                            static_cast<float>(b[k * kColumns + i % kColumns]);
+        sum += term;
+        squares += term * term;
+      }
+      if (actual[i] == sum || (std::isnan(sum) && std::isnan(actual[i]))) continue;
+      const double error = std::abs(actual[i] - sum) / std::sqrt(squares) * 0x1p23;
+      worst = std::isnan(error) ? INFINITY : std::max(worst, error);
+    }
+    return worst;
+  }
+
+  void scale_rows(auto factor) {
+    for (int64_t i = 0; i < std::ssize(a); ++i) a[i] *= factor(i / kDepth, i % kDepth);
+  }
+  void scale_weights(auto factor) {
+    for (int64_t i = 0; i < std::ssize(b); ++i) b[i] *= factor(i / kColumns, i % kColumns);
+  }
+
+  Graph graph;
+  Numbers a, b;
+};
+
+constexpr double kMostError = 40;
+
+TEST_F(CpuPairs, AreUsedAndAsAccurateAsPlainProducts) {
+  EXPECT_NE(product(make_pairing<true>), product(make_pairing<false>));
+  EXPECT_LT(worst_error(), kMostError);
+  for (double& x : a) x = std::abs(x);
+  EXPECT_LT(worst_error(), kMostError);
+}
+
+TEST_F(CpuPairs, RowsOfAnyMagnitudeKeepTheirDigits) {
+  scale_rows([](int64_t row, int64_t) { return row == 9 ? 0 : std::pow(10, 1.7 * (row - 18)); });
+  EXPECT_LT(worst_error(), kMostError);
+}
+
+TEST_F(CpuPairs, ColumnsOfAnyMagnitudeKeepTheirDigits) {
+  scale_weights([](int64_t, int64_t column) {
+    return column == 20 ? 1e-5 : column == 40 ? 1e5 : column == 70 ? 0 : 1;
+  });
+  EXPECT_LT(worst_error(), kMostError);
+}
+
+TEST_F(CpuPairs, AHugeFeatureWithTinyWeightsDrownsNothing) {
+  scale_rows([](int64_t, int64_t k) { return k == 8 ? 1e6 : 1; });
+  scale_weights([](int64_t k, int64_t) { return k == 8 ? 1e-6 : 1; });
+  EXPECT_LT(worst_error(), kMostError);
+}
+
+TEST_F(CpuPairs, NaNsAndInfinitiesGoWhereTheyBelong) {
+  a[5 * kDepth + 1] = INFINITY;
+  a[22 * kDepth + 400] = NAN;
+  b[300 * kColumns + 50] = -INFINITY;
+  EXPECT_LT(worst_error(), kMostError);
+}
+
+TEST_F(CpuPairs, WholeNumbersAndSelectionsAreExact) {
+  const Numbers random = a;
+  for (double& x : a) x = std::round(300 * x);
+  for (double& x : b) x = 2 * std::round(20 * x) + 1;
+  EXPECT_EQ(worst_error(), 0);
+
+  a = random;
+  for (int64_t i = 0; i < std::ssize(b); ++i) b[i] = i / kColumns == i % kColumns ? 1 : 0;
+  EXPECT_EQ(worst_error(), 0);
+}
+
+TEST(CpuPanels, PairedConvolutions) {
+  for (const Shape& filters : {Shape{1, 100, 24, 3, 3}, Shape{2, 96, 136, 1, 1}}) {
+    Builder b;
+    const Value x = floats(b, {2, filters[0] * filters[2], 13, 15});
+    const Value y = b.add(op::Conv{{2, 2}, {1, 1}, {1, 1}, {1, 1}}, {x, weights(b, filters)});
+    EXPECT_TRUE(matches_interpreter(make_pairing<true>, finish({silu(y)}))) << Listed{filters};
+  }
+}
+
+#endif
+
+}  // namespace
+}  // namespace glow::testing
