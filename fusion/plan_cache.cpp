@@ -77,9 +77,11 @@ std::shared_ptr<const Route> PlanCache::route_for(const Operands& operands) {
 }
 
 void PlanCache::decide(const Operands& operands, Route& route) {
-  for_each_node(body_.graph->block(), [&](const jit::Node* node) {
-    route.wanted |= is_blocklisted(node, settings_->blocklist);
-  });
+  if (!settings_->blocklist.empty()) {
+    for_each_node(body_.graph->block(), [&](const jit::Node* node) {
+      route.wanted |= is_blocklisted(node, settings_->blocklist);
+    });
+  }
   if (route.wanted) {
     route.pieces = pieces_around({});
     return;

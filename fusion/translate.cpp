@@ -107,6 +107,7 @@ class Translator {
       return;
     }
     jit::Stack stack;
+    stack.reserve(node->inputs().size());
     for (const jit::Value* input : node->inputs()) stack.push_back(values_.at(input));
     stack = evaluate(node, std::move(stack));
     decline_unless(stack.size() == node->outputs().size(), "it gives ", stack.size(),
@@ -192,6 +193,8 @@ class Translator {
     const c10::FunctionSchema& schema = node->schema();
     decline_unless(!schema.is_vararg(), "there is no rule for this operator");
     aten::Call call{schema.name(), schema.overload_name()};
+    call.arguments.reserve(stack.size());
+    call.names.reserve(stack.size());
     bool on_sizes = false, on_data = false;
     for (size_t i = 0; i < stack.size(); ++i) {
       call.arguments.push_back(to_argument(stack[i]));

@@ -25,7 +25,8 @@ class DirectForms {
   }
 
   void count_unspoiled_call() {
-    if (calls_left_.load(std::memory_order_relaxed) <= 0 || --calls_left_ > 0) return;
+    if (calls_left_.load(std::memory_order_relaxed) <= 0) return;
+    if (--calls_left_ > 0) return;
     const std::lock_guard lock(mutex_);
     by_plan_.clear();
   }

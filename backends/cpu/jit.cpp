@@ -106,10 +106,6 @@ class Library {
     return check(linker_->lookup(scope, kEntry));
   }
 
-  void unload(llvm::orc::JITDylib& scope) {
-    llvm::consumeError(linker_->getExecutionSession().removeJITDylib(scope));
-  }
-
  private:
   Library() {
     llvm::InitializeNativeTarget();
@@ -133,6 +129,10 @@ class Library {
   std::deque<std::shared_ptr<Code>> kept_;
   std::unordered_map<std::string, std::vector<std::unique_ptr<llvm::TargetMachine>>> machines_;
 };
+
+void unload(llvm::orc::JITDylib* scope) {
+  if (scope != nullptr) llvm::consumeError(scope->getExecutionSession().removeJITDylib(*scope));
+}
 
 // The generators emit vector code in its final shape, so it only has to be tidied.
 void tidy(llvm::Module& module, llvm::TargetMachine& machine) {
@@ -207,9 +207,7 @@ struct Code::Source {
 
 Code::Code(std::unique_ptr<Source> source) : source_(std::move(source)) {}
 
-Code::~Code() {
-  if (source_->loaded) Library::instance().unload(*source_->loaded);
-}
+Code::~Code() { unload(source_->loaded); }
 
 bool Code::is_compiled() const { return source_->compiled; }
 
@@ -226,8 +224,7 @@ void Code::compile() {
     disk.store(key, *object);
   }
   Library& library = Library::instance();
-  if (source_->loaded) library.unload(*source_->loaded);
-  source_->loaded = &library.new_scope();
+  unload(std::exchange(source_->loaded, &library.new_scope()));
   entry_ = library.link(*source_->loaded, *object).toPtr<void(const void*)>();
   source_->generator = nullptr;
   source_->compiled = true;

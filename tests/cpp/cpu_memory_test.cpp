@@ -1,6 +1,7 @@
 // Counts the bytes that the CPU backend holds.
 #include <atomic>
 #include <cmath>
+#include <thread>
 
 #include "backends/interpreter/backend.h"
 #include "tests/cpp/cpu_harness.h"
@@ -66,12 +67,26 @@ TEST_F(CpuMemory, AllRowCountsShareOnePackedCopy) {
   EXPECT_EQ(counting.held, 0);
 }
 
+Graph scaled(int64_t rows) {
+  Builder b;
+  const Value w = apply(ScalarOp::Exp, floats(b, {64, 64}, Binding::Live));
+  return finish({floats(b, {rows, 64, 64}) * w});
+}
+
+TEST_F(CpuMemory, NothingIsWrittenOverWhileAnotherCallReadsIt) {
+  const Graph graph = scaled(16);
+  const auto plan = compiler->compile(graph);
+  std::vector<std::jthread> callers;
+  for (uint32_t seed = 0; seed < 4; ++seed) {
+    callers.emplace_back([&, inputs = random_inputs(graph, seed)] {
+      const Array expected = run(interpreter::make_compiler, graph, inputs).value()[0];
+      for (int call = 0; call < 10; ++call)
+        EXPECT_TRUE(close(run(*plan, graph, inputs).value()[0], expected, 1e-5));
+    });
+  }
+}
+
 TEST_F(CpuMemory, NoPlanKeepsTheOldFormOfAWeightThatChanged) {
-  const auto scaled = [](int64_t rows) {
-    Builder b;
-    const Value w = apply(ScalarOp::Exp, floats(b, {64, 64}, Binding::Live));
-    return finish({floats(b, {rows, 64, 64}) * w});
-  };
   for (uint32_t rows = 2; rows < 8; ++rows) add_plan(scaled(rows), rows);
   check_plan(*plans[0], scaled(2), 2);
   EXPECT_EQ(constant_bytes(), 64 * 64 * 4);

@@ -2,6 +2,8 @@
 #include <thread>
 
 #include "tests/cpp/harness.h"
+#include "torch_glow/kernels/body_builder.h"
+#include "torch_glow/kernels/parameters.h"
 #include "torch_glow/runtime/recycler.h"
 #include "torch_glow/runtime/tasks.h"
 
@@ -16,6 +18,23 @@ TEST(Tasks, EachRunsOnceAndAnExceptionReachesTheCaller) {
     EXPECT_THROW(run_tasks(host(), threads, 12, [&](size_t i) { runs.at(i) = 0; }),
                  std::out_of_range);
   }
+}
+
+TEST(NumberHistory, AKernelThatChangesLateChangesOnce) {
+  NumberHistory history;
+  const auto code_for = [&](int64_t rows, int64_t columns) {
+    BodyBuilder b;
+    b.body.outer = {b.variable(rows), b.variable(columns)};
+    const Index at = flatten(b.body.outer);
+    b.store(1, at, b.load(0, DType::F32, at));
+    history.start_plan();
+    return key_of(history.generalize(b.body, false).body);
+  };
+  const std::string fixed = code_for(8, 16);
+  EXPECT_EQ(code_for(8, 16), fixed);
+  const std::string general = code_for(9, 16);
+  EXPECT_NE(general, fixed);
+  EXPECT_EQ(code_for(10, 24), general);
 }
 
 TEST(Recycler, ReusesBlocksWhichMayOutliveIt) {

@@ -1,7 +1,6 @@
 #include <algorithm>
-#include <unordered_map>
+#include <unordered_set>
 
-#include "torch_glow/ir/rewrite.h"
 #include "torch_glow/passes/passes.h"
 
 namespace glow {
@@ -24,17 +23,22 @@ uint64_t hash(const Node& node) {
 }  // namespace
 
 Graph merge_common_nodes(const Graph& graph, const PassOptions&) {
-  std::unordered_multimap<uint64_t, Value> seen;
-  Graph result =
-      rewrite(graph, [&](Builder& builder, NodeId id, const std::vector<Value>& operands) {
-        const Value value = builder.add(graph[id].op, operands);
-        const uint64_t key = hash(value.node());
-        for (auto [entry, end] = seen.equal_range(key); entry != end; ++entry) {
-          if (entry->second.node() == value.node()) return entry->second;
-        }
-        seen.emplace(key, value);
-        return value;
-      });
+  // Merging changes no node's kind or type, so the builder would have nothing to add.
+  Graph result{{}, graph.outputs, graph.checks};
+  result.nodes.reserve(graph.nodes.size());
+  const auto hash_of = [&](NodeId id) { return hash(result[id]); };
+  const auto are_equal = [&](NodeId a, NodeId b) { return result[a] == result[b]; };
+  std::unordered_set<NodeId, decltype(hash_of), decltype(are_equal)> seen(graph.nodes.size(),
+                                                                          hash_of, are_equal);
+  std::vector<NodeId> ids;
+  for (const Node& node : graph.nodes) {
+    for (NodeId& operand : result.nodes.emplace_back(node).operands) operand = ids[operand];
+    const auto [first, is_new] = seen.insert(result.size() - 1);
+    ids.push_back(*first);
+    if (!is_new) result.nodes.pop_back();
+  }
+  for (Output& output : result.outputs) output.node = ids[output.node];
+  for (NodeId& check : result.checks) check = ids[check];
   std::ranges::sort(result.checks);
   result.checks.erase(std::ranges::unique(result.checks).begin(), result.checks.end());
   return result;
