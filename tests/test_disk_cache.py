@@ -15,7 +15,7 @@ def kernels_compiled_by_a_new_process(cache):
         os.environ["TORCH_GLOW_CACHE_DIR"] = str(cache)
         model = torch.nn.Sequential(torch.nn.Linear(24, 40), torch.nn.Softmax(-1))
         x = torch.randn(7, 24)
-        torch.testing.assert_close(torch_glow.lower(model, x, backend="CPU")(x), model(x))
+        assert torch_glow.lower(model, x, backend="CPU")(x).allclose(model(x), atol=1e-6)
         assert torch_glow.stats()["fallback_runs"] == 0
         count = torch_glow.stats()["kernels_compiled"]
     finally:
