@@ -7,7 +7,7 @@ CPP_FILES = $(shell find backends fusion python quantization tests tools torch_g
               -name '*.cpp' -o -name '*.h')
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: demo test lint format bench bench-startup fuzz families opcheck build configure clean
+.PHONY: demo test lint format bench bench-startup emulate fuzz families opcheck build configure clean
 
 demo: setup-demo build
 	$(PYTHON) examples/demo.py
@@ -44,6 +44,9 @@ families: setup-test build
 
 opcheck: setup-test build
 	$(PYTHON) -m tools.opcheck $(ARGS)
+
+emulate: setup-test build
+	$(PYTHON) -m pytest --backend CUDA $(ARGS)
 
 build: configure
 	cmake --build build --parallel $(JOBS)

@@ -22,6 +22,7 @@ string(REGEX REPLACE ".*['\"](.+)['\"].*" "\\1" torch_version "${torch_version}"
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${torch_root}/version.py)
 message(STATUS "Building against PyTorch ${torch_version}")
 set(GLOW_TORCH_VERSION ${torch_version} PARENT_SCOPE)
+set(GLOW_TORCH_ROOT ${torch_root} PARENT_SCOPE)
 
 add_library(glow_libtorch INTERFACE)
 target_include_directories(glow_libtorch SYSTEM INTERFACE ${torch_root}/include)
@@ -30,7 +31,7 @@ target_link_libraries(glow_libtorch INTERFACE torch_cpu c10)
 target_compile_definitions(glow_libtorch INTERFACE AT_PER_OPERATOR_HEADERS)
 
 glow_layer(glow_fusion fusion glow_core)
-target_link_libraries(glow_fusion PRIVATE glow_libtorch glow_interpreter glow_quantization
+target_link_libraries(glow_fusion PRIVATE glow_libtorch glow_cuda glow_interpreter glow_quantization
                                           OpenMP::OpenMP_CXX)
 if(TARGET glow_cpu)
   target_link_libraries(glow_fusion PRIVATE glow_cpu)

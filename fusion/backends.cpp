@@ -4,6 +4,8 @@
 #include <string_view>
 
 #include "backends/cpu/backend.h"
+#include "backends/cuda/backend.h"
+#include "backends/cuda/libraries/loader.h"
 #include "backends/interpreter/backend.h"
 #include "fusion/host.h"
 #include "quantization/convert_to_fp16.h"
@@ -16,13 +18,22 @@ namespace {
 struct Backend {
   std::string_view name;
   MakeCompiler make;
+  void (*expect_usable)() = nullptr;  // Throws Unsupported.
 };
+
+const Devices& cuda_devices() {
+  cuda::expect_libraries();
+  const Devices* stand_in = cuda::stand_in_devices();
+  return stand_in != nullptr ? *stand_in : torch_devices();
+}
 
 constexpr Backend kBackends[] = {
     {"Interpreter", interpreter::make_compiler},
 #ifdef GLOW_HAS_CPU_BACKEND
     {"CPU", cpu::make_compiler},
 #endif
+    {"CUDA", [](const Host& host) { return cuda::make_compiler(host, cuda_devices()); },
+     [] { cuda_devices(); }},
 };
 
 class Pipeline final : public Compiler {
@@ -31,8 +42,14 @@ class Pipeline final : public Compiler {
       : fp16_(settings.convert_to_fp16), clip_(settings.clip_fp16), backend_(std::move(backend)) {}
 
   std::shared_ptr<const Executable> compile(const Graph& graph) override {
+    return compile_at(graph, {});
+  }
+
+  std::shared_ptr<const Executable> compile_at(const Graph& graph,
+                                               const Placement& placement) override {
     if (should_dump("lowered")) dump("lowered", text(graph));
-    return fp16_ ? backend_->compile(convert_to_fp16(graph, clip_)) : backend_->compile(graph);
+    if (fp16_) return backend_->compile_at(convert_to_fp16(graph, clip_), placement);
+    return backend_->compile_at(graph, placement);
   }
 
  private:
@@ -46,6 +63,16 @@ std::vector<std::string> built_backends() {
   std::vector<std::string> names;
   for (const Backend& backend : kBackends) names.emplace_back(backend.name);
   return names;
+}
+
+std::string backend_obstacle(std::string_view name) {
+  const auto* found = std::ranges::find(kBackends, name, &Backend::name);
+  try {
+    if (found != std::end(kBackends) && found->expect_usable != nullptr) found->expect_usable();
+    return {};
+  } catch (const Unsupported& missing) {
+    return missing.what();
+  }
 }
 
 std::string backend_name(const Settings& settings) {

@@ -12,6 +12,9 @@ namespace glow::fusion {
 
 std::vector<std::string> built_backends();
 
+// Why a backend that is built cannot run on this machine, or nothing.
+std::string backend_obstacle(std::string_view name);
+
 // The settings' backend, with "Auto" decided.
 std::string backend_name(const Settings& settings);
 

@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/runtime/custom_operator.h>
 
 #include "fusion/backends.h"
+#include "fusion/devices.h"
 #include "fusion/guard.h"
 #include "fusion/host.h"
 #include "torch_glow/runtime/counters.h"
@@ -80,6 +81,9 @@ void Group::run(const SharedSettings& settings, Inputs inputs, Outputs& outputs,
     warn_about_gradients();
     return fall_back("a tensor needs gradients; use torch.no_grad()", true, nullptr, inputs,
                      outputs);
+  }
+  if (const char* obstacle = settle_device(operands, body_.frozen, *settings)) {
+    return fall_back(obstacle, true, nullptr, inputs, outputs);
   }
   operands.key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
   const auto route = cache_for(settings, operands.module)->route_for(operands);

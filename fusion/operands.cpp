@@ -20,6 +20,9 @@ constexpr std::array kScalarTypes = {at::kBool, at::kByte, at::kChar,     at::kS
 constexpr c10::DispatchKeySet kPlainTensor{
     c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU, c10::DispatchKey::ADInplaceOrView,
     c10::DispatchKey::AutocastCPU, c10::DispatchKey::Negative};
+constexpr c10::DispatchKeySet kPlainCudaTensor{
+    c10::DispatchKey::CUDA, c10::DispatchKey::AutogradCUDA, c10::DispatchKey::ADInplaceOrView,
+    c10::DispatchKey::AutocastCUDA, c10::DispatchKey::Negative};
 
 // Starts each item of a key, so that different sequences of values never give the same key.
 enum Mark : int64_t { kNone, kBool, kInt, kDouble, kString, kDevice, kSequence, kTensor };
@@ -30,10 +33,11 @@ bool is_subset(c10::DispatchKeySet part, c10::DispatchKeySet whole) {
 
 const char* tensor_obstacle(const at::Tensor& tensor) {
   if (!tensor.defined()) return "a tensor is undefined";
-  if (!is_subset(tensor.key_set(), kPlainTensor)) {
+  if (!is_subset(tensor.key_set(), kPlainTensor) &&
+      !is_subset(tensor.key_set(), kPlainCudaTensor)) {
     if (tensor.is_nested()) return "a tensor is nested";
     if (tensor.layout() != at::kStrided) return "a tensor is sparse, or has another special layout";
-    if (!tensor.is_cpu()) return "a tensor is not on the CPU";
+    if (!tensor.is_cpu() && !tensor.is_cuda()) return "a tensor is not on the CPU";
     if (tensor.is_complex()) return "a tensor is complex";
     if (tensor.is_quantized()) return "a tensor is quantized";
     return "a tensor is a subclass, or is wrapped by a transform such as vmap";
@@ -68,8 +72,9 @@ std::optional<DType> dtype_of(at::ScalarType type) {
 at::ScalarType scalar_type_of(DType dtype) { return kScalarTypes[static_cast<size_t>(dtype)]; }
 
 bool is_number(const at::Tensor& tensor, bool source_is_number) {
-  return (source_is_number && tensor.dim() == 0) ||
-         tensor.unsafeGetTensorImpl()->is_wrapped_number();
+  return ((source_is_number && tensor.dim() == 0) ||
+          tensor.unsafeGetTensorImpl()->is_wrapped_number()) &&
+         tensor.is_cpu();
 }
 
 Operands::Operands(std::span<const Source> sources, Inputs inputs) {
@@ -126,12 +131,14 @@ void Operands::add_tensor(const at::Tensor& tensor, bool source_is_number) {
   needs_gradient |= impl.autograd_meta() && impl.requires_grad() && at::GradMode::is_enabled();
   const auto sizes = impl.sizes(), strides = impl.strides();
   key.push_back(kTensor | static_cast<int64_t>(tensor.scalar_type()) << 8 | impl.is_neg() << 16 |
-                impl.is_wrapped_number() << 17 | std::ssize(sizes) << 24);
+                impl.is_wrapped_number() << 17 | impl.is_cuda() << 18 | std::ssize(sizes) << 24);
   key.append(sizes.begin(), sizes.end());
   key.append(strides.begin(), strides.end());
   if (is_number(tensor, source_is_number)) {
     key.push_back(0);
     std::memcpy(&key.back(), impl.data(), impl.dtype().itemsize());
+  } else if (std::exchange(device, impl.device()).value_or(impl.device()) != impl.device()) {
+    obstacle = kSeveralDevices;
   }
 }
 
@@ -163,7 +170,7 @@ Sources::Sources(jit::Graph& graph) {
     }
   });
   const auto is_weight = [](const Source& source) {
-    return !source.is_number || source.constant.toTensor().dim() > 0;
+    return !source.is_number || !is_number(source.constant.toTensor(), true);
   };
   frozen_numbers = std::ranges::stable_partition(frozen, is_weight).size();
 }

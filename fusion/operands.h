@@ -45,6 +45,7 @@ class Operands {
   const c10::ivalue::Object* module = nullptr;  // The first object among the inputs.
   const char* obstacle = nullptr;               // Why no backend can take them.
   bool needs_gradient = false;
+  std::optional<c10::Device> device;  // Of all the tensors but the numbers.
 
  private:
   void add(const IValue& value, bool is_number);
@@ -63,6 +64,8 @@ struct Sources {
 };
 
 bool is_number(const at::Tensor& tensor, bool source_is_number);
+
+inline constexpr const char* kSeveralDevices = "the tensors are on several devices";
 
 // Why this thread's state keeps backends from running, or null.
 const char* thread_obstacle();

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "fusion/devices.h"
 #include "fusion/guard.h"
 #include "torch_glow/ir/error.h"
 
@@ -43,8 +44,10 @@ bool may_overlap_itself(const at::Tensor& tensor) {
 
 }  // namespace
 
-Plan::Plan(Translation translation, size_t output_count, const Operands& frozen, Compiler& compiler)
+Plan::Plan(Translation translation, size_t output_count, const Operands& frozen, Compiler& compiler,
+           const Placement& placement)
     : frozen_(frozen),
+      device_(placement.device),
       results_(std::move(translation.lowered.results)),
       write_backs_(std::move(translation.lowered.write_backs)),
       kinds_(std::move(translation.kinds)),
@@ -70,7 +73,14 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
     const TensorType& type = graph[output.node].type;
     buffers_.push_back({scalar_type_of(type.dtype), type.shape, output.strides});
   }
-  executable_ = compiler.compile(graph);
+  if (device_ != Placement::kHost) sizes_ = std::move(translation.sizes);
+  executable_ = compiler.compile_at(graph, placement);
+}
+
+at::Tensor Plan::allocate(const Buffer& buffer) const {
+  if (device_ == Placement::kHost)
+    return at::detail::empty_strided_cpu(buffer.shape, buffer.strides, buffer.type);
+  return empty_on_device(device_, buffer.shape, buffer.strides, buffer.type);
 }
 
 const at::Tensor& Plan::input(const Operands& operands, int64_t index) const {
@@ -108,7 +118,7 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
   c10::SmallVector<at::Tensor, 8> buffers;
   c10::SmallVector<void*, 8> targets;
   for (const Buffer& buffer : buffers_) {
-    buffers.emplace_back(at::detail::empty_strided_cpu(buffer.shape, buffer.strides, buffer.type));
+    buffers.push_back(allocate(buffer));
     targets.push_back(buffers.back().unsafeGetTensorImpl()->mutable_data());
   }
   const bool dry = extent == Extent::Prepare;
@@ -128,13 +138,18 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
                            base.storage_offset() + result.view->offset);
   };
   for (const aten::Result& verdict : verdicts_) {
-    if (!dry && !*tensor_of(verdict).const_data_ptr<bool>()) throw GuardFailed();
+    const at::Tensor held = tensor_of(verdict);
+    if (!dry && !*(held.is_cpu() ? held : held.cpu()).const_data_ptr<bool>()) throw GuardFailed();
   }
   if (extent == Extent::All) {
     for (const auto& write : write_backs_)
       input(operands, write.input).copy_(buffers[write.output]);
   }
   for (const aten::Result& result : results_) outputs.push_back(tensor_of(result));
+  for (const size_t i : sizes_) {
+    at::Tensor& size = outputs[outputs.size() - results_.size() + i];
+    size = size.cpu();
+  }
   return nullptr;
 }
 

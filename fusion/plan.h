@@ -9,7 +9,8 @@ namespace glow::fusion {
 class Plan {
  public:
   // `frozen` outlives the plan. Throws Unsupported.
-  Plan(Translation translation, size_t output_count, const Operands& frozen, Compiler& compiler);
+  Plan(Translation translation, size_t output_count, const Operands& frozen, Compiler& compiler,
+       const Placement& placement);
 
   // How far a run goes: to outputs whose elements are unset, to whole outputs, or on to the writes
   // to the inputs.
@@ -28,11 +29,14 @@ class Plan {
     Strides strides;
   };
 
+  at::Tensor allocate(const Buffer& buffer) const;
   const at::Tensor& input(const Operands& operands, int64_t index) const;
   const char* aliasing_obstacle(const Operands& operands) const;
 
   const Operands& frozen_;
   std::shared_ptr<const Executable> executable_;
+  int device_;                 // As in Placement.
+  std::vector<size_t> sizes_;  // The results that eager has on the CPU, when the rest are not.
   std::vector<Buffer> buffers_;
   std::vector<aten::Result> results_, verdicts_;
   std::vector<aten::WriteBack> write_backs_;

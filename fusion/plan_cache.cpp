@@ -2,6 +2,7 @@
 
 #include <c10/util/hash.h>
 
+#include "fusion/devices.h"
 #include "fusion/guard.h"
 #include "fusion/shared_compiler.h"
 #include "torch_glow/ir/error.h"
@@ -92,7 +93,7 @@ void PlanCache::decide(const Operands& operands, Route& route) {
     auto outcome = translate(body_.graph, body_.sources, body_.frozen, operands);
     if (auto* translation = std::get_if<Translation>(&outcome)) {
       route.plan.emplace(std::move(*translation), body_.graph->outputs().size(), body_.frozen,
-                         *compiler_);
+                         *compiler_, placement_of(operands));
       ++counters.plans_compiled;
       return;
     }

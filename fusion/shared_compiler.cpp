@@ -23,8 +23,13 @@ class SharedCompiler final : public Compiler {
   }
 
   std::shared_ptr<const Executable> compile(const Graph& graph) override {
+    return compile_at(graph, {});
+  }
+
+  std::shared_ptr<const Executable> compile_at(const Graph& graph,
+                                               const Placement& placement) override {
     const std::scoped_lock lock(mutex_);
-    return compiler_->compile(graph);
+    return compiler_->compile_at(graph, placement);
   }
 
  private:

@@ -86,8 +86,11 @@ Scalar number_in(const at::Tensor& tensor) {
 
 class Translator {
  public:
-  explicit Translator(const std::shared_ptr<jit::Graph>& graph)
-      : graph_(graph), lowering_({*dtype_of(c10::get_default_dtype_as_scalartype())}) {}
+  Translator(const std::shared_ptr<jit::Graph>& graph, c10::Device device)
+      : graph_(graph),
+        is_on_cpu_(device.is_cpu()),
+        lowering_({*dtype_of(c10::get_default_dtype_as_scalartype()),
+                   std::get<aten::Device>(to_argument(device).held)}) {}
 
   void import(std::span<const Source> sources, const Operands& operands, bool frozen) {
     for (size_t i = 0; i < sources.size(); ++i) {
@@ -118,7 +121,9 @@ class Translator {
   Translation finish() {
     std::vector<aten::Tensor> results;
     for (const jit::Value* output : graph_->outputs()) {
-      results.push_back(placeholder_in(values_.at(output)).handle);
+      const Placeholder& result = placeholder_in(values_.at(output));
+      if (result.is_size) result_.sizes.push_back(results.size());
+      results.push_back(result.handle);
     }
     results.insert(results.end(), verdicts_.begin(), verdicts_.end());
     result_.lowered = lowering_.finish(results);
@@ -203,7 +208,14 @@ class Translator {
       on_sizes |= is_size;
       on_data |= !is_size && (stack[i].isTensor() || stack[i].isTensorList());
     }
-    const bool is_size = wraps_size(node) || (on_sizes && !on_data);
+    bool is_size = wraps_size(node) || (on_sizes && !on_data);
+    // Beside CUDA tensors, sizes stay on the CPU, and so does what is made with no device named.
+    if (!is_on_cpu_ && !on_data) {
+      const std::optional<int> device = schema.argumentIndexWithName("device");
+      const bool is_placed = device && !stack[*device].isNone();
+      decline_unless(is_placed || (!device && node->kind() != c10::prim::device), kSeveralDevices);
+      is_size &= !is_placed;
+    }
     result_.tensor_operators += !is_size && !reads_metadata(node);
     jit::Stack results;
     for (const aten::Argument& result : lowering_.apply(call)) {
@@ -243,6 +255,7 @@ class Translator {
   }
 
   std::shared_ptr<jit::Graph> graph_;
+  bool is_on_cpu_;
   aten::Lowering lowering_;
   std::unordered_map<const jit::Value*, IValue> values_;
   std::vector<aten::Tensor> verdicts_;
@@ -257,7 +270,7 @@ std::variant<Translation, Refusal> translate(const std::shared_ptr<jit::Graph>& 
                                              const Operands& operands) {
   const jit::Node* current = nullptr;
   try {
-    Translator translator(graph);
+    Translator translator(graph, operands.device.value_or(at::kCPU));
     translator.import(sources.frozen, frozen, true);
     translator.import(sources.varying, operands, false);
     for (const jit::Node* node : graph->nodes()) translator.walk(current = node);

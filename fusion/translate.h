@@ -15,6 +15,7 @@ struct Translation {
   aten::Lowered lowered;
   std::vector<Symbol> kinds;  // Of the nodes that were walked.
   int64_t tensor_operators = 0;
+  std::vector<size_t> sizes;  // The outputs that are arithmetic on sizes and numbers.
 };
 
 struct Refusal {

@@ -2,13 +2,15 @@
 
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 
 import torch_glow
 
-BACKENDS = ("Interpreter", "CPU")
+BACKENDS = ("Interpreter", "CPU", "CUDA")
+EMULATOR = Path(__file__).resolve().parents[1] / "build" / "libglow_emulator.so"
 
 
 def is_present(backend):
@@ -24,7 +26,8 @@ def pytest_addoption(parser):
         "--backend",
         action="append",
         choices=BACKENDS,
-        help="run the tests that take a backend on this one; may be repeated (default: all built)",
+        help="run the tests that take a backend on this one; may be repeated "
+        "(default: all that are built, but CUDA only with a GPU)",
     )
 
 
@@ -33,10 +36,13 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="glow_cache_")
     os.environ["TORCH_GLOW_CACHE_DIR"] = cache.name
     config.add_cleanup(cache.cleanup)
+    if not torch.cuda.is_available() and EMULATOR.exists():
+        os.environ.setdefault("TORCH_GLOW_CUDA_STAND_IN", str(EMULATOR))
 
 
 def chosen_backends(config):
-    return config.getoption("backend") or [name for name in BACKENDS if is_present(name)]
+    quick = [name for name in BACKENDS if name != "CUDA" or torch.cuda.is_available()]
+    return config.getoption("backend") or [name for name in quick if is_present(name)]
 
 
 def pytest_generate_tests(metafunc):
@@ -72,3 +78,11 @@ def cpu_backend(backends, fresh_state):
     if "CPU" not in backends:
         pytest.skip("the CPU backend is not under test")
     torch_glow.setGlowBackend("CPU")
+
+
+@pytest.fixture
+def cuda_backend(request, fresh_state):
+    """Selects the CUDA backend, on a GPU or else on the emulator."""
+    if "CUDA" not in (request.config.getoption("backend") or BACKENDS) or not is_present("CUDA"):
+        pytest.skip("the CUDA backend is not under test")
+    torch_glow.setGlowBackend("CUDA")

@@ -93,7 +93,6 @@ def test_fp16_switches(name):
     ("change", "error", "message"),
     [
         ({"backend": "TPU"}, ValueError, "Auto, Interpreter"),
-        ({"backend": "CUDA"}, ValueError, "CUDA backend is not built"),
         ({"backend": 3}, TypeError, "Interpreter"),
         ({"num_devices": 0}, ValueError, "at least 1"),
         ({"num_devices": 1.5}, TypeError, "integer"),
@@ -109,6 +108,12 @@ def test_a_bad_value_is_explained_and_changes_nothing(change, error, message):
     with pytest.raises(error, match=message):
         torch_glow.settings(strict=True, **change)
     assert torch_glow.get_settings() == saved
+
+
+@pytest.mark.skipif("CPU" in torch_glow._native.built_backends(), reason="it is built")
+def test_without_llvm_the_cpu_backend_says_that_it_is_not_built():
+    with pytest.raises(ValueError, match="CPU backend is not built"):
+        torch_glow.setGlowBackend("CPU")
 
 
 def test_a_bad_count_leaves_the_backend():

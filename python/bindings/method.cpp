@@ -91,6 +91,7 @@ struct Shortcut {
   struct Input {
     at::ScalarType type;
     int64_t rank;
+    c10::Device device;
   };
 
   bool accepts(PyObject* args) const {
@@ -103,8 +104,8 @@ struct Shortcut {
       if (!THPVariable_CheckExact(argument)) return false;
       const at::Tensor& tensor = THPVariable_Unpack(argument);
       if (tensor.scalar_type() != inputs[i].type || tensor.dim() != inputs[i].rank ||
-          !tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_nested() ||
-          (tensor.requires_grad() && at::GradMode::is_enabled())) {
+          tensor.device() != inputs[i].device || tensor.layout() != at::kStrided ||
+          tensor.is_nested() || (tensor.requires_grad() && at::GradMode::is_enabled())) {
         return false;
       }
       // A model may behave differently when two of its arguments are one object.
@@ -207,7 +208,7 @@ void bind_methods(py::module_& module) {
     TORCH_CHECK_TYPE(py::isinstance(target, type), "only a FastCall can have a shortcut");
     Shortcut shortcut{std::move(method), {}, std::move(hooks), std::move(rebuild), retry};
     for (const at::Tensor& example : examples) {
-      shortcut.inputs.push_back({example.scalar_type(), example.dim()});
+      shortcut.inputs.push_back({example.scalar_type(), example.dim(), example.device()});
     }
     reinterpret_cast<FastCall*>(target.ptr())->shortcut =
         std::make_shared<const Shortcut>(std::move(shortcut));

@@ -86,6 +86,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_settings",
              [](py::handle value) { fusion::apply_settings(settings_from(value)); });
   module.def("built_backends", fusion::built_backends);
+  module.def("backend_obstacle", fusion::backend_obstacle);
   module.def("operator_names", fusion::operator_names);
   module.def("has_rule", aten::has_rule);
   module.def("stats", stats);

@@ -36,8 +36,9 @@ def rehearsal(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Undoes what the block does to these tensors and to the random generator."""
     versions = [tensor._version for tensor in tensors]
     backup = _native.Backup(tensors)
+    gpus = sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda})
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=gpus):
             yield
     finally:
         for tensor, version, elements in zip(tensors, versions, backup.finish(), strict=True):
@@ -117,6 +118,7 @@ class Capture:
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
             tracing_paused(),
         ):
             inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]

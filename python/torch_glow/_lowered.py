@@ -96,7 +96,6 @@ class LoweredModule(_native.FastCall, nn.Module):
 
 def _are_distinct_tensors(args: tuple[Any, ...]) -> bool:
     are_tensors = all(
-        isinstance(t, Tensor) and t.is_cpu and t.layout == torch.strided and not t.is_nested
-        for t in args
+        isinstance(t, Tensor) and t.layout == torch.strided and not t.is_nested for t in args
     )
     return are_tensors and len(set(map(id, args))) == len(args)

@@ -13,7 +13,7 @@ from torch_glow import _native
 
 
 class Backend(enum.StrEnum):
-    """Where groups run. `Auto` sends CPU tensors to `CPU`."""
+    """Where groups run. `Auto` sends CPU tensors to `CPU`, and leaves CUDA tensors to PyTorch."""
 
     Auto = "Auto"
     Interpreter = "Interpreter"
@@ -54,13 +54,15 @@ _lock = threading.RLock()
 
 def checked_backend(name: object) -> str:
     usable = ["Auto", *_native.built_backends()]
-    choices = f"The backends here are {', '.join(usable)}."
+    choices = f"The backends built are {', '.join(usable)}."
     if not isinstance(name, str):
         raise TypeError(f"A backend is a name or a torch_glow.Backend, not {name!r}. {choices}")
     if name not in Backend.__members__:
         raise ValueError(f"There is no backend {name!r}. {choices}")
     if name not in usable:
         raise ValueError(f"The {Backend(name).value} backend is not built. {choices}")
+    if obstacle := _native.backend_obstacle(name):
+        raise ValueError(f"The {Backend(name).value} backend cannot run here: {obstacle}.")
     return Backend(name).value
 
 

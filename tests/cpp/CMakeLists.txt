@@ -1,8 +1,12 @@
-find_package(GTest REQUIRED)
+find_package(GTest)
+if(NOT GTest_FOUND)
+  message(WARNING "GoogleTest was not found, so glow_tests is not built. Install libgtest-dev.")
+  return()
+endif()
 find_package(Threads REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-set(layers glow_interpreter glow_quantization)
+set(layers glow_cuda glow_emulator glow_interpreter glow_quantization)
 if(TARGET glow_cpu)
   list(APPEND layers glow_cpu)
 else()
@@ -11,6 +15,7 @@ endif()
 
 add_executable(glow_tests ${sources})
 target_link_libraries(glow_tests PRIVATE ${layers} GTest::gtest_main Threads::Threads)
+target_compile_definitions(glow_tests PRIVATE GLOW_EMULATOR="$<TARGET_FILE:glow_emulator>")
 # The tests spend their time in the libraries, and compile three times as fast unoptimised.
 target_compile_options(glow_tests PRIVATE -O0)
 target_precompile_headers(glow_tests PRIVATE <gtest/gtest.h>)

@@ -7,13 +7,6 @@
 namespace glow::testing {
 namespace {
 
-Value conv(Value x, Value filters, int64_t stride, int64_t padding, int64_t dilation = 1) {
-  const size_t spatial = x.rank() - 2;
-  return x.builder->add(op::Conv{Shape(spatial, stride), Shape(spatial, dilation),
-                                 Shape(spatial, padding), Shape(spatial, padding)},
-                        {x, filters});
-}
-
 TEST(CpuMatMul, TakesItsEpilogueAtEverySize) {
   for (const Shape& size : {Shape{1, 64, 128}, Shape{2, 5, 3}, Shape{3, 17, 100},
                             Shape{7, 1100, 33}, Shape{49, 30, 16}, Shape{301, 600, 530}}) {

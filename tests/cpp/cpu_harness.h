@@ -6,14 +6,6 @@
 
 namespace glow::testing {
 
-inline Value floats(Builder& builder, Shape shape, Binding binding = Binding::Activation) {
-  return add_input(builder, {DType::F32, std::move(shape)}, binding);
-}
-
-inline Value weights(Builder& builder, Shape shape) {
-  return floats(builder, std::move(shape), Binding::Frozen);
-}
-
 // The host's instructions with AVX2's tiles, for tests of a choice that depends on the vector
 // width.
 inline std::unique_ptr<Compiler> make_avx2_shaped(const Host& on) {

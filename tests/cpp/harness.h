@@ -28,6 +28,21 @@ Value add_input(Builder& builder, TensorType type, Binding binding = Binding::Ac
 // Makes the values contiguous outputs, and finishes their builder.
 Graph finish(const std::vector<Value>& outputs);
 
+inline Value floats(Builder& builder, Shape shape, Binding binding = Binding::Activation) {
+  return add_input(builder, {DType::F32, std::move(shape)}, binding);
+}
+
+inline Value weights(Builder& builder, Shape shape) {
+  return floats(builder, std::move(shape), Binding::Frozen);
+}
+
+inline Value conv(Value x, Value filters, int64_t stride, int64_t padding, int64_t dilation = 1) {
+  const size_t spatial = x.rank() - 2;
+  return x.builder->add(op::Conv{Shape(spatial, stride), Shape(spatial, dilation),
+                                 Shape(spatial, padding), Shape(spatial, padding)},
+                        {x, filters});
+}
+
 // One array for each input index: floats in (-1, 1), integers in [-8, 8) or [0, 16), and any Bools.
 Arrays random_inputs(const Graph& graph, uint32_t seed = 0);
 

@@ -100,33 +100,42 @@ void NumberHistory::start_plan() {
   occurrences_.clear();
 }
 
-GeneralBody NumberHistory::generalize(const Body& body, bool all_sizes) {
+std::vector<bool> NumberHistory::varying(const std::string& form,
+                                         const std::vector<int64_t>& numbers,
+                                         const std::vector<bool>& likely) {
   if (records_.size() > kMostRecords) {
     records_.clear();
     occurrences_.clear();
   }
-  const GeneralBody form = with_parameters(body, [](int64_t, Role) { return true; });
-  const std::string key = key_of(form.body);
-  std::vector<Record>& records = records_[key];
-  const size_t occurrence = occurrences_[key]++;
+  std::vector<Record>& records = records_[form];
+  const size_t occurrence = occurrences_[form]++;
   bool is_news = occurrence == records.size();
-  if (is_news) records.push_back({form.parameters, std::vector<bool>(form.parameters.size())});
+  if (is_news) records.push_back({numbers, std::vector<bool>(numbers.size())});
   Record& record = records[occurrence];
-  for (size_t i = 0; i < form.parameters.size(); ++i) {
-    const int64_t number = form.parameters[i];
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    const int64_t number = numbers[i];
     if (record.varies[i] || (number == record.first[i] &&
                              (occurrence < kMostSpecialised || number == records[0].first[i])))
       continue;
     record.varies[i] = is_news = true;
   }
-  const bool widens = is_news && plans_ >= kRestlessPlans;
-  size_t i = 0;
-  return with_parameters(body, [&](int64_t number, Role role) {
-    if (widens &&
-        (role == Role::Extent || (role == Role::Stride && std::abs(number) > kNearStride)))
-      record.varies[i] = true;
-    return record.varies[i++] || (all_sizes && is_size(role));
+  if (is_news && plans_ >= kRestlessPlans) {
+    for (size_t i = 0; i < numbers.size(); ++i) record.varies[i] = record.varies[i] || likely[i];
+  }
+  return record.varies;
+}
+
+GeneralBody NumberHistory::generalize(const Body& body, bool all_sizes) {
+  std::vector<bool> likely;
+  const GeneralBody form = with_parameters(body, [&](int64_t number, Role role) {
+    likely.push_back(role == Role::Extent ||
+                     (role == Role::Stride && std::abs(number) > kNearStride));
+    return true;
   });
+  const std::vector<bool> varies = varying(key_of(form.body), form.parameters, likely);
+  size_t i = 0;
+  return with_parameters(
+      body, [&](int64_t, Role role) { return varies[i++] || (all_sizes && is_size(role)); });
 }
 
 }  // namespace glow

@@ -33,6 +33,10 @@ class NumberHistory {
   void start_plan();
   // With `all_sizes`, whatever `generalize_sizes` makes a parameter is one at once.
   GeneralBody generalize(const Body& body, bool all_sizes);
+  // Which numbers of the plan's next kernel of this form are parameters. Once shapes keep
+  // changing, the `likely` ones become so together with any other.
+  std::vector<bool> varying(const std::string& form, const std::vector<int64_t>& numbers,
+                            const std::vector<bool>& likely);
 
  private:
   struct Record {

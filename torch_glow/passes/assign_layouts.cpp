@@ -38,6 +38,8 @@ class Arranger {
 
   // With `in_place`, the second operand of a matmul or a convolution is not packed.
   Value arrange(const Node& node, std::vector<Value> operands, bool in_place) {
+    if (options_.for_gpu && (has_epilogue(node) || node.is<op::Recurrence>()))
+      return arrange_plainly(node, std::move(operands));
     const int64_t last = node.type.rank() - 1;
     if (const auto* conv = node.as<op::Conv>())
       return arrange_conv(*conv, operands[0], operands[1], in_place);
@@ -64,6 +66,30 @@ class Arranger {
   }
 
  private:
+  Value arrange_plainly(const Node& node, std::vector<Value> operands) {
+    const std::span factors(operands.data(), node.is<op::Attention>() ? 3 : 2);
+    if (std::ranges::any_of(factors, [&](Value x) { return x.dtype() != factors[0].dtype(); })) {
+      for (Value& x : factors) x = cast(x, node.type.dtype);
+    }
+    if (node.is<op::Conv>()) {
+      const Value weights = operands[1];
+      Axes order = all_axes(weights.rank());
+      const bool depthwise = is_depthwise(weights.shape());
+      order = depthwise ? with_last(order, 0) : with_last(order, 2);
+      return builder_.add(node.op, {rows(operands[0], channels_last(node.type.rank())),
+                                    depthwise ? held(weights, order) : rows(weights, order)});
+    }
+    for (size_t i = 0; i < operands.size(); ++i) {
+      Axes order = all_axes(operands[i].rank());
+      if (node.is<op::MatMul>() && i == 1) {
+        const auto view = view_of(operands[i]);
+        if (!view || view->strides.back() != 1) std::swap(order.end()[-1], order.end()[-2]);
+      }
+      operands[i] = rows(operands[i], order);
+    }
+    return builder_.add(node.op, operands);
+  }
+
   Value arrange_conv(op::Conv conv, Value x, Value weights, bool in_place) {
     const Shape filters = weights.shape();
     const Axes order = channels_last(x.rank());
@@ -100,7 +126,7 @@ class Arranger {
   // Whether a backend copies its panels at full speed. A single panel could pass for a packed one.
   bool is_packable(Value x, int64_t depth, int64_t columns) {
     return has_unit_stride(x, depth) ||
-           (has_unit_stride(x, columns) && x.extent(columns) > options_.panel_bytes / 4 );
+           (has_unit_stride(x, columns) && x.extent(columns) > options_.panel_bytes / 4);
   }
 
   // `x` with a stride of 1 along the last axis of `order`.

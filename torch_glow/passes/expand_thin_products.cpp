@@ -8,6 +8,8 @@ namespace {
 
 // A depthwise tile unrolls a row of its window, and steps through each column that it spans.
 constexpr int64_t kMostUnrolledTaps = 32, kMostUnrolledSpan = 512;
+// A GPU has kernels for thin products, but a few long sums have to be split as reductions are.
+constexpr int64_t kFewGpuSums = 128, kLongGpuSum = 1 << 16;
 
 Value with_new_axis(Value x, int64_t axis) {
   Shape shape = x.shape();
@@ -51,7 +53,7 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
   return rewrite(
       graph, [&](Builder&, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
         const Node& node = graph[id];
-        if (const auto* conv = node.as<op::Conv>()) {
+        if (const auto* conv = node.as<op::Conv>(); conv != nullptr && !options.for_gpu) {
           // Vectors run along the rows of an input that has them in one piece, when a group's few
           // filters are not worth putting its channels last and back.
           const int64_t panel = options.panel_bytes / size_of(node.type.dtype);
@@ -71,7 +73,9 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
         const int64_t rows = node.type.shape[rank - 2], columns = node.type.shape[rank - 1];
         // Packing an operand, or hashing a live one, reads it once more than the product does.
         const bool read_once = rows == 1 && bindings[node.operands[1]] != Binding::Frozen;
-        if (columns > 1 && !read_once) return std::nullopt;
+        const bool is_long =
+            numel(node.type.shape) < kFewGpuSums && operands[0].shape().back() >= kLongGpuSum;
+        if (options.for_gpu ? !is_long : columns > 1 && !read_once) return std::nullopt;
 
         const Value a = with_new_axis(cast(operands[0], node.type.dtype), rank);
         const Value b = with_new_axis(cast(operands[1], node.type.dtype), rank - 2);

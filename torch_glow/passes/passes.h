@@ -16,6 +16,9 @@ struct PassOptions {
   // If given, remembers Winograd's tile (or none) by the weights' input index, so that all the
   // plans of a group share the packed copy that the first one chose.
   std::map<int64_t, Shape>* tiles = nullptr;
+  // Operands stay plain strided tensors, thin products stay contractions, and reductions are split
+  // for thousands of threads.
+  bool for_gpu = false;
 };
 
 // Drops the nodes that no output or check depends on.
@@ -53,6 +56,8 @@ Graph split_reductions(const Graph& graph, const PassOptions& options = {});
 //               The weights of either stay in place if `is_packed_as_it_goes`
 //   Attention   E innermost, either of the last two axes innermost twice, and S innermost
 //   Recurrence  H innermost, but for the weights: [gates, panels, H in, panel]
+// For a GPU nothing is in panels: a convolution's weights are [G, O, window..., C], and the right
+// operand of a MatMul has either of its last two axes innermost.
 
 Graph assign_layouts(const Graph& graph, const PassOptions& options = {});
 

@@ -15,6 +15,8 @@ constexpr int64_t kEnoughRows = 16, kPartElements = 1 << 13;
 constexpr int64_t kRowsAtOnce = 16;
 // Columns that stay in the second-level cache can be read in any order.
 constexpr int64_t kCachedElements = 1 << 17;
+// On a GPU a block takes a row, or a few dozen columns, and it takes over a hundred to fill one.
+constexpr int64_t kGpuRows = 128, kGpuColumns = 1 << 14, kGpuPartLength = 256, kMostGpuParts = 1024;
 
 Value reduce_in_parts(Value x, const op::Reduce& whole, int64_t axis, int64_t part) {
   const int64_t count = x.extent(axis) / part, rest = x.extent(axis) % part;
@@ -36,7 +38,7 @@ Value reduce_in_parts(Value x, const op::Reduce& whole, int64_t axis, int64_t pa
 
 }  // namespace
 
-Graph split_reductions(const Graph& graph, const PassOptions&) {
+Graph split_reductions(const Graph& graph, const PassOptions& options) {
   Layouts layouts(graph);
   return rewrite(
       graph, [&](Builder&, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
@@ -52,7 +54,9 @@ Graph split_reductions(const Graph& graph, const PassOptions&) {
 
         int64_t part_length = 0;
         if (is_folded(order.back())) {
-          if (results < kEnoughRows) part_length = kPartElements;
+          if (results < (options.for_gpu ? kGpuRows : kEnoughRows)) part_length = kPartElements;
+        } else if (options.for_gpu) {
+          if (results < kGpuColumns) part_length = std::max(kGpuPartLength, length / kMostGpuParts);
         } else if (length * shape[order.back()] >= kCachedElements) {
           part_length = std::max(kRowsAtOnce, kPartElements / shape[order.back()]);
         }

@@ -5,10 +5,21 @@
 #include <string>
 #include <vector>
 
+#include "torch_glow/ir/error.h"
 #include "torch_glow/ir/graph.h"
 #include "torch_glow/runtime/host.h"
 
 namespace glow {
+
+// Where the inputs and outputs of a graph's runs are, and what PyTorch's switches allow there.
+struct Placement {
+  static constexpr int kHost = -1;
+
+  int device = kHost;  // Or the index of a CUDA device.
+  // Whether F32 operands of matmuls, and of convolutions, may be rounded to TF32.
+  bool tf32_matmul = false, tf32_conv = false;
+  bool deterministic = false;  // Equal inputs must give equal bits.
+};
 
 // A graph compiled for fixed shapes. Any number of threads may run it at once.
 class Executable {
@@ -18,6 +29,7 @@ class Executable {
   // inputs[i] points at the first element of the Input with index i, and outputs[i] at a buffer
   // for the graph's output i that overlaps nothing else. Pointers are aligned to their element
   // size. Returns false if one of the graph's checks failed, and the outputs then mean nothing.
+  // On a device the work may only have been queued, on the caller's current stream.
   [[nodiscard]] virtual bool run(std::span<const void* const> inputs,
                                  std::span<void* const> outputs, int threads) const = 0;
 
@@ -36,6 +48,12 @@ class Compiler {
   virtual ~Compiler() = default;
   // Throws Unsupported for a graph that the backend cannot run.
   virtual std::shared_ptr<const Executable> compile(const Graph& graph) = 0;
+  // The same for tensors that may be on a device, which only some backends can reach.
+  virtual std::shared_ptr<const Executable> compile_at(const Graph& graph,
+                                                       const Placement& placement) {
+    decline_unless(placement.device == Placement::kHost, "a tensor is not on the CPU");
+    return compile(graph);
+  }
 };
 
 // A backend is one function of this type.

@@ -1,0 +1,85 @@
+// The kernel generators. Each gives a kernel's text with its grid.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "backends/cuda/codegen/source.h"
+#include "torch_glow/kernels/schedule.h"
+
+namespace glow::cuda {
+
+struct Target {
+  std::span<const Place> slots;
+  int multiprocessors = 0;
+};
+
+// A body without inner loops. With `combine`, its stores are atomic folds of 4 or 8 bytes.
+Source pointwise_kernel(Body body, const Target& target,
+                        std::optional<ScalarOp> combine = std::nullopt);
+
+// A body with inner loops.
+Source reduction_kernel(Body body, const Target& target);
+
+// An operand that a kernel reads by batch, row and depth: a body with those three outer loops,
+// whose last instruction is the element. It is 0 at the depths that pad the operand.
+using Reader = Body;
+
+// Writes the function `name(batch, row, depth)`, which gives a Pack of `width` elements from a
+// depth that is a multiple of `width`.
+void write_reader(Source& source, const Target& target, std::string_view name, const Reader& reader,
+                  int64_t width);
+
+// Writes the function `finish(row, column, sums)`, which runs an epilogue on a Pack of `width`
+// sums.
+void write_epilogue(Source& source, const Target& target, const Body& epilogue, int64_t width);
+
+struct Extents {
+  int64_t batches = 1, rows = 1, columns = 1, depth = 1;
+};
+
+struct TiledProduct {
+  Extents extents;
+  Reader left, right;  // The right one's rows are the result's columns.
+  Body epilogue;
+  // Batches lie side by side among the epilogue's columns, as a convolution's groups do, and not
+  // one below another.
+  bool batches_in_columns = false;
+  bool tf32 = false;
+};
+// A tiled product reads depths up to the next multiple of this.
+inline constexpr int64_t kDepthPadding = 32;
+Source tile_kernel(const TiledProduct& product, const Target& target);
+
+struct FusedAttention {
+  op::Attention op;
+  int64_t batches = 1, queries = 1, keys = 1, key_width = 1, value_width = 1;
+  Reader query, key, value;
+  std::optional<Reader> mask;
+  Body epilogue;
+};
+// The widest keys whose queries it can hold on chip.
+inline constexpr int64_t kMostKeyWidth = 256;
+Source attention_kernel(const FusedAttention& attention, const Target& target);
+
+// The lines of a tensor along one axis. A reader's batch is the line, and its depth the position.
+struct Lines {
+  int64_t count = 1, length = 1;
+  Reader elements;
+};
+
+// A scan in `segments` parts a line. Slot `totals` has an accumulator for each; a first launch
+// without `result` fills it, if there are several. `result` is an epilogue over lines and
+// positions.
+Source scan_kernel(const Lines& lines, ScalarOp combine, int64_t segments, int32_t totals,
+                   const Body* result, const Target& target);
+DType scan_accumulator(DType dtype);
+
+// Stable sorts of I64 positions, [lines, length]. The first kernel sorts runs of `kSortedRun` into
+// slot `to`, and the second merges neighbouring runs of `run` from slot `from`.
+inline constexpr int64_t kSortedRun = 256;
+Source sort_runs_kernel(const Lines& lines, bool descending, int32_t to, const Target& target);
+Source merge_runs_kernel(const Lines& lines, bool descending, int64_t run, int32_t from, int32_t to,
+                         const Target& target);
+
+}  // namespace glow::cuda

@@ -1,0 +1,66 @@
+// A thread takes one vector of points, and a warp neighbouring vectors.
+#include <algorithm>
+
+#include "backends/cuda/codegen/digits.h"
+#include "backends/cuda/codegen/kernels.h"
+
+namespace glow::cuda {
+namespace {
+
+constexpr int64_t kThreads = 256;
+// In a transposition, a block takes a square of this many points a side from two loops. Each access
+// then fills whole 32-byte sectors, whichever of the two loops it runs along.
+constexpr int64_t kPatch = 32;
+
+// The loop along which a load is contiguous, if that load strides along the last loop.
+std::optional<Loop> crossing_loop(const Body& body) {
+  const Loop last = body.outer.back();
+  for (const Instr& instr : body.instrs) {
+    if (instr.kind != Instr::Kind::Load || std::abs(instr.index.coefficient(last.variable)) < 8)
+      continue;
+    for (const Loop& loop : body.outer) {
+      if (std::abs(instr.index.coefficient(loop.variable)) == 1 && loop.extent >= kPatch / 2)
+        return loop;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Source pointwise_kernel(Body body, const Target& target, std::optional<ScalarOp> combine) {
+  Source source;
+  const Lanes lanes =
+      body.outer.empty() || combine ? Lanes{} : lanes_for(body, target.slots, body.outer.back());
+  std::vector<Digit> digits = digits_of(body.outer, lanes);
+  std::vector<Loop> overshot;
+  if (body.outer.size() > 1 && body.outer.back().extent >= kPatch / 2) {
+    if (const std::optional<Loop> crossing = crossing_loop(body)) {
+      overshot = {body.outer.back(), *crossing};
+      std::erase_if(digits, [&](const Digit& digit) {
+        return std::ranges::count(overshot, digit.variable, &Loop::variable) > 0;
+      });
+      const auto [along, across] = std::pair(overshot[0], overshot[1]);
+      const int64_t in_warp = lanes.width * 4;
+      digits.insert(digits.begin(), {{along.variable, 4, lanes.width},
+                                     {across.variable, kPatch, 1},
+                                     {along.variable, kPatch / in_warp, in_warp},
+                                     {along.variable, ceil_div(along.extent, kPatch), kPatch},
+                                     {across.variable, ceil_div(across.extent, kPatch), kPatch}});
+    }
+  }
+  source.threads = kThreads;
+  source.blocks = ceil_div(count_of(digits), kThreads);
+  source.reach(trip_count(body.outer) + kPatch);
+  source.line("const U point = (U)blockIdx.x * ", kThreads, " + threadIdx.x;");
+  source.line("if (point >= (U)", source.size(count_of(digits)), ") return;");
+  declare_variables(source, digits, "point");
+  for (const Loop& loop : overshot) {
+    source.line("if (", BodyWriter::name(loop.variable), " >= ", source.size(loop.extent),
+                ") return;");
+  }
+  BodyWriter(source, body, target.slots, lanes).compute_and_store(combine);
+  return source;
+}
+
+}  // namespace glow::cuda

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "torch_glow/ir/error.h"
+#include "torch_glow/ir/types.h"
+#include "torch_glow/kernels/parameters.h"
+
+namespace glow::cuda {
+
+inline constexpr int64_t kWarp = 32;
+// The widest access, and the alignment of every buffer that a kernel is given.
+inline constexpr int64_t kVectorBytes = 16;
+
+std::string_view type_name(DType dtype);
+
+// One kernel while it is written. In its text, `I` is the type of indices and `U` its unsigned
+// twin.
+class Source {
+ public:
+  struct Pointer {
+    DType dtype = DType::F32;
+    bool written = false, in_vectors = false;
+  };
+  struct Finished {
+    std::string definition;
+    std::vector<int64_t> numbers;  // The arguments that follow the pointers.
+  };
+
+  template <typename... Parts>
+  void line(const Parts&... parts) {
+    ((code_ << parts), ...);
+    code_ << '\n';
+  }
+
+  // The parameter for a slot's address. Parameters are in the order of their slots.
+  std::string pointer(int32_t slot, Pointer use);
+  // A size or a constant, which becomes an argument once it has been seen to vary.
+  std::string size(int64_t value);
+  std::string constant(Literal value, DType dtype);
+  // A size that is always an argument.
+  std::string argument(int64_t value);
+  // Says that an index, or a part of one, may be this far from 0.
+  void reach(int64_t magnitude) { wide_ |= magnitude > INT32_MAX; }
+
+  // Without a history every size is an argument, for kernels that run too seldom to specialise.
+  Finished finish(NumberHistory* history) const;
+  const std::map<int32_t, Pointer>& pointers() const { return pointers_; }
+
+  int64_t blocks = 1, threads = 1;
+
+ private:
+  struct Number {
+    int64_t bits = 0;
+    std::optional<DType> dtype;  // Absent for a size.
+    bool is_argument = false;
+  };
+  std::string add(Number number);
+
+  std::ostringstream code_;
+  std::map<int32_t, Pointer> pointers_;
+  std::vector<Number> numbers_;
+  bool wide_ = false;
+};
+
+}  // namespace glow::cuda

@@ -1,0 +1,87 @@
+// A kernel of the schedule becomes steps: launches of generated kernels, and calls of libraries.
+#pragma once
+
+#include <functional>
+#include <utility>
+#include <variant>
+
+#include "backends/cuda/codegen/kernels.h"
+#include "backends/cuda/features.h"
+#include "backends/cuda/jit.h"
+#include "torch_glow/runtime/backend.h"
+
+namespace glow::cuda {
+
+struct Launch {
+  std::shared_ptr<const Function> function;
+  unsigned blocks = 1, threads = 1;
+  std::vector<int64_t> numbers;
+};
+
+// Queues its work on a stream, given its operands' addresses. It allocates nothing.
+using LibraryCall = std::function<void(std::span<void* const>, Handle stream)>;
+
+struct Step {
+  struct Operand {
+    int32_t slot = 0;
+    bool written = false;
+    bool aligned = false;  // Its buffer has to start at a multiple of kVectorBytes.
+    Place place;
+  };
+
+  std::string name;
+  std::vector<Operand> operands;
+  std::variant<Launch, LibraryCall> work;
+  bool joins_previous = false;  // As in Kernel.
+};
+
+// What steps are made with.
+struct StepContext {
+  Gpu& gpu;
+  Jit& jit;
+  NumberHistory* history = nullptr;
+  Placement placement;
+  Features features;
+};
+
+// Appends the steps of one kernel.
+class StepWriter {
+ public:
+  StepWriter(const Kernel& kernel, const StepContext& context, std::vector<Buffer>& buffers,
+             std::vector<Step>& steps)
+      : kernel(kernel), context(context), steps(steps), slots_(kernel.slots), buffers_(buffers) {}
+
+  // These give new slots.
+  int32_t scratch(int64_t bytes);
+  int32_t shifted(int32_t slot, int64_t bytes);
+
+  const Place& place(int32_t slot) const { return slots_[slot]; }
+  Target target() const { return {slots_, context.gpu.multiprocessors}; }
+
+  void launch(const Source& source);
+  void launch(const Body& body);
+  // The operands' places are filled in.
+  void call(std::string_view library, std::vector<Step::Operand> operands, LibraryCall work);
+
+  const Kernel& kernel;
+  const StepContext& context;
+  std::vector<Step>& steps;
+
+ private:
+  std::vector<Place> slots_;
+  std::vector<Buffer>& buffers_;
+};
+
+void write_steps(StepWriter& writer);
+
+// `epilogue` is over the rows and the columns of the result, as a Kernel's is.
+void write_matmul(StepWriter& writer, const Access& left, const Access& right,
+                  const Body& epilogue);
+void write_convolution(StepWriter& writer);
+void write_attention(StepWriter& writer);
+void write_recurrence(StepWriter& writer);
+void write_scan(StepWriter& writer);
+void write_sort(StepWriter& writer);
+void write_scatter(StepWriter& writer);
+
+}  // namespace glow::cuda

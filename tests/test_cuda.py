@@ -1,0 +1,153 @@
+"""The CUDA backend through PyTorch: on a GPU if there is one, and otherwise on the emulator.
+
+The emulator is slow, so these are a slice of what `--backend CUDA` runs.
+"""
+
+import copy
+import os
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import torch_glow
+from observing import compiled, counting, run_python, traced
+from tools.bench.workloads import WORKLOADS
+from tools.families import LEAST_FUSED, TOLERANCE, check_family
+from tools.fuzz.campaign import try_seed
+from tools.opcheck.calls import check
+from tools.opcheck.samples import DTYPES
+from tools.opcheck.table import CASES, call_of
+
+pytestmark = pytest.mark.usefixtures("cuda_backend")
+SLICES = 4
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    """Where the tensors are. Eager's answers are in full precision."""
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield request.param
+
+
+@pytest.mark.parametrize("part", range(SLICES))
+def test_each_operator_in_one_dtype(part):
+    torch_glow.enableFusionPass()
+    rng, verdicts = random.Random(part), []
+    for case in CASES[part::SLICES]:
+        floats = [dtype for dtype in DTYPES.values() if dtype.is_floating_point]
+        for dtype in (rng.choice([*DTYPES.values(), *floats]), torch.float32):
+            outcome = check(call := call_of(case, dtype))
+            assert outcome.verdict != "wrong", f"{call}: {outcome.reason}"
+            if outcome.verdict == "compiled":
+                break
+        verdicts.append(outcome.verdict)
+    assert set(verdicts) == {"compiled"}
+
+
+def test_random_programs():
+    verdicts = [try_seed(seed, ["CUDA"]) for seed in range(12)]
+    assert [verdict.fault for verdict in verdicts if verdict.fault] == []
+    assert sum(verdict.compiled for verdict in verdicts) >= 9
+
+
+def test_a_transformer():
+    outcome = check_family("bert")
+    assert outcome.report.fused_fraction >= LEAST_FUSED, str(outcome.report)
+    assert outcome.distance <= TOLERANCE
+
+
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if name.endswith("_small")])
+def test_a_small_graph_is_one_kernel(name, device):
+    module, inputs = WORKLOADS[name].build()
+    module, inputs = module.to(device), [x.to(device) for x in inputs]
+    fast = torch_glow.lower(module, [x.roll(1) for x in inputs], "CUDA")
+    with compiled():
+        torch.testing.assert_close(fast(*inputs), module(*inputs))
+    assert [len(group.kernels) for group in torch_glow.explain(fast, *inputs).groups] == [1]
+
+
+def small_network():
+    """With a layer for each kind of generated kernel, and for each library."""
+    model = nn.Sequential(
+        nn.Conv2d(3, 48, 3, padding=1),
+        nn.BatchNorm2d(48),
+        nn.ReLU(),
+        nn.Conv2d(48, 48, 3, padding=1),
+        nn.Conv2d(48, 48, 3, padding=1, groups=48),
+        nn.Conv2d(48, 400, 1),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(400, 10),
+    )
+    model[1].running_var.uniform_(0.5, 2)
+    return model.eval()
+
+
+@pytest.mark.parametrize("way", ["lower", "pass"])
+def test_calls_replay_a_graph_on_new_tensors(way, device):
+    model = small_network().to(device)
+    inputs = [torch.randn(1, 3, 16, 16, device=device) for _ in range(5)]
+    torch_glow.enableFusionPass()
+    fast = (
+        torch_glow.lower(model, inputs[0], "CUDA") if way == "lower" else traced(model, inputs[0])
+    )
+    with compiled() as growth:
+        outputs = [fast(x) for x in inputs]
+    assert growth["graph_replays"] >= len(inputs) - 1
+    for x, output in zip(inputs, outputs, strict=True):
+        torch.testing.assert_close(output, model(x), rtol=1e-4, atol=1e-5)
+
+
+def test_live_weights_show_in_the_next_replay(device):
+    model, x = small_network().to(device), torch.randn(1, 3, 16, 16, device=device)
+    torch_glow.enableFusionPass()
+    fused = traced(model, x)
+    for tensor in (model[0].weight, model[1].running_mean, model[3].weight, model[8].bias):
+        tensor.data.add_(0.01)
+        with compiled():
+            torch.testing.assert_close(fused(x), model(x), rtol=1e-4, atol=1e-5)
+    for _ in range(3):
+        model[5].weight.data = model[5].weight.data * 2
+        with compiled():
+            torch.testing.assert_close(fused(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+def test_fp16_conversion_agrees_with_the_interpreter(device):
+    model, x = small_network(), torch.randn(1, 3, 16, 16)
+    expected = torch_glow.lower(model, x, "Interpreter", convert_to_fp16=True)(x)
+    model, x = copy.deepcopy(model).to(device), x.to(device)
+    with compiled():
+        actual = torch_glow.lower(model, x, "CUDA", convert_to_fp16=True)(x)
+    torch.testing.assert_close(actual.cpu(), expected, rtol=1e-3, atol=2e-4)
+
+
+def test_a_bad_index_raises_eagers_exception():
+    table = nn.Embedding(5, 8)
+    fast = torch_glow.lower(table, torch.tensor([0, 4]), "CUDA")
+    with torch.no_grad(), pytest.raises((IndexError, RuntimeError), match="out of range"):
+        fast(torch.tensor([0, 5]))
+    with torch.no_grad(), compiled():
+        torch.testing.assert_close(fast(torch.tensor([4, 1])), table.weight[[4, 1]])
+
+
+def test_atomic_sums_are_left_to_pytorch_when_it_must_be_deterministic():
+    arguments = torch.zeros(3), torch.tensor([0, 0, 2]), torch.ones(3)
+    torch_glow.enableFusionPass()
+    fused = traced(lambda x, index, updates: x.index_add(0, index, updates), *arguments)
+    for deterministic in (False, True):
+        torch.use_deterministic_algorithms(deterministic)
+        try:
+            with counting() as growth:
+                assert fused(*arguments).tolist() == [2, 0, 1]
+        finally:
+            torch.use_deterministic_algorithms(False)
+        assert growth["fallback_runs"] == deterministic
+
+
+def test_without_a_gpu_the_error_says_what_is_missing(monkeypatch):
+    monkeypatch.delenv("TORCH_GLOW_CUDA_STAND_IN", raising=False)
+    monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "")
+    result = run_python("import torch_glow; torch_glow.setGlowBackend('CUDA')")
+    assert "ValueError: The CUDA backend cannot run here: NVIDIA's driver" in result.stderr

@@ -1,0 +1,180 @@
+"""What only a GPU can show of the CUDA backend: its tensors, streams, captures and allocator."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import torch_glow
+from observing import compiled, falling_back, traced
+from test_cuda import small_network
+from tools.families import FAMILIES
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"),
+    pytest.mark.usefixtures("cuda_backend", "inference"),
+]
+
+
+@pytest.fixture
+def inference():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def image():
+    return torch.randn(1, 3, 16, 16, device="cuda")
+
+
+def lowered_network():
+    model = small_network().cuda()
+    return model, torch_glow.lower(model, image(), "CUDA")
+
+
+def distance(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family(name):
+    model, inputs = FAMILIES[name]()
+    model, inputs = model.eval().cuda(), [x.cuda() for x in inputs]
+    fast, expected = torch_glow.lower(model, inputs, "CUDA"), model(*inputs)
+    for _ in range(3):
+        assert (fast(*inputs) - expected).norm() <= 1e-4 * expected.norm()
+    report = torch_glow.explain(fast, *inputs)
+    assert report.fused_fraction >= 0.99, str(report)
+
+
+def test_auto_leaves_cuda_tensors_to_pytorch():
+    with torch_glow.settings(fusion=True, backend="Auto"), falling_back():
+        assert traced(lambda x: x * 2 + 1, image())(image()).is_cuda
+
+
+def test_what_eager_makes_on_the_cpu_stays_there():
+    def function(x):
+        return x * x.size(1), torch.arange(3) + 1, torch.ones(2, device=x.device)
+
+    torch_glow.enableFusionPass()
+    x = image()
+    torch.testing.assert_close(traced(function, x)(x), function(x))
+
+
+def test_a_misaligned_view_and_a_write():
+    def function(x):
+        return x.mul_(2) + 1
+
+    torch_glow.enableFusionPass()
+    fused, x = traced(function, torch.ones(64, device="cuda")), torch.arange(65.0, device="cuda")
+    with compiled():
+        result = fused(x[1:])
+    assert result.tolist() == [2 * i + 1 for i in range(1, 65)]
+    assert x.tolist() == [2 * i for i in range(65)]
+
+
+def test_more_elements_than_a_32_bit_index_reaches():
+    torch_glow.enableFusionPass()
+    x = torch.zeros(2**31 + 64, dtype=torch.uint8, device="cuda")
+    x[-1] = 7
+    with compiled():
+        result, greatest = traced(lambda x: (x + 1, x.amax(0)), x[:8])(x)
+    assert (result[0], result[-2], result[-1], greatest) == (1, 1, 8, 7)
+
+
+def test_a_call_runs_on_the_current_stream_and_does_not_wait():
+    model, fast = lowered_network()
+    x, source, side = torch.zeros_like(image()), image(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        for _ in range(4):
+            fast(x)
+        torch.cuda._sleep(10**9)
+        x.copy_(source)
+        with compiled():
+            result = fast(x)
+        assert not side.query()
+    side.synchronize()
+    assert distance(result, model(source)) < 1e-5
+
+
+def test_threads_with_streams_of_their_own_and_with_one():
+    model, fast = lowered_network()
+    inputs = [image() for _ in range(4)]
+    torch.cuda.synchronize()
+
+    def work(number):
+        stream = torch.cuda.Stream() if number < 2 else torch.cuda.default_stream()
+        with torch.cuda.stream(stream):
+            return torch.cat([fast(inputs[number]) for _ in range(200)]).cpu()
+
+    with compiled(), ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(work, range(4)))
+    for x, result in zip(inputs, results, strict=True):
+        assert distance(result, model(x).cpu().expand(200, -1)) < 1e-5
+
+
+def test_inside_the_users_capture():
+    model, fast = lowered_network()
+    x, graph = image(), torch.cuda.CUDAGraph()
+    with compiled(), torch.cuda.graph(graph):
+        result = fast(x)
+    for _ in range(3):
+        fast(image())
+        x.normal_()
+        graph.replay()
+        assert distance(result, model(x)) < 1e-5
+
+
+def test_a_dropped_model_gives_its_memory_back():
+    def use():
+        _, fast = lowered_network()
+        with compiled():
+            for _ in range(3):
+                fast(image())
+        with torch.cuda.stream(torch.cuda.Stream()):
+            fast(image())
+
+    def settled():
+        gc.collect()
+        torch.cuda.synchronize()
+        return torch.cuda.memory_allocated()
+
+    use()  # Tracing runs eager, whose libraries keep a workspace.
+    before = settled()
+    use()
+    assert settled() == before
+
+
+@pytest.mark.parametrize("switches", [torch.backends.cuda.matmul, torch.backends.cudnn])
+def test_tf32_follows_pytorchs_switches(switches, monkeypatch):
+    is_conv = switches is torch.backends.cudnn
+    layer = (nn.Conv2d(64, 64, 3) if is_conv else nn.Linear(64, 512)).cuda()
+    x = torch.randn(2, 64, 64, 64, device="cuda")
+    fast, exact = torch_glow.lower(layer, x, "CUDA"), layer(x)
+    for allowed in (False, True, False):
+        monkeypatch.setattr(switches, "allow_tf32", allowed)
+        with compiled():
+            error = distance(fast(x), exact)
+        assert 1e-5 < error < 2e-3 if allowed else error < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("length", [40, 1024], ids=["generated", "library"])
+def test_attention_and_products_in_other_dtypes(dtype, length):
+    def function(x, weight):
+        heads = (x @ weight).view(2, -1, 4, 64).transpose(1, 2)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+    torch_glow.enableFusionPass()
+    x, weight = (
+        torch.randn(2, length, 96).to("cuda", dtype),
+        (torch.randn(96, 256) / 16).to("cuda", dtype),
+    )
+    fused, exact = traced(function, x, weight), function(x.double(), weight.double())
+    with compiled():
+        assert (
+            distance(fused(x, weight).double(), exact)
+            < 50 * torch.finfo(torch.float64).eps + 2 * torch.finfo(dtype).eps
+        )
