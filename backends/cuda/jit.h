@@ -20,7 +20,7 @@ class Jit {
  public:
   explicit Jit(const Gpu& gpu) : gpu_(gpu) {}
 
-  // `definition` is what `Source::finish` gives. The function can be launched after `compile`.
+  // `definition` is what `kernel_of` gives. The function can be launched after `compile`.
   std::shared_ptr<const Function> request(const std::string& definition);
   void compile(const Host& host);
 

@@ -65,10 +65,7 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides,
   features.overlap &= context.gpu.architecture >= 90;
   Schedule schedule = make_schedule(graph, strides);
   if (should_dump("kernels")) dump("kernels", text(schedule));
-  for (const Kernel& kernel : schedule.kernels) {
-    StepWriter writer(kernel, context, schedule.buffers, steps);
-    write_steps(writer);
-  }
+  steps = write_steps(schedule, context);
   std::ranges::sort(schedule.checks);
   schedule.checks.erase(std::ranges::unique(schedule.checks).begin(), schedule.checks.end());
   checks = std::ssize(schedule.checks);

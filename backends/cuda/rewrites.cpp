@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "backends/cuda/codegen/kernels.h"
+#include "backends/cuda/steps/step.h"
 #include "torch_glow/aten/layers.h"
 #include "torch_glow/ir/rewrite.h"
 
@@ -27,6 +27,18 @@ Value in_products(const op::Attention& attention, const std::vector<Value>& oper
   return matmul(cast(aten::safe_softmax(scores, last), operands[2].dtype()), operands[2]);
 }
 
+// cuBLASLt cannot fuse the rounding that follows a half product, so its epilogue would be a kernel
+// of its own. With the sums held in memory, that work joins the kernel that needs it instead.
+std::optional<Value> with_sums_held(const std::vector<Value>& operands) {
+  if (!is_half(operands[0].dtype())) return std::nullopt;
+  const Value sums = matmul(operands[0], operands[1]);
+  const Shape shape = sums.shape();
+  if (numel(shape) == 0 ||
+      !is_for_library({1, numel(shape) / shape.back(), shape.back(), operands[0].shape().back()}))
+    return sums;
+  return sums.builder->add(op::Layout{all_axes(sums.rank())}, {sums});
+}
+
 }  // namespace
 
 Graph adapt_to_gpu(Graph graph, const Features& features) {
@@ -36,6 +48,7 @@ Graph adapt_to_gpu(Graph graph, const Features& features) {
   }
   return rewrite(
       graph, [&](Builder&, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
+        if (graph[id].is<op::MatMul>() && features.libraries) return with_sums_held(operands);
         const auto* attention = graph[id].as<op::Attention>();
         if (attention == nullptr || numel(graph[id].type.shape) == 0) return std::nullopt;
         const Shape keys = operands[1].shape(), &result = graph[id].type.shape;

@@ -143,6 +143,29 @@ TEST_P(CudaKernels, LargeConvolutionsGoToTheLibraries) {
           conv(floats(b, {1, 60, 900}), weights(b, {1, 40, 60, 5}), 2, 1, 2)}));
 }
 
+TEST_P(CudaKernels, HalfConvolutionsGoToTheLibraryOnlyIfTheirSumsAreRounded) {
+  // Sums of small integers are exact, so they round alike in any order.
+  const auto whole = [&](const Shape& shape) { return cast(input(DType::I8, shape), DType::BF16); };
+  const auto layer = [&] { return conv(whole({1, 48, 14, 14}), whole({1, 56, 48, 3, 3}), 1, 1); };
+  EXPECT_TRUE(agrees_with_calls(
+      1, {permute(cast(layer(), DType::BF16), {0, 2, 3, 1}), permute(layer() * 2, {0, 2, 3, 1})}));
+}
+
+TEST_P(CudaKernels, WhatFollowsALargeHalfProductJoinsTheNextKernel) {
+  const Value product = matmul(input(DType::F16, {130, 190}), input(DType::F16, {190, 180}));
+  const Graph graph = finish({normalize(gelu(product + floats(b, {180})), {1}, 1e-5)});
+  EXPECT_TRUE(matches_interpreter(make_compiler, graph));
+  EXPECT_EQ(make_compiler()->compile(graph)->kernels().size(), 2);
+}
+
+TEST_P(CudaKernels, SmallIndependentKernelsAreOneLaunch) {
+  std::vector<Value> parts;
+  for (int64_t width : {4, 8, 8, 3, 8}) parts.push_back(floats(b, {6, width}) * width);
+  const Graph graph = finish({softmax(concat(parts, 1), 1), softmax(floats(b, {1, 5}), 1)});
+  EXPECT_TRUE(matches_interpreter(make_compiler, graph));
+  EXPECT_LE(make_compiler()->compile(graph)->kernels().size(), 3);
+}
+
 TEST_P(CudaKernels, WhatALibraryRefusesIsGenerated) {
   controls.refuse_library_work = true;
   EXPECT_TRUE(agrees_with_calls(

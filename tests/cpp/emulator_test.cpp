@@ -15,7 +15,7 @@ std::string outcome(std::string_view statements, unsigned threads = 64) {
   source.pointer(0, {DType::F32, true});
   source.line("const int me = threadIdx.x;\n", statements);
   cuda::Jit jit(gpu);
-  const auto function = jit.request(source.finish(nullptr).definition);
+  const auto function = jit.request(cuda::kernel_of(std::array{source.finish(nullptr)}).definition);
   jit.compile(host());
   const auto memory = emulator::glow_devices()->allocate(0, 1024);
   void* address = memory.get();

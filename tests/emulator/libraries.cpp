@@ -61,8 +61,11 @@ double read(const void* data, int type, int64_t i, bool tf32 = false) {
 void write(void* data, int type, int64_t i, double value) {
   if (type == kRealF64) {
     static_cast<double*>(data)[i] = value;
-  } else {
+  } else if (type == kRealF32) {
     static_cast<float*>(data)[i] = static_cast<float>(value);
+  } else {
+    static_cast<uint16_t*>(data)[i] =
+        (type == kRealF16 ? to_f16 : to_bf16)(static_cast<float>(value));
   }
 }
 
@@ -140,10 +143,10 @@ int64_t product_of(const std::vector<int64_t>& extents, size_t first = 0) {
   return std::accumulate(extents.begin() + first, extents.end(), int64_t{1}, std::multiplies<>());
 }
 
-// cuDNN's two types have the numbers of cuBLASLt's.
 void convolve(const Object& conv, const Object& image, const void* x, const Object& filters,
               const void* w, const Object& result, void* y) {
-  const int type = image.type;
+  // cuDNN's other types have the numbers of cuBLASLt's.
+  const int type = image.type == kDnnBF16 ? kRealBF16 : image.type;
   for (const auto& [tensor, data] : {std::pair(&image, x), {&filters, w}, {&result, y}})
     expect_usable(data, product_of(tensor->extents) * size_of(type), 16);
   const bool tf32 = conv.compute != kExactMath;
@@ -298,7 +301,7 @@ GLOW_EXPORT Status cudnnConvolutionForward(Handle handle, const void* alpha, Han
                                            size_t bytes, const void* beta, Handle result, void* y) {
   ++glow_emulator_controls()->library_calls;
   return guarded([&] {
-    const int type = object(image).type;
+    const int type = object(conv).type;
     ensure(
         algorithm == kIndexedImplicitGemm && read(alpha, type, 0) == 1 && read(beta, type, 0) == 0,
         "a convolution has the wrong algorithm or factors");

@@ -176,6 +176,16 @@ Operation integer_operation(const Instruction& in, Type type) {
                                     : extended(value(a) >> std::min<U>(b & 255, 64),
                                                {type.kind, std::min<int>(c & 255, 64)}));
   }
+  if (name == "dp2a" || name == "dp4a") {
+    const int count = name == "dp2a" ? 2 : 4, first = in.has("hi") ? 2 : 0;
+    const Type left{type.kind, 32 / count}, right{in.types.at(1).kind, 8};
+    return lanewise(in, [=](U a, U b, U c, U) {
+      for (int i = 0; i < count; ++i)
+        c += extended(a >> i * left.bits, left) * extended(b >> 8 * (first + i), right);
+      return c;
+    });
+  }
+  if (name == "popc") return GLOW_BITS(std::popcount(x(a)));
   if (name == "shf") {
     const bool left = in.has("l"), wraps = in.has("wrap");
     return lanewise(in, [=](U a, U b, U c, U) {

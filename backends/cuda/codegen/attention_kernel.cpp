@@ -49,8 +49,8 @@ Source attention_kernel(const FusedAttention& attention, const Target& target) {
   source.line("const u32 down = ", source.size(down), ';');
   source.line(R"(const Sum lowest = -(Sum)__uint_as_float(0x7f800000u);
 const int me = threadIdx.x, slice = me / COLUMNS;
-const I batch = blockIdx.x / across / down, first = (I)(blockIdx.x / across % down) * ROWS;
-const I column = (I)(blockIdx.x % across) * COLUMNS + me % COLUMNS;
+const I batch = block / across / down, first = (I)(block / across % down) * ROWS;
+const I column = (I)(block % across) * COLUMNS + me % COLUMNS;
 const auto row_at = [&](int r) { return least<I>(first + r, queries - 1); };
 __shared__ __align__(16) Sum held[ROWS][DEPTH], scores[ROWS][THREADS];
 __shared__ Sum factors[ROWS], totals[ROWS];

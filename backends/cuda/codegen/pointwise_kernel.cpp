@@ -52,7 +52,7 @@ Source pointwise_kernel(Body body, const Target& target, std::optional<ScalarOp>
   source.threads = kThreads;
   source.blocks = ceil_div(count_of(digits), kThreads);
   source.reach(trip_count(body.outer) + kPatch);
-  source.line("const U point = (U)blockIdx.x * ", kThreads, " + threadIdx.x;");
+  source.line("const U point = (U)block * ", kThreads, " + threadIdx.x;");
   source.line("if (point >= (U)", source.size(count_of(digits)), ") return;");
   declare_variables(source, digits, "point");
   for (const Loop& loop : overshot) {

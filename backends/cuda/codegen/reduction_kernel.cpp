@@ -107,7 +107,7 @@ class Generator {
                  plan_.along_row ? "team" : "member", " = threadIdx.x / ", low, ';');
     // Spare teams repeat the last row, since they have to reach the barriers.
     const std::string count = source_.size(rows);
-    source_.line("const U place = (U)blockIdx.x * ", teams, " + team;");
+    source_.line("const U place = (U)block * ", teams, " + team;");
     source_.line("const bool is_real = place < (U)", count, ';');
     source_.line("const U row = is_real ? place : ", count, " - 1;");
     declare_variables(source_, plan_.outer, "row");
@@ -236,7 +236,8 @@ class Generator {
       if (parts > 1) {
         // All reductions take turns with one buffer, since there may be any number of them.
         if (!std::exchange(has_buffer_, true)) {
-          source_.line("__shared__ u64 buffer[", parts * width * teams, "];");
+          source_.shared_bytes = 8 * parts * width * teams;
+          source_.line("__shared__ u64 buffer[", source_.shared_bytes / 8, "];");
         } else {
           source_.line("__syncthreads();");
         }

@@ -32,7 +32,7 @@ Source scan_kernel(const Lines& lines, ScalarOp combine, int64_t segments, int32
   source.line("const I lines = ", source.size(lines.count), ';');
   source.line("const I length = ", source.size(lines.length), ';');
   source.line("const I span = ", source.size(ceil_div(lines.length, segments)), ';');
-  source.line("const I place = ((U)blockIdx.x * ", kThreads, " + threadIdx.x) / TEAM;");
+  source.line("const I place = ((U)block * ", kThreads, " + threadIdx.x) / TEAM;");
   source.line("if (place >= ", source.size(lines.count * segments), R"() return;
 const int member = threadIdx.x % TEAM;
 const I line = place % lines, segment = place / lines, end = least<I>(length, (segment + 1) * span);

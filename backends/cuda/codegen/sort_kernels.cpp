@@ -14,7 +14,7 @@ Source start(const Lines& lines, bool descending, const Target& target) {
   source.reach(4 * lines.length + kSortedRun);
   write_reader(source, target, "element", lines.elements, 1);
   source.line("const I length = ", source.size(lines.length), ';');
-  source.line("const U point = (U)blockIdx.x * ", kThreads, " + threadIdx.x;");
+  source.line("const U point = (U)block * ", kThreads, " + threadIdx.x;");
   source.line("if (point >= (U)", source.size(lines.count * lines.length), R"() return;
 const I line = point / length, own = point % length;
 const auto below = [](auto a, auto b) { return a < b || (b != b && a == a); };

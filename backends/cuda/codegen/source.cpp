@@ -7,9 +7,6 @@
 namespace glow::cuda {
 namespace {
 
-// A kernel's arguments have 4,096 bytes, and each takes 8.
-constexpr size_t kMostArguments = 512;
-
 // What an argument holds for a number: the bits of the value in its own type, in the low bytes.
 int64_t bits_of(int64_t literal, std::optional<DType> dtype) {
   if (dtype != DType::F32) return literal;
@@ -59,14 +56,16 @@ std::string Source::add(Number number) {
   return text('n', numbers_.size() - 1);
 }
 
-Source::Finished Source::finish(NumberHistory* history) const {
-  decline_unless(blocks <= INT32_MAX, "a kernel needs more blocks than a grid has");
-  decline_unless(pointers_.size() < kMostArguments, "a kernel reads too many tensors");
+Part Source::finish(NumberHistory* history) const {
+  decline_unless(pointers_.size() < kMostArguments / 2, "a kernel reads too many tensors");
+  Part part{.blocks = blocks, .threads = threads};
   // No pointer is `restrict`. Loads would then take the path for memory that never changes while
   // the kernel lives, and a kernel that was launched early is alive while its operands are written.
   std::string parameters;
-  for (const auto& [slot, use] : pointers_)
-    parameters += text(use.written ? ", " : ", const ", type_name(use.dtype), "* p", slot);
+  for (const auto& [slot, use] : pointers_) {
+    part.pointer_types.push_back(text(use.written ? "" : "const ", type_name(use.dtype), '*'));
+    parameters += text(", ", part.pointer_types.back(), " p", slot);
+  }
   const std::string code = code_.str();
   std::vector<int64_t> values;
   std::vector<bool> varies;
@@ -76,24 +75,58 @@ Source::Finished Source::finish(NumberHistory* history) const {
   }
   if (history != nullptr) varies = history->varying(parameters + code, values, varies);
 
-  Finished result;
+  const char* width = wide_ || blocks * threads > INT32_MAX ? "64" : "32";
   std::string constants;
   for (size_t i = 0; i < numbers_.size(); ++i) {
     const auto& [bits, dtype, is_argument] = numbers_[i];
-    const std::string name = text(dtype ? type_name(*dtype) : "I", " n", i);
-    if (is_argument || (varies[i] && pointers_.size() + result.numbers.size() < kMostArguments)) {
-      parameters += ", " + name;
-      result.numbers.push_back(bits);
+    const std::string type = dtype ? text(type_name(*dtype)) : text('i', width);
+    if (is_argument || (varies[i] && part.numbers.size() < kMostArguments / 2)) {
+      parameters += text(", ", type, " n", i);
+      part.number_types.push_back(type);
+      part.numbers.push_back(bits);
     } else {
-      constants += text("const ", name, " = ", spelling(bits, dtype), ";\n");
+      constants += text("const ", type, " n", i, " = ", spelling(bits, dtype), ";\n");
     }
   }
-  const bool wide = wide_ || blocks * threads > INT32_MAX;
-  result.definition =
-      text(wide ? "typedef i64 I;\ntypedef u64 U;\n" : "typedef i32 I;\ntypedef u32 U;\n",
-           "extern \"C\" __global__ void __launch_bounds__(", threads, ") ", kKernelName, '(',
-           parameters.substr(2), ") {\nwait_for_earlier_kernels();\n", constants, code, "}\n");
-  return result;
+  part.definition = text("(const u32 block", parameters, ") {\ntypedef i", width, " I;\ntypedef u",
+                         width, " U;\n", constants, code, "}\n");
+  return part;
+}
+
+KernelText kernel_of(std::span<const Part> parts) {
+  KernelText kernel;
+  std::map<std::string_view, size_t> functions;
+  std::string pointers, numbers, calls, start = "0";
+  size_t pointer_count = 0;
+  const auto add_number = [&](const std::string& type, int64_t value) {
+    std::string name = text('n', kernel.numbers.size());
+    numbers += text(", ", type, ' ', name);
+    kernel.numbers.push_back(value);
+    return name;
+  };
+  for (const Part& part : parts) {
+    const auto [function, fresh] = functions.try_emplace(part.definition, functions.size());
+    if (fresh) kernel.definition += text("D void part", function->second, part.definition);
+    std::string call = text("part", function->second, "(blockIdx.x - ", start);
+    for (const std::string& type : part.pointer_types) {
+      pointers += text(", ", type, " p", pointer_count);
+      call += text(", p", pointer_count++);
+    }
+    for (size_t i = 0; i < part.numbers.size(); ++i)
+      call += ", " + add_number(part.number_types[i], part.numbers[i]);
+    kernel.blocks += part.blocks;
+    if (&part == &parts.back()) {
+      calls += call + ");\n";
+    } else {
+      start = add_number("u32", kernel.blocks);
+      calls += text("if (blockIdx.x < ", start, ") return ", call, ");\n");
+    }
+  }
+  decline_unless(kernel.blocks <= INT32_MAX, "a kernel needs more blocks than a grid has");
+  kernel.definition +=
+      text("extern \"C\" __global__ void __launch_bounds__(", parts[0].threads, ") ", kKernelName,
+           '(', pointers.substr(2), numbers, ") {\nwait_for_earlier_kernels();\n", calls, "}\n");
+  return kernel;
 }
 
 }  // namespace glow::cuda

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -19,17 +20,33 @@ inline constexpr int64_t kVectorBytes = 16;
 
 std::string_view type_name(DType dtype);
 
-// One kernel while it is written. In its text, `I` is the type of indices and `U` its unsigned
-// twin.
+// The text of a device function, which takes its block's number, then pointers, then numbers.
+struct Part {
+  std::string definition;  // From the parameter list on.
+  std::vector<std::string> pointer_types, number_types;
+  std::vector<int64_t> numbers;
+  int64_t blocks = 1, threads = 1;
+};
+
+struct KernelText {
+  std::string definition;
+  std::vector<int64_t> numbers;  // The arguments that follow all the parts' pointers.
+  int64_t blocks = 0;
+};
+
+// A kernel's arguments have 4,096 bytes, and each takes 8.
+inline constexpr size_t kMostArguments = 512;
+
+// One kernel whose grid holds those of the parts, one after another. They have equal `threads`.
+KernelText kernel_of(std::span<const Part> parts);
+
+// A part while it is written. In its text, `I` is the type of indices, `U` is its unsigned twin,
+// and `block` stands for blockIdx.x.
 class Source {
  public:
   struct Pointer {
     DType dtype = DType::F32;
     bool written = false, in_vectors = false;
-  };
-  struct Finished {
-    std::string definition;
-    std::vector<int64_t> numbers;  // The arguments that follow the pointers.
   };
 
   template <typename... Parts>
@@ -49,10 +66,11 @@ class Source {
   void reach(int64_t magnitude) { wide_ |= magnitude > INT32_MAX; }
 
   // Without a history every size is an argument, for kernels that run too seldom to specialise.
-  Finished finish(NumberHistory* history) const;
+  Part finish(NumberHistory* history) const;
   const std::map<int32_t, Pointer>& pointers() const { return pointers_; }
 
   int64_t blocks = 1, threads = 1;
+  int64_t shared_bytes = 0;  // Only the kernels that may join others say.
 
  private:
   struct Number {

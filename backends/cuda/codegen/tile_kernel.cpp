@@ -121,9 +121,9 @@ Source tile_kernel(const TiledProduct& product, const Target& target) {
   source.line("const u32 down = ", source.size(down), ';');
   source.line(R"(const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 const int tile = warp / DEEP, share = warp % DEEP;
-const I batch = blockIdx.x / across / down;
-const I first_row = ((I)(blockIdx.x / across % down) * DOWN + tile / ACROSS) * (16 * GROUPS);
-const I first_column = ((I)(blockIdx.x % across) * ACROSS + tile % ACROSS) * 32;
+const I batch = block / across / down;
+const I first_row = ((I)(block / across % down) * DOWN + tile / ACROSS) * (16 * GROUPS);
+const I first_column = ((I)(block % across) * ACROSS + tile % ACROSS) * 32;
 const auto row_at = [&](int i) { return least<I>(first_row + i, rows - 1); };
 const auto column_at = [&](int j) { return least<I>(first_column + j, columns - 1); };
 Sum c[GROUPS][4][4] = {};)");

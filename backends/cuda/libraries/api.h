@@ -81,6 +81,9 @@ struct ConvolutionChoice {
   X(kAlignmentOfD, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, 8)           \
   X(kDnnF32, CUDNN_DATA_FLOAT, 0)                                           \
   X(kDnnF64, CUDNN_DATA_DOUBLE, 1)                                          \
+  X(kDnnF16, CUDNN_DATA_HALF, 2)                                            \
+  X(kDnnBF16, CUDNN_DATA_BFLOAT16, 9)                                       \
+  X(kTensorMath, CUDNN_TENSOR_OP_MATH, 1)                                   \
   X(kChannelsLast, CUDNN_TENSOR_NHWC, 1)                                    \
   X(kCrossCorrelation, CUDNN_CROSS_CORRELATION, 1)                          \
   X(kDefaultMath, CUDNN_DEFAULT_MATH, 0)                                    \

@@ -77,7 +77,7 @@ Body with_sum(const Body& epilogue,
 Body with_stored_sums(const Body& epilogue, int32_t slot, DType dtype) {
   const Access sums = dense(slot, {dtype, {epilogue.outer[0].extent, epilogue.outer[1].extent}});
   return with_sum(epilogue, [&](BodyBuilder& builder, const Index& row, const Index& column) {
-    return load(builder, sums, {row, column});
+    return builder.convert(ScalarOp::Cast, load(builder, sums, {row, column}), compute_type(dtype));
   });
 }
 

@@ -1,5 +1,4 @@
-// Convolutions through cuDNN, with channels last. It would round the sums of half operands to half,
-// so it gets only F32 and F64.
+// Convolutions through cuDNN, with channels last.
 #include <algorithm>
 
 #include "backends/cuda/steps/library_steps.h"
@@ -17,11 +16,24 @@ std::vector<int> widened(const Shape& values, size_t leading, int filler) {
   return result;
 }
 
+// cuDNN answers in its operands' type. For half ones, that has to be all that the epilogue sees.
+bool rounds_sums_to(DType dtype, const Body& epilogue) {
+  const auto is_sum = [&](InstrId id) {
+    return id != kNoInstr && epilogue[id].kind == Instr::Kind::Sum;
+  };
+  return std::ranges::none_of(epilogue.stores, is_sum, &Store::value) &&
+         std::ranges::all_of(epilogue.instrs, [&](const Instr& instr) {
+           return std::ranges::none_of(instr.operands, is_sum) ||
+                  (instr.is_apply(ScalarOp::Cast) && instr.dtype == dtype);
+         });
+}
+
 class Convolution {
  public:
   Convolution(Gpu& gpu, const Kernel& kernel)
-      : gpu_(gpu), is_double_(kernel.anchor->type.dtype == DType::F64) {
-    const int type = is_double_ ? kDnnF64 : kDnnF32;
+      : gpu_(gpu), dtype_(kernel.operands[0].type.dtype), is_double_(dtype_ == DType::F64) {
+    const int sum = is_double_ ? kDnnF64 : kDnnF32;
+    const int type = dtype_ == DType::F16 ? kDnnF16 : (dtype_ == DType::BF16 ? kDnnBF16 : sum);
     const auto make = [](Owned& owner, Status (*create)(Handle*)) {
       Handle made = nullptr;
       check(create(&made));
@@ -51,7 +63,7 @@ class Convolution {
         api_.cudnnSetConvolutionNdDescriptor(
             make(operation_, api_.cudnnCreateConvolutionDescriptor), rank - 2,
             widened(conv.pad_before, 0, 0).data(), widened(conv.stride, 0, 1).data(),
-            widened(conv.dilation, 0, 1).data(), kCrossCorrelation, type) == 0 &&
+            widened(conv.dilation, 0, 1).data(), kCrossCorrelation, sum) == 0 &&
         api_.cudnnSetConvolutionGroupCount(operation_.get(), static_cast<int>(groups)) == 0;
   }
 
@@ -61,8 +73,9 @@ class Convolution {
     const std::scoped_lock lock(gpu_.library_mutex);
     if (!is_described_ || (gpu_.dnn == nullptr && api_.cudnnCreate(&gpu_.dnn) != 0)) return false;
     // The default is TF32 where that is faster.
-    const bool exact = !tf32 && !is_double_;
-    check(api_.cudnnSetConvolutionMathType(operation_.get(), exact ? kExactMath : kDefaultMath));
+    const int math =
+        is_half(dtype_) ? kTensorMath : (tf32 || is_double_ ? kDefaultMath : kExactMath);
+    check(api_.cudnnSetConvolutionMathType(operation_.get(), math));
     std::array<ConvolutionChoice, 16> choices;
     int count = 0;
     if (api_.cudnnGetConvolutionForwardAlgorithm_v7(gpu_.dnn, image_.get(), filters_.get(),
@@ -101,6 +114,7 @@ class Convolution {
 
   const Dnn& api_ = *dnn();
   Gpu& gpu_;
+  DType dtype_;
   bool is_double_, is_described_ = false;
   Owned image_{nullptr, api_.cudnnDestroyTensorDescriptor};
   Owned result_{nullptr, api_.cudnnDestroyTensorDescriptor};
@@ -124,18 +138,20 @@ bool write_dnn_convolution(StepWriter& writer) {
     return same_placement(shape, *tensor.strides, dense_strides(shape, order)) &&
            numel(shape) <= INT32_MAX && writer.place(tensor.slot).byte_offset % kVectorBytes == 0;
   };
-  if (is_half(image.type.dtype) || conv.pad_before != conv.pad_after || !suits(image, 1) ||
-      !suits(filters, 2) || numel(result.shape) > INT32_MAX || dnn() == nullptr) {
+  const DType dtype = image.type.dtype;
+  if ((is_half(dtype) && !rounds_sums_to(dtype, kernel.body)) ||
+      conv.pad_before != conv.pad_after || !suits(image, 1) || !suits(filters, 2) ||
+      numel(result.shape) > INT32_MAX || dnn() == nullptr) {
     return false;
   }
   const auto convolution = std::make_shared<Convolution>(writer.context.gpu, kernel);
   if (!convolution->choose_algorithm(writer.context.placement.tf32_conv)) return false;
-  const int32_t sums = writer.scratch(result.bytes());
+  const int32_t sums = writer.scratch(numel(result.shape) * size_of(dtype));
   const int32_t workspace = writer.scratch(convolution->workspace_bytes());
   writer.call(
       "cuDNN", {{image.slot}, {filters.slot}, {sums, true}, {workspace, true}},
       [convolution](std::span<void* const> at, Handle stream) { convolution->run(at, stream); });
-  writer.launch(with_stored_sums(kernel.body, sums, result.dtype));
+  writer.launch(with_stored_sums(kernel.body, sums, dtype));
   return true;
 }
 

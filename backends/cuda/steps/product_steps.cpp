@@ -21,6 +21,11 @@ struct Product {
   bool batches_in_columns = false, tf32 = false;
 };
 
+bool is_thin(const Extents& extents) {
+  const auto& [batches, rows, columns, depth] = extents;
+  return std::min({rows, columns, depth}) <= kThin || (batches > 1 && columns <= kThinGroup);
+}
+
 // The sum at each result as a reduction, in one body with the epilogue.
 Body as_reduction(const Product& product, const Body& epilogue) {
   const Extents& extents = product.extents;
@@ -44,14 +49,8 @@ Body as_reduction(const Product& product, const Body& epilogue) {
 void write_product(StepWriter& writer, const Product& product, const Body& epilogue,
                    const std::function<bool()>& try_library) {
   const auto& [batches, rows, columns, depth] = product.extents;
-  if (std::min({rows, columns, depth}) <= kThin || (batches > 1 && columns <= kThinGroup))
-    return writer.launch(as_reduction(product, epilogue));
-  const double multiplications =
-      static_cast<double>(batches * rows * columns) * static_cast<double>(depth);
-  if (writer.context.features.libraries && batches * rows > kFewRows &&
-      multiplications > kFewMultiplications && try_library()) {
-    return;
-  }
+  if (is_thin(product.extents)) return writer.launch(as_reduction(product, epilogue));
+  if (writer.context.features.libraries && is_for_library(product.extents) && try_library()) return;
   writer.launch(
       tile_kernel({product.extents, make_reader(product.left, batches, rows, depth, kDepthPadding),
                    make_reader(product.right, batches, columns, depth, kDepthPadding), epilogue,
@@ -111,6 +110,13 @@ bool write_pointwise_convolution(StepWriter& writer, const Product& product) {
 }
 
 }  // namespace
+
+bool is_for_library(const Extents& extents) {
+  const auto& [batches, rows, columns, depth] = extents;
+  return !is_thin(extents) && batches * rows > kFewRows &&
+         static_cast<double>(batches * rows * columns) * static_cast<double>(depth) >
+             kFewMultiplications;
+}
 
 void write_matmul(StepWriter& writer, const Access& left, const Access& right,
                   const Body& epilogue) {

@@ -72,7 +72,11 @@ class StepWriter {
   std::vector<Buffer>& buffers_;
 };
 
-void write_steps(StepWriter& writer);
+// Adds the buffers of any scratch memory to the schedule.
+std::vector<Step> write_steps(Schedule& schedule, const StepContext& context);
+
+// Whether a product is so large that a library is tried first.
+bool is_for_library(const Extents& extents);
 
 // `epilogue` is over the rows and the columns of the result, as a Kernel's is.
 void write_matmul(StepWriter& writer, const Access& left, const Access& right,
