@@ -16,6 +16,10 @@ if(NOT XXHASH_INCLUDE_DIR)
 endif()
 
 llvm_map_components_to_libnames(llvm_libraries orcjit scalaropts nativecodegen)
+# The tests generate code for Arm on any machine.
+llvm_map_components_to_libnames(aarch64 aarch64codegen aarch64desc aarch64info)
+add_library(glow_llvm_aarch64 INTERFACE)
+target_link_libraries(glow_llvm_aarch64 INTERFACE ${aarch64})
 glow_layer(glow_cpu backends/cpu glow_core)
 target_include_directories(glow_cpu SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS} ${XXHASH_INCLUDE_DIR})
 target_link_libraries(glow_cpu PRIVATE ${llvm_libraries} ${CMAKE_DL_LIBS})

@@ -4,7 +4,9 @@
 #include <chrono>
 #include <functional>
 
+#include "backends/cpu/crowding.h"
 #include "backends/cpu/relay.h"
+#include "backends/cpu/steps/chain_step.h"
 #include "torch_glow/ir/error.h"
 #include "torch_glow/ir/printer.h"
 #include "torch_glow/runtime/memory_plan.h"
@@ -33,12 +35,16 @@ struct Program::Call {
   mutable std::atomic<bool> spoiled = false;
   // When each step began, and the last ended; empty unless times are dumped.
   mutable std::vector<Clock::time_point> times;
+  // How long the caller worked in its team, and `Relay::help_received`.
+  mutable Clock::duration worked{};
+  mutable double help = 0;
 };
 
 Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_t first_constant,
                  const StepContext& context)
     : timed_(should_dump("times") && context.history != nullptr) {
-  const Schedule schedule = make_schedule(graph, strides);
+  Schedule schedule = make_schedule(graph, strides);
+  link_chains(schedule, context.jit.target);
   if (should_dump("kernels")) dump("kernels", text(schedule));
   const MemoryPlan memory = plan_memory(schedule);
   shared_bytes_ = memory.bytes;
@@ -107,19 +113,37 @@ Program::Outcome Program::run(const Host& host, ArenaPool& arenas, const Pointer
   } else {
     call.counters = {new (call.arena + counters_start) Relay::Counter[workers + 1],
                      static_cast<size_t>(workers) + 1};
-    host.run_team(
-        workers,
-        [](void* context, int rank, int) {
-          const Call& running = *static_cast<const Call*>(context);
-          running.program.run_member(running, rank);
-        },
-        &call);
+    run_team(host, call);
   }
   if (timed_) dump_times(call);
   const bool held = std::ranges::all_of(
       checks_, [&](const Slot& check) { return *resolve(call, check) != std::byte{0}; });
   if (lent.memory) arenas.give_back(std::move(lent));
   return call.spoiled ? Outcome::Spoiled : held ? Outcome::Done : Outcome::CheckFailed;
+}
+
+void Program::run_team(const Host& host, Call& call) const {
+  Crowding& crowding = Crowding::of_this_thread();
+  const Clock::time_point start = Clock::now();
+  if (crowding.is_crowded(start)) {
+    // In the same shares as a team, so that the results are the same.
+    for (const Entry& entry : entries_) run_alone(call, entry, 0, shares_of(call, entry));
+    return;
+  }
+  host.run_team(
+      call.workers,
+      [](void* context, int rank, int) {
+        const Call& running = *static_cast<const Call*>(context);
+        running.program.run_member(running, rank);
+      },
+      &call);
+  const Clock::time_point end = Clock::now();
+  crowding.record(end, end - start - call.worked,
+                  std::chrono::duration_cast<Clock::duration>(call.worked * call.help));
+}
+
+int Program::shares_of(const Call& call, const Entry& entry) {
+  return std::min(call.workers, entry.most_workers);
 }
 
 std::byte* Program::resolve(const Call& call, const Slot& slot) const {
@@ -135,6 +159,7 @@ std::byte* Program::resolve(const Call& call, const Slot& slot) const {
 }
 
 void Program::run_member(const Call& call, int rank) const {
+  const Clock::time_point start = Clock::now();
   Relay relay(call.counters, rank);
   for (auto entry = entries_.begin(); entry != entries_.end();) {
     if (entry->most_workers == 1) {
@@ -147,18 +172,23 @@ void Program::run_member(const Call& call, int rank) const {
       entry = end;
       continue;
     }
-    const int shares = std::min(call.workers, entry->most_workers);
+    const int shares = shares_of(call, *entry);
     for (int64_t phase = 0; phase < entry->step->phases; ++phase) {
       relay.run_phase(shares,
                       [&](int share) { run_share(call, *entry, rank, {share, shares, phase}); });
     }
     ++entry;
   }
+  if (rank != 0) return;
+  call.worked = Clock::now() - start - relay.waited();
+  call.help = relay.help_received();
 }
 
-void Program::run_alone(const Call& call, const Entry& entry, int member) const {
-  for (int64_t phase = 0; phase < entry.step->phases; ++phase)
-    run_share(call, entry, member, {0, 1, phase});
+void Program::run_alone(const Call& call, const Entry& entry, int member, int shares) const {
+  for (int64_t phase = 0; phase < entry.step->phases; ++phase) {
+    for (int share = 0; share < shares; ++share)
+      run_share(call, entry, member, {share, shares, phase});
+  }
 }
 
 void Program::run_share(const Call& call, const Entry& entry, int member, Worker worker) const {

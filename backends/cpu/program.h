@@ -40,8 +40,10 @@ class Program {
   struct Call;
 
   std::byte* resolve(const Call& call, const Slot& slot) const;
+  static int shares_of(const Call& call, const Entry& entry);
+  void run_team(const Host& host, Call& call) const;
   void run_member(const Call& call, int rank) const;
-  void run_alone(const Call& call, const Entry& entry, int member) const;
+  void run_alone(const Call& call, const Entry& entry, int member, int shares = 1) const;
   void run_share(const Call& call, const Entry& entry, int member, Worker worker) const;
   void dump_times(const Call& call) const;
 

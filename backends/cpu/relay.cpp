@@ -32,7 +32,9 @@ int Relay::wait(int shares) {
     if (pauses < kPausesBeforeYielding) {
       pause();
     } else {
+      const auto start = std::chrono::steady_clock::now();
       std::this_thread::yield();
+      waited_ += std::chrono::steady_clock::now() - start;
     }
   }
   return -1;

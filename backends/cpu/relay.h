@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -28,9 +30,18 @@ class Relay {
     for (int share = rank_ < shares && claim(rank_) ? rank_ : wait(shares); share >= 0;
          share = wait(shares)) {
       work(share);
+      ++shares_run_;
       counters_[0].value.fetch_add(1, std::memory_order_release);
     }
   }
+
+  // The shares that others have run for each that this member has.
+  double help_received() const {
+    return static_cast<double>(goal_ - shares_run_) /
+           static_cast<double>(std::max<int64_t>(shares_run_, 1));
+  }
+  // Counts only waits that were long enough to give up the core.
+  std::chrono::steady_clock::duration waited() const { return waited_; }
 
  private:
   bool claim(int share);
@@ -40,7 +51,8 @@ class Relay {
   std::span<Counter>
       counters_;  // The shares that are done, then the last phase of each one's claim.
   int rank_;
-  int64_t phase_ = 0, goal_ = 0;
+  int64_t phase_ = 0, goal_ = 0, shares_run_ = 0;
+  std::chrono::steady_clock::duration waited_{};
 };
 
 }  // namespace glow::cpu

@@ -14,6 +14,8 @@ struct Target {
   int64_t l2_bytes = 512 << 10;
   // Whether vector additions issue beside the multiply-adds, on units of their own.
   bool spare_adders = false;
+  // If given, code is generated for this other architecture, and cannot be run.
+  std::string foreign_triple;
 
   int lanes(DType dtype) const { return vector_bytes / static_cast<int>(size_of(dtype)); }
   // Packed weights are cut into panels of two vectors.

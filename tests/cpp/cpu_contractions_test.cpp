@@ -50,7 +50,8 @@ TEST(CpuConv, EveryGeometry) {
       {{1, 5, 19, 23}, {5, 1, 1, 5, 5}, 2, 2},     {{1, 16, 7, 7}, {16, 1, 1, 7, 7}, 1, 3},
       {{2, 9, 40}, {9, 1, 1, 4}, 1, 9, 3},         {{1, 8, 4, 5, 6}, {8, 1, 1, 3, 3, 3}, 1, 1},
       {{1, 4, 3, 3}, {1, 4, 4, 1, 1}, 1, 2},       {{2, 6, 5, 41}, {2, 3, 3, 3, 3}, 1, 2, 2},
-      {{2, 40, 19, 21}, {1, 35, 40, 3, 3}, 1, 0}};
+      {{2, 40, 19, 21}, {1, 35, 40, 3, 3}, 1, 0}, {{2, 48, 11, 19}, {6, 8, 8, 3, 3}, 2, 1},
+ {{1, 32, 9, 21}, {8, 4, 4, 3, 3}, 1, 1}, {{1, 16, 30}, {8, 2, 2, 5}, 2, 2}, {{1, 100, 7, 7}, {100, 1, 1, 5, 5}, 1, 2}};
   for (const ConvCase& test : cases) {
     Builder b;
     const Value x = floats(b, test.input);
@@ -232,25 +233,6 @@ TEST(CpuRecurrence, EveryCell) {
     }
   }
 }
-
-#ifdef __x86_64__
-TEST(CpuTargets, PlainSse2AndWideVectorsGiveTheSameAnswers) {
-  Builder b;
-  const Value x = conv_and_norm(b, floats(b, {1, 48, 12, 12}), {1, 40, 48, 3, 3}, Binding::Frozen);
-  const Value rows =
-      reshape(silu(conv_and_norm(b, x, {40, 1, 1, 3, 3}, Binding::Frozen)), {1, 40, 144});
-  const Value mixed = b.add(op::Attention{0.01}, {rows, rows, rows});
-  const Graph graph = finish(
-      {softmax(matmul(mixed, add_input(b, {DType::F16, {144, 70}}, Binding::Frozen)) / 50, 2)});
-  EXPECT_TRUE(matches_interpreter(
-      [](const Host& on) { return cpu::make_compiler_for(on, {"x86-64", "", 16, 16}); }, graph,
-      1e-4));
-  // AVX-512's tiles, in instructions that every x86 processor has.
-  EXPECT_TRUE(matches_interpreter(
-      [](const Host& on) { return cpu::make_compiler_for(on, {"x86-64", "", 64, 32}); }, graph,
-      1e-4));
-}
-#endif
 
 }  // namespace
 }  // namespace glow::testing

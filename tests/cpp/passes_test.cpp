@@ -1,6 +1,7 @@
 #include "torch_glow/passes/passes.h"
 
 #include <algorithm>
+#include <random>
 
 #include "backends/interpreter/backend.h"
 #include "tests/cpp/harness.h"
@@ -153,6 +154,74 @@ TEST(MemoryPlan, AChainNeedsTwoBuffers) {
   for (int layer = 0; layer < 8; ++layer) x = maximum(matmul(x, matrix), 0);
   const Folded folded = fold_constants(optimize(finish({x}), {}));
   EXPECT_EQ(plan_memory(make_schedule(folded.main, folded.strides)).bytes, 2 * 32 * 64 * 4);
+}
+
+int64_t product_rows(const Graph& graph) {
+  int64_t rows = 0;
+  for (const Node& node : graph.nodes) rows += node.is<op::MatMul>() ? node.type.shape[0] : 0;
+  return rows;
+}
+
+// A transformer's last layer on 3 sequences of 7 tokens.
+Value last_layer(Builder& b, bool causal) {
+  const auto linear = [&](Value x) {
+    return reshape(matmul(reshape(x, {21, 8}), input(b, {8, 8}, Binding::Frozen)), {3, 7, 8});
+  };
+  const auto heads = [](Value x) { return transpose(reshape(x, {3, 7, 2, 4}), 1, 2); };
+  const Value x = input(b, {3, 7, 8}), query = heads(linear(x)), key = heads(linear(x));
+  const Value mixed = b.add(op::Attention{0.5, causal}, {query, key, key, input(b, {3, 1, 7, 7})});
+  const Value y = normalize(x + linear(reshape(transpose(mixed, 1, 2), {3, 7, 8})), {2}, 1e-5);
+  return y + linear(gelu(y));
+}
+
+TEST(CropUnread, OneTokenNeedsOnlyTheKeysOfTheOthers) {
+  for (bool causal : {false, true}) {
+    Builder b;
+    const Graph graph = finish({slice(last_layer(b, causal), 1, 6, 1)});
+    EXPECT_EQ(product_rows(checked(crop_unread, graph)), causal ? 2 * 21 + 2 * 3 : 21 + 3 * 3);
+  }
+}
+
+TEST(CropUnread, LeavesWhatAnotherOutputReads) {
+  Builder b;
+  const Value y = last_layer(b, false);
+  const Graph graph = finish({slice(y, 1, 0, 1), y});
+  EXPECT_EQ(crop_unread(graph), graph);
+}
+
+TEST(CropUnread, AnyViewsOfAProductKeepTheirValues) {
+  std::mt19937 random(0);
+  const auto below = [&](int64_t count) { return static_cast<int64_t>(random() % count); };
+  const auto view = [&](Value x) {
+    const int64_t axis = below(x.rank()), extent = x.extent(axis), step = 1 + below(3);
+    const int64_t start = below(extent), count = 1 + below(ceil_div(extent - start, step));
+    switch (below(7)) {
+      case 0: return transpose(x, axis, below(x.rank()));
+      case 1: return slice(x, axis, start, start + 1, -1);
+      case 2: return windows(x, axis, extent - start, 1, start + 1);
+      case 3: return x - reduce(Max, x, {axis});
+      case 4: return reshape(x, {numel(x.shape()) / extent, 1, extent});
+      default: return slice(x, axis, start, count, step);
+    }
+  };
+  int cropped = 0;
+  for (int round = 0; round < 400; ++round) {
+    Builder b;
+    const Value product = matmul(input(b, {12, 3}), input(b, {3, 4})) + 1;
+    std::vector<Value> outputs(1 + below(2), reshape(product, {2, 3, 2, 4}));
+    for (Value& x : outputs) x = view(view(view(x))) * 2;
+    cropped += product_rows(checked(crop_unread, finish(outputs))) < 12 ? 1 : 0;
+  }
+  EXPECT_GT(cropped, 40);
+}
+
+TEST(WidenShortAxes, FiresOnAGroupNormOnlyWithItsChannelsLast) {
+  for (bool last : {true, false}) {
+    Builder b;
+    const Value x = last ? permute(input(b, {2, 9, 9, 12}), {0, 3, 1, 2}) : input(b, {2, 12, 9, 9});
+    const Graph graph = finish({normalize(reshape(x, {2, 4, 3, 9, 9}), {2, 3, 4}, 1e-5)});
+    EXPECT_EQ(count<op::Reduce>(checked(widen_short_axes, graph)), last ? 4 : 2);
+  }
 }
 
 }  // namespace

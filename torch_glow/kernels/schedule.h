@@ -39,9 +39,12 @@ struct Kernel {
   std::vector<Access> operands;
   std::optional<Access> result;  // For an anchor without an epilogue.
   std::vector<Place> slots;
-  // This kernel and the one before are loops that only store parts of one Concat: they may run at
-  // once.
+  // This kernel and the one before may run at once. They are loops that only store parts of one
+  // Concat, unless it `takes_lines`.
   bool joins_previous = false;
+  // Set by a backend that hands this kernel its first operand bit by bit, as the one before makes
+  // it.
+  bool takes_lines = false;
 };
 
 struct Schedule {

@@ -14,7 +14,7 @@ namespace {
 
 // With fewer channels than this, a window's row is one run of memory only if padding is stored.
 constexpr int64_t kFewChannels = 8;
-// A depthwise convolution has code of its own for each tile that meets the padding.
+// A convolution with narrow groups has code of its own for each tile that meets the padding.
 constexpr int64_t kMostSkippedPadding = 6;
 
 Axes inverse(const Axes& order) {
@@ -98,24 +98,29 @@ class Arranger {
       return builder_.add(std::move(conv), {rows(x, order), weights});
     if (!conv.tile.empty())
       return builder_.add(std::move(conv), {rows(x, order), panels(weights, {0, 3, 4, 1, 2}, 1)});
-    const bool depthwise = is_depthwise(filters);
-    if (depthwise ? std::max(conv.pad_before.back(), conv.pad_after.back()) > kMostSkippedPadding
-                  : x.extent(1) < kFewChannels && filters.back() > 1) {
+    const bool narrow = has_narrow_groups(filters, panel_of(x));
+    if (narrow ? std::max(conv.pad_before.back(), conv.pad_after.back()) > kMostSkippedPadding
+               : x.extent(1) < kFewChannels && filters.back() > 1) {
       Shape before(x.rank()), after(x.rank());
       before.back() = std::exchange(conv.pad_before.back(), 0);
       after.back() = std::exchange(conv.pad_after.back(), 0);
       x = pad(x, before, after, 0.0);
     }
-    if (!depthwise)
+    if (!narrow)
       return builder_.add(std::move(conv),
                           {rows(x, order), panels(weights, with_last(window_first, 2), 1)});
     std::rotate(window_first.begin(), window_first.begin() + 3, window_first.end());
+    std::rotate(window_first.end() - 3, window_first.end() - 1, window_first.end());
     return builder_.add(std::move(conv), {rows(x, order), held(weights, window_first)});
   }
 
   std::optional<StridedView> view_of(Value x) {
     const Graph& graph = builder_.graph();
     return as_strided(graph, x.id, layouts_.strides(base_of(graph, x.id)));
+  }
+
+  int64_t panel_of(Value x) const {
+    return options_.panel_bytes / size_of(compute_type(x.dtype()));
   }
 
   bool has_unit_stride(Value x, int64_t axis) {
@@ -126,7 +131,7 @@ class Arranger {
   // Whether a backend copies its panels at full speed. A single panel could pass for a packed one.
   bool is_packable(Value x, int64_t depth, int64_t columns) {
     return has_unit_stride(x, depth) ||
-           (has_unit_stride(x, columns) && x.extent(columns) > options_.panel_bytes / 4);
+           (has_unit_stride(x, columns) && x.extent(columns) > panel_of(x));
   }
 
   // `x` with a stride of 1 along the last axis of `order`.
@@ -161,7 +166,7 @@ class Arranger {
   // `x`, read through views from a copy whose axes lie in `order`, but for `axis` being cut into
   // zero-padded panels: `order` places the panels, and the position within one is innermost.
   Value panels(Value x, const Axes& order, int64_t axis) const {
-    const int64_t width = options_.panel_bytes / size_of(compute_type(x.dtype()));
+    const int64_t width = panel_of(x);
     const int64_t extent = x.extent(axis);
     Shape after(x.rank());
     after[axis] = round_up(extent, width) - extent;
@@ -216,6 +221,12 @@ Graph place_outputs(Graph graph) {
 
 bool is_depthwise(const Shape& weights) {
   return weights[0] > 1 && weights[1] == 1 && weights[2] == 1;
+}
+
+bool has_narrow_groups(const Shape& weights, int64_t panel) {
+  const int64_t groups = weights[0], width = weights[1];
+  return is_depthwise(weights) || (groups > 1 && weights[2] == width && panel / 2 % width == 0 &&
+                                   groups * width % (panel / 2) == 0);
 }
 
 Graph assign_layouts(const Graph& graph, const PassOptions& options) {

@@ -63,7 +63,7 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
                               operands[0].extent(1) > 1;
           const Shape filters = operands[1].shape();
           const int64_t span = 8 * conv->stride.back() + filters.back() * conv->dilation.back();
-          if (!planar && !(is_depthwise(filters) &&
+          if (!planar && !(has_narrow_groups(filters, panel) &&
                            (filters.back() > kMostUnrolledTaps || span > kMostUnrolledSpan)))
             return std::nullopt;
           return planar_conv(*conv, operands[0], operands[1], node.type);

@@ -19,12 +19,19 @@ struct Pass {
 bool is_empty(const Node& node) { return numel(node.type.shape) == 0; }
 bool is_conv(const Node& node) { return node.is<op::Conv>(); }
 
+bool is_matmul(const Node& node) { return node.is<op::MatMul>(); }
+bool folds_several_axes(const Node& node) {
+  return node.is<op::Reduce>() && node.as<op::Reduce>()->axes.size() > 1;
+}
+
 constexpr std::array kPipeline{
     Pass{"remove_empty_tensors", remove_empty_tensors, is_empty},
     Pass{"merge_common_nodes", merge_common_nodes},
+    Pass{"crop_unread", crop_unread, is_matmul},
     Pass{"fold_batch_norm", fold_batch_norm, is_conv},
     Pass{"expand_thin_products", expand_thin_products},
     Pass{"use_winograd", use_winograd, is_conv},
+    Pass{"widen_short_axes", widen_short_axes, folds_several_axes},
     Pass{"split_reductions", split_reductions},
     Pass{"assign_layouts", assign_layouts},
 };

@@ -31,6 +31,10 @@ Graph merge_common_nodes(const Graph& graph, const PassOptions& options = {});
 // them.
 Graph remove_empty_tensors(const Graph& graph, const PassOptions& options = {});
 
+// Computes only those rows of a matmul, and of all that leads to it, that something reads: the
+// first token's, say, or the last one's.
+Graph crop_unread(const Graph& graph, const PassOptions& options = {});
+
 // Moves a per-channel scale and shift that follow a convolution into its weights and bias. Does
 // nothing where the convolution has another user or any of them is not a weight.
 Graph fold_batch_norm(const Graph& graph, const PassOptions& options = {});
@@ -44,14 +48,19 @@ Graph use_winograd(const Graph& graph, const PassOptions& options = {});
 // spend longer packing an operand than using it.
 Graph expand_thin_products(const Graph& graph, const PassOptions& options = {});
 
+// Lets vectors run across a short innermost axis and the next one, as in a group norm with its
+// channels last: a reduction folds that axis last, and what is broadcast along it is stored so.
+Graph widen_short_axes(const Graph& graph, const PassOptions& options = {});
+
 // Gives a long reduction with few results partial results, for threads to share.
 Graph split_reductions(const Graph& graph, const PassOptions& options = {});
 
 // Adds the Layout nodes after which each anchor can read its operands in place, weights are in
 // panels, and each output is a computed node of its own that lies as the caller wants.
 //   MatMul      [..., M, K] with K innermost, and [..., panels, K, panel]
-//   Conv        channels innermost, and [G, panels, window..., C, panel], or [window..., G] for a
-//               depthwise convolution
+//   Conv        channels innermost, and [G, panels, window..., C, panel], or [window..., C, G, O]
+//   for
+//               narrow groups
 //               In Winograd's domain the weights are [points..., panels, C, panel]
 //               The weights of either stay in place if `is_packed_as_it_goes`
 //   Attention   E innermost, either of the last two axes innermost twice, and S innermost
@@ -63,6 +72,10 @@ Graph assign_layouts(const Graph& graph, const PassOptions& options = {});
 
 // Whether a convolution has one channel in and out for each of its groups, and several groups.
 bool is_depthwise(const Shape& weights);
+// Whether a convolution's groups are too narrow for a panel of this many channels, so that vectors
+// run through the channels of all of them. It is depthwise, or has as many channels in as out, which
+// fill vectors evenly.
+bool has_narrow_groups(const Shape& weights, int64_t panel);
 
 // Runs the pipeline of these passes, removing dead nodes and verifying after each.
 Graph optimize(Graph graph, const PassOptions& options);

@@ -42,6 +42,19 @@ MemoryPlan plan_memory(const Schedule& schedule) {
       lifetimes[place.buffer].last = step;
     }
   }
+  // Kernels that run at once use all their buffers at once, but for those that they hand on.
+  for (size_t first = 0, end = 1; first < schedule.kernels.size(); first = end++) {
+    while (end < schedule.kernels.size() && schedule.kernels[end].takes_lines) ++end;
+    for (size_t step = first; step < end; ++step) {
+      for (const Place& place : schedule.kernels[step].slots) {
+        Lifetime& lifetime = lifetimes[place.buffer];
+        if (lifetime.first >= first && lifetime.first < lifetime.last && lifetime.last < end)
+          continue;
+        lifetime.first = std::min(lifetime.first, first);
+        lifetime.last = std::max(lifetime.last, end - 1);
+      }
+    }
+  }
   for (int32_t check : schedule.checks) lifetimes[check].last = schedule.kernels.size();
   std::erase_if(lifetimes, [](const Lifetime& lifetime) { return lifetime.bytes == 0; });
 

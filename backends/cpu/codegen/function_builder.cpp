@@ -57,6 +57,10 @@ Val FunctionBuilder::pinned(Val value) {
   return ir.CreateCall(nothing, {value});
 }
 
+void FunctionBuilder::forget_memory() {
+  ir.CreateFence(llvm::AtomicOrdering::SequentiallyConsistent, llvm::SyncScope::SingleThread);
+}
+
 Val FunctionBuilder::read(llvm::Type* type, Val pointer) {
   auto* value = llvm::cast<llvm::LoadInst>(load(type, pointer));
   value->setMetadata(llvm::LLVMContext::MD_invariant_load, llvm::MDNode::get(ir.getContext(), {}));

@@ -49,6 +49,8 @@ class FunctionBuilder {
   // The same value, but pinned values are computed in the order in which they were pinned. LLVM's
   // own order spills when a loop needs every register. For x86.
   Val pinned(Val value);
+  // Loads are neither moved across this, nor merged with earlier ones.
+  void forget_memory();
 
   Val number(int64_t value) { return ir.getInt64(value); }
   Val add(Val a, Val b) { return ir.CreateAdd(a, b); }

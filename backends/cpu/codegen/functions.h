@@ -38,6 +38,8 @@ struct LoopSpec {
   bool sums_in_double = false;
   // Whether values that several inner loops need are kept in scratch memory.
   bool keeps_rows = false;
+  // Whether each row fetches the next one while it is still being worked on.
+  bool prefetches = false;
 };
 
 struct LoopArguments {
@@ -165,11 +167,13 @@ Function<PairedRowsArguments> paired_rows_function(Jit& jit);
 Function<PairedColumnsArguments> paired_columns_function(Jit& jit);
 Function<PairedArguments> paired_function(Jit& jit);
 
-// ---- Depthwise convolution: a few neighbouring pixels of one output row, for all channels.
+// ---- Convolution with narrow groups: a few neighbouring pixels of one output row, for all
+// channels.
 
 struct DepthwiseSpec {
   DType input = DType::F32, weights = DType::F32;
   int width = 1;  // Channels at a time.
+  int group = 1;  // The channels of one group, which divide `width`.
   int64_t pixels = 1, window = 1, stride = 1, dilation = 1;
   // The input columns in [first, end), counted from the first window's start, are not padding.
   int64_t first = 0, end = 0;
@@ -178,7 +182,7 @@ struct DepthwiseSpec {
 
 struct DepthwiseRow {
   const std::byte* input = nullptr;    // Its pixel 0.
-  const std::byte* weights = nullptr;  // [window, channels]
+  const std::byte* weights = nullptr;  // [window, group, channels]
 };
 
 struct DepthwiseArguments {
@@ -186,7 +190,8 @@ struct DepthwiseArguments {
   int64_t row_count = 0;
   int64_t input_offset = 0;  // Of column `first`.
   int64_t pixel_stride = 0, channels = 0;
-  int64_t tiles = 1;  // Side by side.
+  int64_t first_channel = 0, end_channel = 0;  // Those to compute.
+  int64_t tiles = 1;                           // Side by side.
   Bindings bindings;
   int64_t row = 0;  // The first pixel's, in the epilogue.
 };

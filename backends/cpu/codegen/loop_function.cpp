@@ -160,6 +160,7 @@ class LoopGenerator {
     const Variable scratch = f_.variable(f_.pointer_argument(offsetof(LoopArguments, scratch)));
 
     inner_loops(row, 0, [&](Point& point, Val fresh) {
+      if (spec_.prefetches) prefetch_next_row(point, number);
       exchange_kept(point, number, scratch, false);
       for (size_t i = 0; i < partials.size(); ++i)
         accumulate(point, stage.reductions[i], partials[i], fresh);
@@ -176,6 +177,29 @@ class LoopGenerator {
       if (!emitter_.is_vector(id)) total = f_.ir.CreateExtractElement(total, uint64_t{0});
       row.values[id] = emit_cast(f_, total, sum_type(id), body_[id].dtype);
     }
+  }
+
+  // The first stage has the memory busy with its own loads. The later ones share out the accesses.
+  void prefetch_next_row(Point& point, size_t stage) {
+    size_t turn = 0;
+    const auto fetch = [&](int32_t slot, const Index& index, DType dtype) {
+      const int64_t stride = index.coefficient(body_.outer.back().variable);
+      if (stride == 0 || index.coefficient(body_.inner.back().variable) != 1 ||
+          !is_affine(body_, index) || 1 + turn++ % (stages_.stages.size() - 1) != stage) {
+        return;
+      }
+      const Val next =
+          f_.ir.CreateGEP(f_.memory_type(dtype), emitter_.pointer(point, slot, index, dtype),
+                          emitter_.number(stride));
+      for (int64_t line = 0; line < spec_.width * size_of(dtype); line += 64)
+        f_.prefetch(f_.advance(next, line));
+    };
+    if (stages_.stages.size() < 2) return;
+    for (const Instr& instr : body_.instrs) {
+      if (instr.kind == Instr::Kind::Load) fetch(instr.slot, instr.index, instr.dtype);
+    }
+    for (const Store& store : body_.stores)
+      fetch(store.slot, store.index, body_[store.value].dtype);
   }
 
   // `emit` gets the mask of the lanes that no earlier step has seen, or null if that is all of
@@ -274,9 +298,10 @@ void generate_rectangle(FunctionBuilder& f, const RectangleSpec& spec) {
 
 Function<LoopArguments> loop_function(Jit& jit, const LoopSpec& spec) {
   const std::string key = text("loops ", spec.inner_vectors, spec.sums_in_double, spec.keeps_rows,
-                               ' ', spec.width, 'x', spec.rows, ' ', spec.body);
-  return Function<LoopArguments>(
-      jit.request(key, [spec](FunctionBuilder& f) { LoopGenerator(f, spec).generate(); }));
+                               spec.prefetches, ' ', spec.width, 'x', spec.rows, ' ', spec.body);
+  return Function<LoopArguments>(jit.request(key, [spec](FunctionBuilder& f) {
+    LoopGenerator(f, spec).generate();
+  }));
 }
 
 int64_t kept_bytes_per_step(const LoopSpec& spec) {

@@ -138,12 +138,29 @@ class TileGenerator {
   std::vector<Variable> sums_;
 };
 
+// In each lane, channel `member` of that lane's group.
+Val read_members(FunctionBuilder& f, const DepthwiseSpec& spec, Val pixel, Val member) {
+  if (spec.group == 1) return read_widened(f, pixel, spec.input, spec.width);
+  if (spec.group == spec.width) {
+    const Val one =
+        read_widened(f, f.ir.CreateGEP(f.type(spec.input), pixel, member), spec.input, 1);
+    return f.lanes(one, 0, spec.width);
+  }
+  const auto fixed = static_cast<int>(llvm::cast<llvm::ConstantInt>(member)->getSExtValue());
+  std::vector<int> picks(spec.width);
+  for (int lane = 0; lane < spec.width; ++lane)
+    picks[lane] = lane / spec.group * spec.group + fixed;
+  return f.ir.CreateShuffleVector(read_widened(f, pixel, spec.input, spec.width), picks);
+}
+
 // Each input column is loaded once, and added into every pixel whose window holds it.
 void add_depthwise_row(FunctionBuilder& f, const DepthwiseSpec& spec, Val input, Val weights,
-                       const std::vector<Variable>& sums) {
+                       Val member, const std::vector<Variable>& sums) {
   const Val pixel_stride = f.integer_argument(offsetof(DepthwiseArguments, pixel_stride));
-  const Val tap_stride = f.mul(f.integer_argument(offsetof(DepthwiseArguments, channels)),
-                               f.number(size_of(spec.weights)));
+  const Val member_stride = f.mul(f.integer_argument(offsetof(DepthwiseArguments, channels)),
+                                  f.number(size_of(spec.weights)));
+  const Val tap_stride = f.mul(member_stride, f.number(spec.group));
+  weights = f.advance(weights, f.mul(member, member_stride));
   std::vector<Val> taps(spec.window);
   for (Val& tap : taps) {
     tap = read_widened(f, weights, spec.weights, spec.width);
@@ -155,7 +172,7 @@ void add_depthwise_row(FunctionBuilder& f, const DepthwiseSpec& spec, Val input,
       const int64_t distance = column - i * spec.stride;
       if (distance < 0 || distance % spec.dilation != 0 || distance / spec.dilation >= spec.window)
         continue;
-      if (pixel == nullptr) pixel = read_widened(f, input, spec.input, spec.width);
+      if (pixel == nullptr) pixel = read_members(f, spec, input, member);
       sums[i].set(emit_mul_add(f, pixel, taps[distance / spec.dilation], sums[i].get()));
     }
     input = f.advance(input, pixel_stride);
@@ -166,7 +183,7 @@ void generate_depthwise(FunctionBuilder& f, const DepthwiseSpec& spec) {
   const DType dtype = compute_type(spec.weights);
   BodyEmitter emitter(f, spec.epilogue, false, offsetof(DepthwiseArguments, bindings));
   const auto integer = [&](size_t offset) { return f.integer_argument(offset); };
-  const Val channels = integer(offsetof(DepthwiseArguments, channels));
+  const Val end = integer(offsetof(DepthwiseArguments, end_channel));
   const Val rows = f.pointer_argument(offsetof(DepthwiseArguments, rows));
 
   f.loop(f.number(0), integer(offsetof(DepthwiseArguments, tiles)), 1, [&](Val tile) {
@@ -174,8 +191,8 @@ void generate_depthwise(FunctionBuilder& f, const DepthwiseSpec& spec) {
     const Val offset = f.add(integer(offsetof(DepthwiseArguments, input_offset)),
                              f.mul(f.mul(pixel, f.number(spec.stride)),
                                    integer(offsetof(DepthwiseArguments, pixel_stride))));
-    f.loop(f.number(0), channels, spec.width, [&](Val next) {
-      const Val channel = f.min(next, f.sub(channels, f.number(spec.width)));
+    f.loop(integer(offsetof(DepthwiseArguments, first_channel)), end, spec.width, [&](Val next) {
+      const Val channel = f.min(next, f.sub(end, f.number(spec.width)));
       std::vector<Variable> sums;
       for (int64_t i = 0; i < spec.pixels; ++i)
         sums.push_back(f.variable(llvm::Constant::getNullValue(f.vector(dtype, spec.width))));
@@ -185,9 +202,18 @@ void generate_depthwise(FunctionBuilder& f, const DepthwiseSpec& spec) {
             f.load(f.ir.getPtrTy(), f.advance(row, f.number(offsetof(DepthwiseRow, input))));
         const Val weights =
             f.load(f.ir.getPtrTy(), f.advance(row, offsetof(DepthwiseRow, weights)));
-        add_depthwise_row(f, spec,
-                          f.ir.CreateGEP(f.type(spec.input), f.advance(input, offset), channel),
-                          f.ir.CreateGEP(f.type(spec.weights), weights, channel), sums);
+        const auto add_member = [&](Val member) {
+          add_depthwise_row(f, spec,
+                            f.ir.CreateGEP(f.type(spec.input), f.advance(input, offset), channel),
+                            f.ir.CreateGEP(f.type(spec.weights), weights, channel), member, sums);
+        };
+        if (spec.group == spec.width)
+          return f.loop(f.number(0), f.number(spec.group), 1, add_member);
+        for (int member = 0; member < spec.group; ++member) {
+          add_member(f.number(member));
+          // Or else LLVM keeps every column for the next member, in registers that it lacks.
+          if (spec.group > 1) f.forget_memory();
+        }
       });
       const Val row = f.add(integer(offsetof(DepthwiseArguments, row)), pixel);
       for (int64_t i = 0; i < spec.pixels; ++i) {
@@ -207,8 +233,8 @@ Function<TileArguments> tile_function(Jit& jit, const TileSpec& spec) {
 }
 
 Function<DepthwiseArguments> depthwise_function(Jit& jit, const DepthwiseSpec& spec) {
-  const Shape geometry{spec.width,    spec.pixels, spec.window, spec.stride,
-                       spec.dilation, spec.first,  spec.end};
+  const Shape geometry{spec.group,  spec.width,    spec.pixels, spec.window,
+                       spec.stride, spec.dilation, spec.first,  spec.end};
   const std::string key =
       text("depthwise ", spec.input, spec.weights, Listed{geometry}, spec.epilogue);
   return Function<DepthwiseArguments>(

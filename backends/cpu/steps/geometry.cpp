@@ -54,15 +54,22 @@ Geometry conv_geometry(const Kernel& kernel, const Target& target) {
 
 }  // namespace
 
+bool is_in_panels(const Kernel& kernel, const Target& target) {
+  const Access& b = kernel.operands[1];
+  if (!b.strides) return true;
+  // Of weights in panels, only a single panel or a single row has strides.
+  const bool is_conv = kernel.anchor.value().is<op::Conv>();
+  const int64_t depth = is_conv ? 2 : b.type.rank() - 2, columns = is_conv ? 1 : depth + 1;
+  return b.type.shape[depth] == 1 ||
+         (b.type.shape[columns] <= target.panel(compute_type(b.type.dtype)) &&
+          (*b.strides)[depth] != 1);
+}
+
 Geometry geometry_of(const Kernel& kernel, Jit& jit) {
   const bool is_conv = kernel.anchor.value().is<op::Conv>();
   Geometry geometry = (is_conv ? conv_geometry : matmul_geometry)(kernel, jit.target);
-  const Access& b = kernel.operands[1];
-  // Of weights in panels, only a single panel or a single row has strides.
-  const bool in_panels = !b.strides || geometry.whole_depth() == 1 ||
-                         (geometry.columns <= jit.target.panel(compute_type(b.type.dtype)) &&
-                          (*b.strides)[is_conv ? 2 : b.type.rank() - 2] != 1);
-  if (!in_panels) {
+  if (!is_in_panels(kernel, jit.target)) {
+    const Access& b = kernel.operands[1];
     geometry.packer.emplace(jit, b, is_conv ? 2 : -2, is_conv ? 1 : -1);
     geometry.b = BatchOffsets(
         is_conv ? Shape{geometry.batches} : batch_shape(kernel.anchor.value().type.shape), b);

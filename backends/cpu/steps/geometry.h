@@ -41,6 +41,8 @@ struct Geometry {
   }
 };
 
+// Whether B has been packed, or is read in place.
+bool is_in_panels(const Kernel& kernel, const Target& target);
 Geometry geometry_of(const Kernel& kernel, Jit& jit);
 // Even blocks of at most `most` elements.
 std::vector<DepthBlock> depth_blocks(int64_t taps, int64_t depth, int64_t most);

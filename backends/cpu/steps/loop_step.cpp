@@ -11,6 +11,9 @@ constexpr int64_t kLongestFloatSum = 512;
 // Longer rows would be kept outside the caches.
 constexpr int64_t kLongestKeptRow = 1 << 16;
 constexpr int64_t kLineCycles = 10;
+// In elements. Rows that come from beyond the second-level cache are prefetched, if two fit it
+// well: 30% on a large layer norm. Non-temporal stores gained nothing beside that.
+constexpr int64_t kLeastPrefetched = 1 << 18, kLongestPrefetchedRow = 1 << 13;
 
 // Several vectors at once hide the latency of long chains, unless they crowd the registers.
 int choose_width(const Body& body, const Loop& loop, const Target& target) {
@@ -67,6 +70,8 @@ class LoopStep final : public Step {
     const int64_t inner_steps = steps_of(body.inner, inner);
     spec.sums_in_double = inner_steps > kLongestFloatSum;
     spec.keeps_rows = !body.inner.empty() && inner_steps * spec.width <= kLongestKeptRow;
+    spec.prefetches = inner && trip_count(body.inner) <= kLongestPrefetchedRow &&
+                      trip_count(body.outer) * trip_count(body.inner) >= kLeastPrefetched;
     function_ = loop_function(context.jit, spec);
     scratch_bytes = inner_steps * kept_bytes_per_step(spec);
     cycles = steps_ * spec.rows * inner_steps * ceil_div(spec.width, target.lanes(DType::F32)) *

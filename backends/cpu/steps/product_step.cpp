@@ -2,6 +2,7 @@
 // of rows, read in place, pass over it; meanwhile the next block is prefetched.
 #include <bit>
 
+#include "backends/cpu/steps/chain_step.h"
 #include "backends/cpu/steps/geometry.h"
 
 namespace glow::cpu {
@@ -20,11 +21,13 @@ constexpr int64_t kMostTableBytes = 1 << 20;
 // next tile's products. That matters only when tiles are shallow: 10% on MobileNetV2.
 constexpr int64_t kCheapEpilogue = 12, kShallow = 1024;
 
-class ProductStep final : public Step {
+class ProductStep final : public LineStep {
  public:
-  ProductStep(const Kernel& kernel, const StepContext& context, Geometry geometry)
+  // Each batch has `lines` lines, and no tile reaches from one into the next.
+  ProductStep(const Kernel& kernel, const StepContext& context, Geometry geometry, int64_t lines)
       : shape_(std::move(geometry)),
-        tiles_{shape_.rows},
+        lines_(lines),
+        tiles_{shape_.rows / lines},
         weights_(kernel.operands[1].type.dtype),
         element_bytes_(size_of(compute_type(weights_))),
         panel_(context.jit.target.panel(compute_type(weights_))),
@@ -50,8 +53,12 @@ class ProductStep final : public Step {
     scratch_bytes =
         table_bytes_ + (blocks_.size() > 1 ? chunk_tiles_ : 1) * kTileRows * sums_stride_;
     if (cost(kernel.body) <= kCheapEpilogue && taps * shape_.depth <= kShallow &&
-        shape_.rows >= 4 * kTileRows && tiles_[0].size() == kTileRows && shape_.columns >= panel_) {
-      fused_ = TileProduct(context.jit, weights_, kTileRows, epilogue_.spec());
+        shape_.rows >= 4 * kTileRows && shape_.columns >= panel_) {
+      // Only for heights that many tiles have.
+      for (int64_t tile : {tiles_.count() / 4, tiles_.count() * 3 / 4}) {
+        const int64_t height = tiles_.height(tile);
+        fused_[height - 1] = TileProduct(context.jit, weights_, height, epilogue_.spec());
+      }
     }
     cycles =
         shape_.batches * product_cycles(target, compute_type(weights_), shape_.rows, shape_.columns,
@@ -60,21 +67,32 @@ class ProductStep final : public Step {
 
   void run(const Worker& worker) const override {
     const int64_t count = tiles_.count();
-    const auto [tiles, panels] =
-        grid_share(worker, shape_.batches * count, panels_, chunk_tiles_, 1);
+    const auto [tiles, panels] = grid_share(worker, shape_.batches * lines_ * count, panels_,
+                                            chunk_tiles_, 1, shape_.whole_depth());
     if (panels.size() == 0) return;
-    Geometry::for_each_chunk(tiles, count, chunk_tiles_, [&](int64_t batch, Range chunk) {
-      run_chunk(worker, batch, chunk, panels);
+    Geometry::for_each_chunk(tiles, count, chunk_tiles_, [&](int64_t line, Range chunk) {
+      run_chunk(worker, line, chunk, panels, 0);
     });
+  }
+
+  void run_line(const Worker& worker, int64_t line, int64_t ring_bytes) const override {
+    Geometry::for_each_chunk(
+        {0, tiles_.count()}, tiles_.count(), chunk_tiles_,
+        [&](int64_t, Range chunk) { run_chunk(worker, line, chunk, {0, panels_}, ring_bytes); });
   }
 
  private:
   int64_t offset_of(const DepthBlock& block) const { return shape_.start(block) * row_bytes_; }
 
-  void run_chunk(const Worker& worker, int64_t batch, Range tiles, Range panels) const {
-    const Range rows{tiles_[tiles.begin].begin, tiles_[tiles.end - 1].end};
+  void run_chunk(const Worker& worker, int64_t line, Range tiles, Range panels,
+                 int64_t ring_bytes) const {
+    const int64_t batch = line / lines_, start = line % lines_ * tiles_.rows;
+    const Range rows{start + tiles_[tiles.begin].begin, start + tiles_[tiles.end - 1].end};
     auto* table = reinterpret_cast<const std::byte**>(worker.scratch);
-    shape_.windows.locate(worker.slots[0] + shape_.a[batch], padding_.data(), rows, table);
+    // A ring holds a single line, in the place of the first.
+    const int64_t skipped = ring_bytes > 0 ? start : 0;
+    shape_.windows.locate(worker.slots[0] + shape_.a[batch], padding_.data(),
+                          {rows.begin - skipped, rows.end - skipped}, table);
     const int64_t entries = rows.size() * shape_.windows.taps();
     widen_({table, table + entries}, worker.scratch + 8 * entries);
     const std::byte* weights = worker.slots[1] + shape_.b[batch];
@@ -127,10 +145,10 @@ class ProductStep final : public Step {
     const std::byte* b = arguments.b;
     std::byte* sums = arguments.sums;
     const int64_t whole =
-        fused_ && rows == kTileRows ? columns.size() >> std::countr_zero<uint64_t>(panel_) : 0;
+        fused_[rows - 1] ? columns.size() >> std::countr_zero<uint64_t>(panel_) : 0;
     if (whole > 0) {
       arguments.column = columns.begin;
-      fused_(arguments, whole);
+      fused_[rows - 1](arguments, whole);
       columns.begin += whole * panel_;
       if (columns.size() == 0) return;
       arguments.b = b + whole * panel_stride_;
@@ -142,6 +160,7 @@ class ProductStep final : public Step {
   }
 
   Geometry shape_;
+  int64_t lines_;
   RowTiles tiles_;
   DType weights_;
   int64_t element_bytes_, panel_, panels_, row_bytes_, panel_stride_;
@@ -150,7 +169,7 @@ class ProductStep final : public Step {
   RowWidener widen_;
   TileProducts products_;
   Epilogue epilogue_;
-  TileProduct fused_;
+  std::array<TileProduct, kTileRows> fused_;
   int64_t block_panels_ = 0, chunk_tiles_ = 0, table_bytes_ = 0, sums_stride_ = 0;
 };
 
@@ -160,7 +179,13 @@ std::unique_ptr<Step> make_product_step(const Kernel& kernel, const StepContext&
   Geometry geometry = geometry_of(kernel, context.jit);
   if (suits_panel_step(kernel, geometry, context.jit.target))
     return make_panel_step(kernel, context, std::move(geometry));
-  return std::make_unique<ProductStep>(kernel, context, std::move(geometry));
+  return std::make_unique<ProductStep>(kernel, context, std::move(geometry), 1);
+}
+
+std::unique_ptr<LineStep> make_product_lines(const Kernel& kernel, const StepContext& context) {
+  const Shape& result = kernel.anchor.value().type.shape;
+  return std::make_unique<ProductStep>(kernel, context, geometry_of(kernel, context.jit),
+                                       result[0] * result[2]);
 }
 
 }  // namespace glow::cpu

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "backends/cpu/steps/chain_step.h"
 #include "torch_glow/passes/passes.h"
 
 namespace glow::cpu {
@@ -43,6 +44,7 @@ StepContext::Bound StepContext::generalize(const Body& body, bool all_sizes) con
 }
 
 std::unique_ptr<Step> make_step(std::span<const Kernel> kernels, const StepContext& context) {
+  if (kernels.back().takes_lines) return make_chain_step(kernels, context);
   if (kernels.size() > 1) return make_joint_step(kernels, context);
   const Kernel& kernel = kernels.front();
   if (!kernel.anchor) return make_loop_step(kernel, context);
@@ -54,7 +56,8 @@ std::unique_ptr<Step> make_step(std::span<const Kernel> kernels, const StepConte
   if (anchor.is<op::Scatter>()) return make_scatter_step(kernel);
   if (anchor.is<op::Conv>() && !anchor.as<op::Conv>()->tile.empty())
     return make_winograd_step(kernel, context);
-  if (anchor.is<op::Conv>() && is_depthwise(kernel.operands[1].type.shape))
+  if (anchor.is<op::Conv>() &&
+      has_narrow_groups(kernel.operands[1].type.shape, context.jit.target.panel(anchor.type.dtype)))
     return make_depthwise_step(kernel, context);
   return make_product_step(kernel, context);
 }

@@ -67,7 +67,7 @@ std::unique_ptr<Step> make_loop_step(const Kernel& kernel, const StepContext& co
 std::unique_ptr<Step> make_joint_step(std::span<const Kernel> kernels, const StepContext& context);
 std::unique_ptr<Step> make_product_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_winograd_step(const Kernel& kernel, const StepContext& context);
-std::unique_ptr<Step> make_depthwise_step(const Kernel& kernel, const StepContext& context);
+
 std::unique_ptr<Step> make_attention_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_recurrence_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_scan_step(const Kernel& kernel);

@@ -12,18 +12,22 @@ namespace {
 constexpr int64_t kLongChain = 16;
 // Fetching a panel from memory, mostly hidden by prefetching, in half rows multiplied with it.
 constexpr int64_t kPanelPrice = 12;
+// Fetching a row of a panel from another core's cache.
+constexpr int64_t kMoveCycles = 16;
 
 }  // namespace
 
 std::pair<Range, Range> grid_share(const Worker& worker, int64_t tiles, int64_t panels,
-                                   int64_t chunk, int64_t row_price) {
+                                   int64_t chunk, int64_t row_price, int64_t depth) {
   if (worker.size == 1) return {{0, tiles}, {0, panels}};
   int64_t best = 1, least = std::numeric_limits<int64_t>::max();
   for (int64_t across = 1; across <= std::min<int64_t>(worker.size, panels); ++across) {
     const int64_t my_tiles = ceil_div(tiles, worker.size / across),
                   my_panels = ceil_div(panels, across);
-    const int64_t price = my_tiles * kTileRows * (2 * my_panels + row_price) +
-                          kPanelPrice * my_panels * ceil_div(my_tiles, chunk);
+    const int64_t price =
+        my_tiles * kTileRows * (2 * my_panels + row_price) +
+        kPanelPrice * my_panels * ceil_div(my_tiles, chunk) +
+        2 * my_tiles * kTileRows * my_panels * kMoveCycles * (across - 1) / across / depth;
     if (price < least) std::tie(best, least) = std::pair(across, price);
   }
   const int64_t down = worker.size / best;
@@ -34,7 +38,8 @@ std::pair<Range, Range> grid_share(const Worker& worker, int64_t tiles, int64_t 
 TileProduct::TileProduct(Jit& jit, DType weights, int64_t rows,
                          const std::optional<BodySpec>& epilogue)
     : together_(std::clamp<int64_t>(
-          std::bit_floor<uint64_t>((jit.target.vector_registers - 4) / (2 * rows)), 1, 4)),
+          std::bit_floor<uint64_t>((jit.target.vector_registers - 4) / (2 * rows)), 1,
+          4)),
       panel_(jit.target.panel(compute_type(weights))),
       panel_bytes_(jit.target.panel_bytes()) {
   TileSpec spec{weights, static_cast<int>(rows), 1, epilogue};

@@ -35,9 +35,10 @@ class RowTiles {
 
 // The tiles and the panels of a worker in a grid. The grid is the one in which a worker pays least:
 // for its products, for fetching its panels once per `chunk` tiles, and `row_price` for each of its
-// rows, where 2 is what a row times a panel costs.
+// rows, where 2 is what a row times a panel costs, in `depth` cycles. Results that are
+// split by columns have to move to the worker that wants their rows next.
 std::pair<Range, Range> grid_share(const Worker& worker, int64_t tiles, int64_t panels,
-                                   int64_t chunk, int64_t row_price);
+                                   int64_t chunk, int64_t row_price, int64_t depth);
 
 // The step with which this many tiles prefetch a block as large as the one that they multiply.
 constexpr int64_t prefetch_step(int64_t panel_row_bytes, int64_t tiles) {

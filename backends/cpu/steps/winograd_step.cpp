@@ -60,7 +60,8 @@ class WinogradStep final : public Step {
 
   void run(const Worker& worker) const override {
     // Each column of the grid transforms the same pixels again.
-    const auto [tiles, panels] = grid_share(worker, tiles_.count(), panels_, chunk_, 4);
+    const auto [tiles, panels] =
+        grid_share(worker, tiles_.count(), panels_, chunk_, 4, 2 * channels_);
     if (tiles.size() == 0 || panels.size() == 0) return;
     const int64_t chunks = ceil_div(tiles.size(), chunk_);
     bool spoiled = false;

@@ -1,0 +1,101 @@
+// Other processors than this one: their instruction sets, and their numbers of cores.
+#include "backends/cpu/crowding.h"
+#include "backends/cpu/steps/tiles.h"
+#include "backends/interpreter/backend.h"
+#include "tests/cpp/cpu_harness.h"
+#include "torch_glow/runtime/counters.h"
+
+extern "C" {
+void LLVMInitializeAArch64TargetInfo();
+void LLVMInitializeAArch64Target();
+void LLVMInitializeAArch64TargetMC();
+void LLVMInitializeAArch64AsmPrinter();
+}
+
+namespace glow::testing {
+namespace {
+
+using namespace std::chrono_literals;
+
+// It has a function of every kind.
+Graph every_kind_of_step() {
+  Builder b;
+  const auto layer = [&](Value x, Shape filters) {
+    return silu(conv(x, weights(b, std::move(filters)), 1, 1) / 8);
+  };
+  const Value x = layer(layer(floats(b, {1, 48, 12, 12}), {1, 48, 48, 3, 3}), {48, 1, 1, 3, 3});
+  const Value rows = reshape(layer(x, {24, 2, 2, 3, 3}), {1, 48, 144});
+  const Value mixed = b.add(op::Attention{0.01}, {rows, rows, rows});
+  const Value live = matmul(mixed, transpose(floats(b, {100, 144}, Binding::Live), 0, 1));
+  return finish({softmax(matmul(live, add_input(b, {DType::F16, {100, 70}}, Binding::Frozen)), 2)});
+}
+
+int64_t functions_generated(const cpu::Target& target) {
+  const int64_t before = counters.kernels_compiled;
+  cpu::make_compiler_for(host(), target)->compile(every_kind_of_step());
+  return counters.kernels_compiled - before;
+}
+
+#ifdef __x86_64__
+TEST(CpuTargets, PlainSse2AndWideVectorsGiveTheSameAnswers) {
+  EXPECT_TRUE(matches_interpreter(
+      [](const Host& on) { return cpu::make_compiler_for(on, {"x86-64", "", 16, 16}); },
+      every_kind_of_step(), 1e-4));
+  // AVX-512's tiles, in instructions that every x86 processor has.
+  EXPECT_TRUE(matches_interpreter(
+      [](const Host& on) { return cpu::make_compiler_for(on, {"x86-64", "", 64, 32}); },
+      every_kind_of_step(), 1e-4));
+}
+
+TEST(CpuTargets, CodeIsGeneratedForAvx512) {
+  EXPECT_GT(functions_generated({"skylake-avx512", "", 64, 32, 1 << 20}), 15);
+  EXPECT_GT(functions_generated({"znver4", "", 64, 32, 1 << 20, true}), 15);
+}
+#endif
+
+TEST(CpuTargets, CodeIsGeneratedForNeon) {
+  LLVMInitializeAArch64TargetInfo();
+  LLVMInitializeAArch64Target();
+  LLVMInitializeAArch64TargetMC();
+  LLVMInitializeAArch64AsmPrinter();
+  EXPECT_GT(functions_generated({"neoverse-n1", "+neon", 16, 32, 1 << 20, false, "aarch64-linux-gnu"}),
+            15);
+}
+
+TEST(CpuThreads, SixtyFourWorkersGiveTheSameAnswers) {
+  const Graph graph = every_kind_of_step();
+  const Arrays inputs = random_inputs(graph);
+  const Array expected = run(cpu::make_compiler, graph, inputs).value()[0];
+  for (int threads : {16, 64})
+    EXPECT_TRUE(close(run(cpu::make_compiler, graph, inputs, threads).value()[0], expected, 1e-5));
+}
+
+TEST(CpuThreads, AGridCoversAProductOnceAndKeepsManyWorkersBusy) {
+  // BERT's projection, and ResNet's first and last layers.
+  for (const auto& [tiles, panels] : {std::pair(22, 48), {2091, 4}, {9, 128}}) {
+    for (int size : {2, 16, 64}) {
+      int64_t total = 0, most = 0;
+      for (int rank = 0; rank < size; ++rank) {
+        const auto [rows, columns] = cpu::grid_share({rank, size}, tiles, panels, 24, 1, 256);
+        total += rows.size() * columns.size();
+        most = std::max(most, rows.size() * columns.size());
+      }
+      EXPECT_EQ(total, tiles * panels);
+      EXPECT_LE(4 * most * size, 5 * total) << tiles << " tiles for " << size;
+    }
+  }
+}
+
+TEST(CpuThreads, ATeamIsLeftForAWhileOnlyWhenItKeepsCostingMoreThanItSaves) {
+  cpu::Crowding crowding;
+  const auto now = cpu::Crowding::Clock::now();
+  crowding.record(now, 1s, 0ms);
+  for (int call = 0; call < 100; ++call) crowding.record(now, 4ms, 5ms);
+  EXPECT_FALSE(crowding.is_crowded(now));
+  for (int call = 0; call < 10; ++call) crowding.record(now, 4ms, 1ms);
+  EXPECT_TRUE(crowding.is_crowded(now));
+  EXPECT_FALSE(crowding.is_crowded(now + 1s));
+}
+
+}  // namespace
+}  // namespace glow::testing
