@@ -4,6 +4,7 @@ The emulator is slow, so these are a slice of what `--backend CUDA` runs.
 """
 
 import copy
+import ctypes
 import os
 import random
 
@@ -31,13 +32,31 @@ def device(request):
         yield request.param
 
 
+@pytest.fixture(params=[0] if torch.cuda.is_available() else [0, 1], ids="device{}".format)
+def device_index(request):
+    """The emulator's two devices are sm_90 and sm_80."""
+    selected = ctypes.c_int()
+    if path := os.environ.get("TORCH_GLOW_CUDA_STAND_IN"):
+        selection = ctypes.CDLL(path).glow_emulator_selection
+        selection.restype = ctypes.POINTER(ctypes.c_int)
+        selected = selection().contents
+    before, selected.value = selected.value, request.param
+    yield request.param
+    selected.value = before
+
+
 @pytest.mark.parametrize("part", range(SLICES))
-def test_each_operator_in_one_dtype(part):
+def test_each_operator_in_one_dtype(part, device_index):
     torch_glow.enableFusionPass()
-    rng, verdicts = random.Random(part), []
+    rng, verdicts = random.Random(part + SLICES * device_index), []
     for case in CASES[part::SLICES]:
         floats = [dtype for dtype in DTYPES.values() if dtype.is_floating_point]
-        for dtype in (rng.choice([*DTYPES.values(), *floats]), torch.float32):
+        for dtype in (
+            rng.choice([*DTYPES.values(), *floats]),
+            torch.float32,
+            torch.int64,
+            torch.bool,
+        ):
             outcome = check(call := call_of(case, dtype))
             assert outcome.verdict != "wrong", f"{call}: {outcome.reason}"
             if outcome.verdict == "compiled":
@@ -148,6 +167,6 @@ def test_atomic_sums_are_left_to_pytorch_when_it_must_be_deterministic():
 
 def test_without_a_gpu_the_error_says_what_is_missing(monkeypatch):
     monkeypatch.delenv("TORCH_GLOW_CUDA_STAND_IN", raising=False)
-    monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     result = run_python("import torch_glow; torch_glow.setGlowBackend('CUDA')")
     assert "ValueError: The CUDA backend cannot run here: NVIDIA's driver" in result.stderr

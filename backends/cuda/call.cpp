@@ -37,7 +37,7 @@ Call::Call(const Gpu& gpu, const Devices& devices, bool on_host)
 Memory Call::copy_of(const void* first, Footprint footprint, bool from_host) const {
   const auto [before, bytes] = footprint;
   const int64_t lead = round_up(before, kVectorBytes);
-  const Memory memory = allocate(lead - before + bytes);
+  Memory memory = allocate(lead - before + bytes);
   std::byte* target = memory.get() + (lead - before);
   auto* source = static_cast<std::byte*>(const_cast<void*>(first)) - before;
   check_driver(from_host ? driver().cuMemcpyHtoDAsync_v2(target, source, bytes, stream)

@@ -66,7 +66,8 @@ std::string run_nvrtc(const std::string& source, const std::string& target) {
     return bytes;
   };
   if (const Status status = api.nvrtcCompileProgram(program, options.size(), options.data())) {
-    const std::string log = read(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).c_str();
+    std::string log = read(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
+    std::erase(log, '\0');
     constexpr Status kInvalidOption = 5, kNoBuiltins = 7;
     decline_unless(status != kInvalidOption && status != kNoBuiltins,
                    "this NVRTC cannot compile for the GPU: ", log);

@@ -52,6 +52,12 @@ TEST_P(CudaKernels, TranspositionsGoInPatches) {
                       transpose(input(DType::BF16, {40, 19}), 0, 1)}));
 }
 
+TEST_P(CudaKernels, RowsShareWhatTheyLoadWithAStride) {
+  const Value corners = transpose(floats(b, {260, 2}), 0, 1);
+  EXPECT_TRUE(
+      agrees({minimum(slice(corners, 0, 0, 1) * slice(corners, 0, 1, 1), floats(b, {133, 1}))}));
+}
+
 TEST_P(CudaKernels, EveryFunctionOfFloats) {
   for (DType dtype : {DType::F32, DType::F64}) {
     Builder fresh;

@@ -134,6 +134,8 @@ def main() -> int:
         )
         for w in chosen
         for precision in options.precisions
+        # Its fill of -1e9 is an error on half tensors.
+        if precision == "fp32" or not w.name.startswith("masked_softmax")
     ]
     return compare(jobs, options)
 

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/codegen/digits.h"
 #include "backends/cuda/codegen/kernels.h"
+#include "torch_glow/kernels/loop_order.h"
 
 namespace glow::cuda {
 namespace {
@@ -11,6 +12,35 @@ constexpr int64_t kThreads = 256;
 // In a transposition, a block takes a square of this many points a side from two loops. Each access
 // then fills whole 32-byte sectors, whichever of the two loops it runs along.
 constexpr int64_t kPatch = 32;
+
+// A thread takes so many rows, if they share a load that would cost more than their stores do.
+constexpr int64_t kSharedRows = 16;
+
+// The last loop but one, if a load that strides along the last one does not change with it.
+std::optional<Loop> sharing_loop(const Body& body) {
+  const Loop last = body.outer.back(), rows = body.outer.end()[-2];
+  const std::vector<bool> along = varies_with(body, {last}), across = varies_with(body, {rows});
+  for (InstrId id = 0; id < body.size(); ++id) {
+    if (body[id].kind == Instr::Kind::Load && !across[id] && rows.extent >= kSharedRows &&
+        is_scattered(body[id].index, last, along))
+      return rows;
+  }
+  return std::nullopt;
+}
+
+// Computes what the rows share, and opens the loop over them.
+void open_rows(Source& source, BodyWriter& writer, const Body& body, const Loop& rows) {
+  const std::vector<bool> varies = varies_with(body, {rows});
+  std::vector<InstrId> shared;
+  for (InstrId id = 0; id < body.size(); ++id) {
+    if (!varies[id]) shared.push_back(id);
+  }
+  writer.compute(writer.missing(shared));
+  const std::string row = BodyWriter::name(rows.variable);
+  source.line("const I first = ", row, ", end = least<I>(first + ", kSharedRows, ", ",
+              source.size(rows.extent), ");");
+  source.line("_Pragma(\"unroll 4\") for (I ", row, " = first; ", row, " < end; ++", row, ") {");
+}
 
 // The loop along which a load is contiguous, if that load strides along the last loop.
 std::optional<Loop> crossing_loop(const Body& body) {
@@ -49,6 +79,10 @@ Source pointwise_kernel(Body body, const Target& target, std::optional<ScalarOp>
                                      {across.variable, ceil_div(across.extent, kPatch), kPatch}});
     }
   }
+  const bool is_plenty = count_of(digits) >= kSharedRows * kThreads * target.multiprocessors;
+  const std::optional<Loop> rows =
+      is_plenty && body.outer.size() > 1 && overshot.empty() ? sharing_loop(body) : std::nullopt;
+  if (rows) digits[1] = {rows->variable, ceil_div(rows->extent, kSharedRows), kSharedRows};
   source.threads = kThreads;
   source.blocks = ceil_div(count_of(digits), kThreads);
   source.reach(trip_count(body.outer) + kPatch);
@@ -59,7 +93,10 @@ Source pointwise_kernel(Body body, const Target& target, std::optional<ScalarOp>
     source.line("if (", BodyWriter::name(loop.variable), " >= ", source.size(loop.extent),
                 ") return;");
   }
-  BodyWriter(source, body, target.slots, lanes).compute_and_store(combine);
+  BodyWriter writer(source, body, target.slots, lanes);
+  if (rows) open_rows(source, writer, body, *rows);
+  writer.compute_and_store(combine);
+  if (rows) source.line('}');
   return source;
 }
 
