@@ -88,7 +88,7 @@ TEST_F(CpuPairs, AreUsedAndAsAccurateAsPlainProducts) {
 }
 
 TEST_F(CpuPairs, RowsOfAnyMagnitudeKeepTheirDigits) {
-  scale_rows([](int64_t row, int64_t) { return row == 9 ? 0 : std::pow(10, 1.7 * (row - 18)); });
+  scale_rows([](int64_t row, int64_t) { return row == 17 ? 0 : std::pow(10, 1.7 * (row - 18)); });
   EXPECT_LT(worst_error(), kMostError);
 }
 

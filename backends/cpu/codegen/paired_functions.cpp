@@ -20,7 +20,7 @@ using llvm::ConstantFP;
 constexpr std::array<float, kPairedPeriod> kSigns{1, 0, 0, 0, -1, 0, 0, 0};
 constexpr int64_t kPeriodBytes = int64_t{4} * kPairedPeriod;
 // Rows are not scaled further than this, which keeps every square far from overflow and underflow.
-constexpr double kMostScale = 0x1p24;
+constexpr double kMostScale = 0x1p24, kHugeSum = 0x1p100;
 // Rows whose elements all lack these bits, such as integers, may be meant to give exact sums.
 constexpr uint32_t kLowBits = 0xff;
 
@@ -97,12 +97,12 @@ class RowsGenerator {
   Val measure() {
     auto& ir = f_.ir;
     llvm::Type* integers = f_.vector(DType::I32, kPairedPeriod);
-    std::vector<Variable> squares, neighbours;
+    std::vector<Variable> squares, neighbours, bits;
     for (int r = 0; r < kPairedRows; ++r) {
       squares.push_back(zeroed(f_, period_));
       neighbours.push_back(zeroed(f_, period_));
+      bits.push_back(zeroed(f_, integers));
     }
-    const Variable bits = zeroed(f_, integers);
     for_each_vector([&](int r, Val, Val x, int width) {
       if (width == 1) {
         x = ir.CreateInsertElement(llvm::Constant::getNullValue(period_),
@@ -110,13 +110,15 @@ class RowsGenerator {
       }
       add_product(f_, squares[r], x, x);
       add_product(f_, neighbours[r], x, ir.CreateShuffleVector(x, {1, 0, 3, 2, 5, 4, 7, 6}));
-      bits.set(ir.CreateOr(bits.get(), ir.CreateBitCast(x, integers)));
+      bits[r].set(ir.CreateOr(bits[r].get(), ir.CreateBitCast(x, integers)));
     });
 
     llvm::Type* rows = f_.vector(DType::F32, kPairedRows);
     Val total = llvm::PoisonValue::get(rows), surplus = total;
+    Val any = llvm::PoisonValue::get(f_.vector(DType::I32, kPairedRows));
     for (int r = 0; r < kPairedRows; ++r) {
       total = ir.CreateInsertElement(total, emit_sum_of_lanes(f_, squares[r].get()), r);
+      any = ir.CreateInsertElement(any, ir.CreateOrReduce(bits[r].get()), r);
       const Val pairs = neighbours[r].get();
       surplus =
           ir.CreateInsertElement(surplus,
@@ -134,16 +136,19 @@ class RowsGenerator {
     const Val scales = ir.CreateBitCast(
         ir.CreateAnd(ir.CreateBitCast(exact, f_.vector(DType::I32, kPairedRows)), 0x7f800000),
         rows);
-    const Val usable =
-        ir.CreateAnd(ir.CreateAndReduce(fits),
-                     ir.CreateIsNotNull(ir.CreateAnd(ir.CreateOrReduce(bits.get()), kLowBits)));
-    f_.store(ir.CreateFMul(ir.CreateFMul(surplus, scales), scales),
+    // A row of zeros, such as padding, passes the check of its sums, and then multiplies them by 0.
+    const Val empty = ir.CreateIsNull(ir.CreateShl(any, 1));
+    const Val rich = ir.CreateIsNotNull(ir.CreateAnd(any, kLowBits));
+    const Val usable = ir.CreateAndReduce(ir.CreateOr(empty, ir.CreateAnd(fits, rich)));
+    f_.store(ir.CreateSelect(empty, ConstantFP::get(rows, -kHugeSum),
+                             ir.CreateFMul(ir.CreateFMul(surplus, scales), scales)),
              f_.advance(tile_, f_.number(offsetof(PairedTile, surplus))));
-    f_.store(ir.CreateFDiv(ConstantFP::get(rows, 1), scales),
+    f_.store(ir.CreateSelect(empty, ConstantFP::get(rows, 0),
+                             ir.CreateFDiv(ConstantFP::get(rows, 1), scales)),
              f_.advance(tile_, offsetof(PairedTile, unscale)));
     f_.store(ir.CreateZExt(ir.CreateNot(usable), ir.getInt64Ty()),
              f_.advance(tile_, offsetof(PairedTile, refused)));
-    return scales;
+    return ir.CreateSelect(empty, ConstantFP::get(rows, 0), scales);
   }
 
   FunctionBuilder& f_;
