@@ -65,7 +65,7 @@ class DepthwiseStep final : public LineStep {
   void run(const Worker& worker) const override {
     const int64_t panels = std::max<int64_t>(1, channels_ / panel_);
     const auto [tiles, share] =
-        grid_share(worker, lines_ * line_tiles_, panels, INT32_MAX, 1, kUsualDepth);
+        grid_share(worker, lines_ * line_tiles_, panels, INT32_MAX, kRowPrice, kUsualDepth);
     if (share.size() == 0) return;
     const Range channels{share.begin * panel_,
                          share.end == panels  ? channels_ : share.end * panel_};

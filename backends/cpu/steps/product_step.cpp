@@ -68,7 +68,7 @@ class ProductStep final : public LineStep {
   void run(const Worker& worker) const override {
     const int64_t count = tiles_.count();
     const auto [tiles, panels] = grid_share(worker, shape_.batches * lines_ * count, panels_,
-                                            chunk_tiles_, 1, shape_.whole_depth());
+                                            chunk_tiles_, kRowPrice, shape_.whole_depth());
     if (panels.size() == 0) return;
     Geometry::for_each_chunk(tiles, count, chunk_tiles_, [&](int64_t line, Range chunk) {
       run_chunk(worker, line, chunk, panels, 0);

@@ -40,6 +40,9 @@ class RowTiles {
 std::pair<Range, Range> grid_share(const Worker& worker, int64_t tiles, int64_t panels,
                                    int64_t chunk, int64_t row_price, int64_t depth);
 
+// For reading a row that another core may have written. With 1, DLRM is 10% slower on Zen 3.
+inline constexpr int64_t kRowPrice = 3;
+
 // The step with which this many tiles prefetch a block as large as the one that they multiply.
 constexpr int64_t prefetch_step(int64_t panel_row_bytes, int64_t tiles) {
   return std::min<int64_t>(64, ceil_div(2 * panel_row_bytes, tiles));
