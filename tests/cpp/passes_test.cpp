@@ -215,6 +215,17 @@ TEST(CropUnread, AnyViewsOfAProductKeepTheirValues) {
   EXPECT_GT(cropped, 40);
 }
 
+TEST(ScaleWeights, TakesAScaleOnlyIfAllImagesShareIt) {
+  for (int64_t scales : {1, 2}) {
+    Builder b;
+    const Value scaled = input(b, {scales, 6, 1, 1}) * input(b, {2, 6, 5, 5});
+    const Graph graph = finish({conv(scaled, weights(b, {1, 3, 6, 1, 1}), 1, 0)});
+    const Graph result = checked(scale_weights, graph);
+    const Node& convolution = result[result.outputs[0].node];
+    EXPECT_EQ(result[convolution.operands[0]].is<op::Input>(), scales == 1);
+  }
+}
+
 TEST(WidenShortAxes, FiresOnAGroupNormOnlyWithItsChannelsLast) {
   for (bool last : {true, false}) {
     Builder b;

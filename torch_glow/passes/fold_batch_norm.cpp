@@ -4,24 +4,6 @@
 #include "torch_glow/passes/weights.h"
 
 namespace glow {
-namespace {
-
-// The vector along axis 1, if the value is the same along every other axis.
-std::optional<Value> channel_vector(Value value) {
-  if (const auto* reindex = value.node().as<op::Reindex>()) {
-    for (const auto& term : reindex->terms) {
-      if (term.axis != 1) return std::nullopt;
-    }
-  } else if (numel(value.shape()) != value.extent(1)) {
-    return std::nullopt;
-  }
-  for (int64_t axis = 0; axis < value.rank(); ++axis) {
-    if (axis != 1) value = slice(value, axis, 0, 1);
-  }
-  return reshape(value, {value.extent(1)});
-}
-
-}  // namespace
 
 Graph fold_batch_norm(const Graph& graph, const PassOptions&) {
   const std::vector<int> uses = use_counts(graph);

@@ -29,6 +29,7 @@ constexpr std::array kPipeline{
     Pass{"merge_common_nodes", merge_common_nodes},
     Pass{"crop_unread", crop_unread, is_matmul},
     Pass{"fold_batch_norm", fold_batch_norm, is_conv},
+    Pass{"scale_weights", scale_weights, is_conv},
     Pass{"expand_thin_products", expand_thin_products},
     Pass{"use_winograd", use_winograd, is_conv},
     Pass{"widen_short_axes", widen_short_axes, folds_several_axes},

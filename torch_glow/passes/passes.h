@@ -39,6 +39,10 @@ Graph crop_unread(const Graph& graph, const PassOptions& options = {});
 // nothing where the convolution has another user or any of them is not a weight.
 Graph fold_batch_norm(const Graph& graph, const PassOptions& options = {});
 
+// Moves a per-channel scale of a large image, such as a squeeze-and-excitation's, into the weights
+// of the 1x1 convolution that reads it.
+Graph scale_weights(const Graph& graph, const PassOptions& options = {});
+
 // Moves the weights of 3x3 convolutions into Winograd's domain, where that is estimated to be
 // faster. NaNs, infinities and rounding errors then spread over a tile. The backend has to notice
 // when that matters, and run the graph without this pass.
@@ -73,8 +77,8 @@ Graph assign_layouts(const Graph& graph, const PassOptions& options = {});
 // Whether a convolution has one channel in and out for each of its groups, and several groups.
 bool is_depthwise(const Shape& weights);
 // Whether a convolution's groups are too narrow for a panel of this many channels, so that vectors
-// run through the channels of all of them. It is depthwise, or has as many channels in as out, which
-// fill vectors evenly.
+// run through the channels of all of them. It is depthwise, or has as many channels in as out,
+// which fill vectors evenly.
 bool has_narrow_groups(const Shape& weights, int64_t panel);
 
 // Runs the pipeline of these passes, removing dead nodes and verifying after each.

@@ -25,6 +25,20 @@ std::vector<Binding> node_bindings(const Graph& graph) {
   return bindings;
 }
 
+std::optional<Value> channel_vector(Value value) {
+  if (const auto* reindex = value.node().as<op::Reindex>()) {
+    for (const auto& term : reindex->terms) {
+      if (term.axis != 1) return std::nullopt;
+    }
+  } else if (numel(value.shape()) != value.extent(1)) {
+    return std::nullopt;
+  }
+  for (int64_t axis = 0; axis < value.rank(); ++axis) {
+    if (axis != 1) value = slice(value, axis, 0, 1);
+  }
+  return reshape(value, {value.extent(1)});
+}
+
 bool is_packed_as_it_goes(const Graph& graph, const std::vector<Binding>& bindings,
                           const Node& product) {
   if (!product.is<op::MatMul, op::Conv>()) return false;

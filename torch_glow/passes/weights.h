@@ -2,12 +2,15 @@
 
 #include <vector>
 
-#include "torch_glow/ir/graph.h"
+#include "torch_glow/ir/builder.h"
 
 namespace glow {
 
 // For each node, the most changeable binding among the inputs that it depends on; Frozen if none.
 std::vector<Binding> node_bindings(const Graph& graph);
+
+// The vector along axis 1, if the value is the same along every other axis.
+std::optional<Value> channel_vector(Value value);
 
 // Whether a matmul or a convolution had better copy its second operand into panels as it goes. A
 // packed copy of an activation would pass through memory, and one of a live weight would have to be
