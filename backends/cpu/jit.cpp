@@ -51,7 +51,8 @@ T check(llvm::Expected<T> value) {
 }
 
 llvm::orc::JITTargetMachineBuilder machine_builder(const Target& target) {
-  llvm::orc::JITTargetMachineBuilder builder{llvm::Triple(target.foreign_triple.empty() ? llvm::sys::getProcessTriple() : target.foreign_triple)};
+  llvm::orc::JITTargetMachineBuilder builder{llvm::Triple(
+      target.foreign_triple.empty() ? llvm::sys::getProcessTriple() : target.foreign_triple)};
   builder.setCPU(target.cpu).setFeatures(target.features).setRelocationModel(llvm::Reloc::PIC_);
   builder.setCodeModel(llvm::CodeModel::Small).setCodeGenOptLevel(llvm::CodeGenOptLevel::Default);
   return builder;
@@ -185,9 +186,11 @@ std::string generate(const Target& target, const Jit::Generator& generator) {
 // decides which vector functions there are to call.
 std::string description_of(const Target& target) {
   // Does not compile once Target has a member that is missing here.
-  const auto& [cpu, features, vector_bytes, vector_registers, l2_bytes, spare_adders, triple] = target;
+  const auto& [cpu, features, vector_bytes, vector_registers, l2_bytes, spare_adders, triple] =
+      target;
   return text("LLVM ", LLVM_VERSION_STRING, " glibc ", gnu_get_libc_version(), ' ', cpu, ' ',
-              features, ' ', vector_bytes, ' ', vector_registers, ' ', l2_bytes, spare_adders, triple, '\n');
+              features, ' ', vector_bytes, ' ', vector_registers, ' ', l2_bytes, spare_adders,
+              triple, '\n');
 }
 
 }  // namespace
@@ -223,9 +226,9 @@ void Code::compile() {
     disk.store(key, *object);
   }
   if (source_->target.foreign_triple.empty()) {
-  Library& library = Library::instance();
-  unload(std::exchange(source_->loaded, &library.new_scope()));
-  entry_ = library.link(*source_->loaded, *object).toPtr<void(const void*)>();
+    Library& library = Library::instance();
+    unload(std::exchange(source_->loaded, &library.new_scope()));
+    entry_ = library.link(*source_->loaded, *object).toPtr<void(const void*)>();
   }
   source_->generator = nullptr;
   source_->compiled = true;

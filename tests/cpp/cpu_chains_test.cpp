@@ -31,10 +31,12 @@ struct Block {
   Value wide, result;
 };
 
-Block inverted_residual(Value x, int64_t window, int64_t stride, int64_t padding, int64_t dilation) {
+Block inverted_residual(Value x, int64_t window, int64_t stride, int64_t padding,
+                        int64_t dilation) {
   Builder& b = *x.builder;
   const Value wide = maximum(conv(x, weights(b, {1, 40, x.extent(1), 1, 1}), 1, 0), 0);
-  const Value mixed = silu(conv(wide, weights(b, {40, 1, 1, window, window}), stride, padding, dilation));
+  const Value mixed =
+      silu(conv(wide, weights(b, {40, 1, 1, window, window}), stride, padding, dilation));
   const Value narrow = conv(mixed, weights(b, {1, 20, 40, 1, 1}), 1, 0);
   return {wide, narrow.shape() == x.shape() ? narrow + x : narrow};
 }
@@ -46,7 +48,8 @@ TEST(CpuChains, AgreeAtEveryGeometryAndNumberOfWorkers) {
                          Shape{2, 1, 4, 1}, Shape{1, 2, 0, 1}}) {
     Builder b;
     const Value x = b.add(op::Layout{channels_last(4)}, {image(b)});
-    const Graph graph = finish({reduce(ScalarOp::Max, inverted_residual(x, g[0], g[1], g[2], g[3]).result, {1})});
+    const Graph graph =
+        finish({reduce(ScalarOp::Max, inverted_residual(x, g[0], g[1], g[2], g[3]).result, {1})});
     EXPECT_EQ(links(graph), 2) << Listed{g};
     const Arrays inputs = random_inputs(graph);
     const Array expected = run(interpreter::make_compiler, graph, inputs).value()[0];

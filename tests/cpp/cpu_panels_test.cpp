@@ -15,8 +15,9 @@ std::unique_ptr<Compiler> make_pairing(const Host& on) {
 }
 
 TEST(CpuPanels, LiveWeightsAreReadInPlaceInEitherOrder) {
-  for (const Shape& size : {Shape{2, 33, 5}, Shape{7, 259, 33}, Shape{16, 384, 64},
-                            Shape{49, 515, 100}, Shape{301, 130, 131}}) {
+  for (const Shape& size :
+       {Shape{2, 33, 5}, Shape{7, 259, 33}, Shape{16, 384, 64}, Shape{2, 771, 150},
+        Shape{31, 65, 7}, Shape{49, 515, 100}, Shape{301, 130, 131}}) {
     const int64_t rows = size[0], depth = size[1], columns = size[2];
     Builder b;
     const Value x = floats(b, {2, rows, depth});

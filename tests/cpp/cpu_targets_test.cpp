@@ -27,7 +27,10 @@ Graph every_kind_of_step() {
   const Value rows = reshape(layer(x, {24, 2, 2, 3, 3}), {1, 48, 144});
   const Value mixed = b.add(op::Attention{0.01}, {rows, rows, rows});
   const Value live = matmul(mixed, transpose(floats(b, {100, 144}, Binding::Live), 0, 1));
-  return finish({softmax(matmul(live, add_input(b, {DType::F16, {100, 70}}, Binding::Frozen)), 2)});
+  const Value few =
+      matmul(slice(mixed, 1, 0, 5), transpose(floats(b, {9, 144}, Binding::Live), 0, 1));
+  return finish(
+      {few, softmax(matmul(live, add_input(b, {DType::F16, {100, 70}}, Binding::Frozen)), 2)});
 }
 
 int64_t functions_generated(const cpu::Target& target) {
@@ -58,16 +61,19 @@ TEST(CpuTargets, CodeIsGeneratedForNeon) {
   LLVMInitializeAArch64Target();
   LLVMInitializeAArch64TargetMC();
   LLVMInitializeAArch64AsmPrinter();
-  EXPECT_GT(functions_generated({"neoverse-n1", "+neon", 16, 32, 1 << 20, false, "aarch64-linux-gnu"}),
-            15);
+  EXPECT_GT(
+      functions_generated({"neoverse-n1", "+neon", 16, 32, 1 << 20, false, "aarch64-linux-gnu"}),
+      15);
 }
 
 TEST(CpuThreads, SixtyFourWorkersGiveTheSameAnswers) {
   const Graph graph = every_kind_of_step();
   const Arrays inputs = random_inputs(graph);
-  const Array expected = run(cpu::make_compiler, graph, inputs).value()[0];
-  for (int threads : {16, 64})
-    EXPECT_TRUE(close(run(cpu::make_compiler, graph, inputs, threads).value()[0], expected, 1e-5));
+  const Arrays expected = run(cpu::make_compiler, graph, inputs).value();
+  for (int threads : {16, 64}) {
+    const Arrays actual = run(cpu::make_compiler, graph, inputs, threads).value();
+    for (size_t i = 0; i < actual.size(); ++i) EXPECT_TRUE(close(actual[i], expected[i], 1e-5));
+  }
 }
 
 TEST(CpuThreads, AGridCoversAProductOnceAndKeepsManyWorkersBusy) {

@@ -11,7 +11,7 @@ constexpr int64_t kLeastPixelsPerFilter = 4;
 }  // namespace
 
 Graph scale_weights(const Graph& graph, const PassOptions& options) {
-  if (options.for_gpu ) return graph;
+  if (options.for_gpu) return graph;
   const std::vector<int> uses = use_counts(graph);
   return rewrite(
       graph,

@@ -110,6 +110,28 @@ struct PanelArguments {
 inline int64_t least_transposed_depth(DType dtype) { return 16 / size_of(dtype); }
 Function<PanelArguments> panel_function(Jit& jit, DType dtype);
 
+// ---- Dot products: a few F32 rows times columns whose elements lie side by side too.
+
+inline constexpr int kDotRows = 3, kDotColumns = 4;
+
+struct DotArguments {
+  const std::byte* const* a = nullptr;
+  int64_t a_offset = 0;  // If not 0, what is stored is added to the sums.
+  const std::byte* b = nullptr;
+  int64_t column_stride = 0, columns = 0;
+  int64_t depth = 0;          // At least a vector.
+  std::byte* sums = nullptr;  // Written kDotColumns at a time.
+  int64_t sums_stride = 0;
+  // `dot_prefetches` steps are taken for each vector of the depth.
+  const std::byte* prefetch = nullptr;
+  int64_t prefetch_step = 0;
+};
+
+inline int64_t dot_prefetches(const Target& target) {
+  return kDotColumns * target.vector_bytes / 64;
+}
+Function<DotArguments> dot_function(Jit& jit, int rows);
+
 // ---- Paired products: F32 tiles with a quarter fewer multiplications.
 
 inline constexpr int kPairedRows = 4;

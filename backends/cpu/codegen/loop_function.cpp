@@ -299,9 +299,8 @@ void generate_rectangle(FunctionBuilder& f, const RectangleSpec& spec) {
 Function<LoopArguments> loop_function(Jit& jit, const LoopSpec& spec) {
   const std::string key = text("loops ", spec.inner_vectors, spec.sums_in_double, spec.keeps_rows,
                                spec.prefetches, ' ', spec.width, 'x', spec.rows, ' ', spec.body);
-  return Function<LoopArguments>(jit.request(key, [spec](FunctionBuilder& f) {
-    LoopGenerator(f, spec).generate();
-  }));
+  return Function<LoopArguments>(
+      jit.request(key, [spec](FunctionBuilder& f) { LoopGenerator(f, spec).generate(); }));
 }
 
 int64_t kept_bytes_per_step(const LoopSpec& spec) {

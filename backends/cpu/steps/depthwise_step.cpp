@@ -68,7 +68,7 @@ class DepthwiseStep final : public LineStep {
         grid_share(worker, lines_ * line_tiles_, panels, INT32_MAX, kRowPrice, kUsualDepth);
     if (share.size() == 0) return;
     const Range channels{share.begin * panel_,
-                         share.end == panels  ? channels_ : share.end * panel_};
+                         share.end == panels ? channels_ : share.end * panel_};
     for (int64_t line = ceil_div(tiles.begin, line_tiles_); line * line_tiles_ < tiles.end; ++line)
       run_channels(worker, line, channels, 0);
   }
@@ -130,7 +130,7 @@ class DepthwiseStep final : public LineStep {
 
   Windows windows_;      // All axes but the last.
   Windows::Axis along_;  // The last.
-  
+
   int64_t panel_ = 0, line_tiles_ = 0, channels_ = 0, lines_ = 0, weight_row_bytes_ = 0;
   std::vector<Run> runs_;
   std::vector<int64_t> parameters_;

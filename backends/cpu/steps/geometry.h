@@ -47,6 +47,9 @@ Geometry geometry_of(const Kernel& kernel, Jit& jit);
 // Even blocks of at most `most` elements.
 std::vector<DepthBlock> depth_blocks(int64_t taps, int64_t depth, int64_t most);
 
+bool suits_dot_step(const Geometry& shape);
+std::unique_ptr<Step> make_dot_step(const Kernel& kernel, const StepContext& context,
+                                    Geometry geometry);
 // Whether to go through the weights a panel at a time, and not a block of many.
 bool suits_panel_step(const Kernel& kernel, const Geometry& shape, const Target& target);
 std::unique_ptr<Step> make_panel_step(const Kernel& kernel, const StepContext& context,

@@ -71,8 +71,9 @@ class PanelStep final : public Step {
   }
 
   void run(const Worker& worker) const override {
-    const auto [tiles, panels] = grid_share(worker, shape_.batches * tiles_.count(), panels_,
-                                            chunk_tiles_, kRowPrice + (paired_ ? 1 : 0), shape_.whole_depth());
+    const auto [tiles, panels] =
+        grid_share(worker, shape_.batches * tiles_.count(), panels_, chunk_tiles_,
+                   kRowPrice + (paired_ ? 1 : 0), shape_.whole_depth());
     if (panels.size() == 0) return;
     Geometry::for_each_chunk(tiles, tiles_.count(), chunk_tiles_, [&](int64_t batch, Range chunk) {
       run_chunk({worker, batch, chunk, {tiles_[chunk.begin].begin, tiles_[chunk.end - 1].end}},

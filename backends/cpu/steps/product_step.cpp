@@ -177,6 +177,7 @@ class ProductStep final : public LineStep {
 
 std::unique_ptr<Step> make_product_step(const Kernel& kernel, const StepContext& context) {
   Geometry geometry = geometry_of(kernel, context.jit);
+  if (suits_dot_step(geometry)) return make_dot_step(kernel, context, std::move(geometry));
   if (suits_panel_step(kernel, geometry, context.jit.target))
     return make_panel_step(kernel, context, std::move(geometry));
   return std::make_unique<ProductStep>(kernel, context, std::move(geometry), 1);

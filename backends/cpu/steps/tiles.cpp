@@ -38,8 +38,7 @@ std::pair<Range, Range> grid_share(const Worker& worker, int64_t tiles, int64_t 
 TileProduct::TileProduct(Jit& jit, DType weights, int64_t rows,
                          const std::optional<BodySpec>& epilogue)
     : together_(std::clamp<int64_t>(
-          std::bit_floor<uint64_t>((jit.target.vector_registers - 4) / (2 * rows)), 1,
-          4)),
+          std::bit_floor<uint64_t>((jit.target.vector_registers - 4) / (2 * rows)), 1, 4)),
       panel_(jit.target.panel(compute_type(weights))),
       panel_bytes_(jit.target.panel_bytes()) {
   TileSpec spec{weights, static_cast<int>(rows), 1, epilogue};
