@@ -1,4 +1,5 @@
 // Products that go through their weights a panel at a time: packed as they go, or paired.
+#include <algorithm>
 #include <cmath>
 
 #include "backends/interpreter/backend.h"
@@ -113,10 +114,55 @@ TEST_F(CpuPairs, NaNsAndInfinitiesGoWhereTheyBelong) {
   EXPECT_LT(worst_error(), kMostError);
 }
 
+TEST_F(CpuPairs, SmallProbabilitiesKeepTheirDigits) {
+  const Numbers rows = a, columns = b;
+  for (double row_range : {1, 8, 30}) {
+    for (double column_range : {1, 8, 30}) {
+      std::ranges::transform(rows, a.begin(),
+                             [&](double x) { return std::exp(row_range * (x * x * x - 1) / 2); });
+      std::ranges::transform(columns, b.begin(), [&](double x) {
+        return std::exp(column_range * (x * x * x - 1) / 2);
+      });
+      const Numbers paired = product(make_pairing<true>), plain = product(make_pairing<false>);
+      for (size_t i = 0; i < plain.size(); ++i)
+        ASSERT_NEAR(paired[i] / plain[i], 1, 1e-5) << row_range << ' ' << column_range;
+    }
+  }
+}
+
+TEST_F(CpuPairs, ANearIdentityKeepsSmallInputs) {
+  for (double& x : a) x = std::pow(std::abs(x), 20);
+  scale_weights([](int64_t k, int64_t column) { return k % kColumns == column ? 1 : 1e-12; });
+  EXPECT_LT(worst_error(), kMostError);
+}
+
+TEST_F(CpuPairs, ARowDoesNotDependOnTheOthers) {
+  const Numbers before = product(make_pairing<true>);
+  a[5 * kDepth] = NAN;
+  std::fill_n(a.begin() + 10 * kDepth, kDepth, 1);
+  const Numbers after = product(make_pairing<true>);
+  for (int64_t i = 0; i < kRows * kColumns; ++i) {
+    if (i / kColumns == 5 || i / kColumns == 10) continue;
+    ASSERT_EQ(before[i], after[i]) << i;
+  }
+}
+
+TEST_F(CpuPairs, ManyLargeFeaturesWithSmallWeightsDrownNothing) {
+  scale_rows([](int64_t, int64_t k) { return k % 8 == 0 ? 100 : 1; });
+  for (int64_t i = 0; i < std::ssize(b); ++i) {
+    if (i / kColumns % 8 == 0) b[i] = std::copysign(0.005, b[i]) + 0.001 * b[i];
+  }
+  EXPECT_LT(worst_error(), kMostError);
+}
+
 TEST_F(CpuPairs, WholeNumbersAndSelectionsAreExact) {
   const Numbers random = a;
   for (double& x : a) x = std::round(300 * x);
   for (double& x : b) x = 2 * std::round(20 * x) + 1;
+  EXPECT_EQ(worst_error(), 0);
+
+  for (size_t i = 0; i < a.size(); ++i) a[i] = std::round(1e5 * random[i]);
+  for (double& x : b) x = std::copysign(1, x);
   EXPECT_EQ(worst_error(), 0);
 
   a = random;

@@ -212,9 +212,11 @@ class Scheduler {
     const NodeId base = base_of(graph_, id);
     const auto view = as_strided(graph_, id, memory_.strides[base]);
     const TensorType& type = graph_[id].type;
+    const auto* input = graph_[base].as<op::Input>();
     kernel.slots.push_back({memory_.buffer[base], view ? view->offset * size_of(type.dtype) : 0});
     return {static_cast<int32_t>(kernel.slots.size()) - 1, type,
-            view ? std::optional(view->strides) : std::nullopt};
+            view ? std::optional(view->strides) : std::nullopt,
+            input != nullptr && input->binding != Binding::Activation};
   }
 
   // A variable that is divided by a factor of its extent is split in two loops, until none is.

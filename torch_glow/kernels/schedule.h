@@ -28,6 +28,7 @@ struct Access {
   TensorType type;
   // Packed weights may have none. Their slot is the start of the packed tensor.
   std::optional<Strides> strides;
+  bool is_weight = false;
 };
 
 struct Kernel {

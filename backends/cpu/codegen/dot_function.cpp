@@ -103,8 +103,7 @@ void generate_dots(FunctionBuilder& f, int height) {
 
 Function<DotArguments> dot_function(Jit& jit, int rows) {
   return Function<DotArguments>(
-      jit.request(text("dots ", rows),
-                  [rows](FunctionBuilder& f) { generate_dots(f, rows); }));
+      jit.request(text("dots ", rows), [rows](FunctionBuilder& f) { generate_dots(f, rows); }));
 }
 
 }  // namespace glow::cpu

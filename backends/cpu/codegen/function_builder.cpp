@@ -88,6 +88,10 @@ Val FunctionBuilder::pointer_argument(size_t offset) {
   return read(ir.getPtrTy(), advance(function_->getArg(0), static_cast<int64_t>(offset)));
 }
 
+Val FunctionBuilder::float_argument(size_t offset) {
+  return read(ir.getFloatTy(), advance(function_->getArg(0), static_cast<int64_t>(offset)));
+}
+
 Val FunctionBuilder::zeros() {
   if (zeros_ == nullptr) {
     auto* array = llvm::ArrayType::get(ir.getInt64Ty(), 128);

@@ -68,6 +68,7 @@ class FunctionBuilder {
   void prefetch(Val pointer);
   Val integer_argument(size_t offset);
   Val pointer_argument(size_t offset);
+  Val float_argument(size_t offset);
   // Memory full of zeros, as large as the widest vector.
   Val zeros();
 

@@ -142,51 +142,60 @@ inline constexpr int kPairedPeriod = 8;
 struct alignas(64) PairedTile {
   std::array<float, kPairedRows> surplus;  // What the row's own pairs add to each of its sums.
   std::array<float, kPairedRows> unscale;
-  int64_t refused;  // If not 0, the tile is left to plain products.
+  std::array<int64_t, kPairedRows> offsets;  // Of each row's sums.
 };
 
-constexpr int64_t paired_tile_bytes(int64_t depth) {
-  return int64_t{sizeof(PairedTile)} + 4 * round_up(depth, kPairedPeriod) * kPairedRows;
-}
+struct PairedRows {
+  // Each row's sum of squares, sum of absolute values, and the OR of its elements.
+  std::array<float, kPairedRows> squares, magnitudes;
+  std::array<uint32_t, kPairedRows> bits;
+  std::array<float, kPairedRows> scales;
+};
 
 struct PairedRowsArguments {
   // As in TileArguments. With several blocks, the depth is a multiple of the period.
   const std::byte* const* a = nullptr;
   int64_t a_stride = 0, a_offset = 0, blocks = 1, depth = 0;
-  const float* squares = nullptr;  // Each row is scaled to about this sum of squares.
+  PairedRows* rows = nullptr;
   PairedTile* tile = nullptr;
 };
 
-struct PairedColumns {
-  // For each column of a panel: what its own pairs add to each sum, and its sum of squares, which
-  // is 0 if it has an element that is 0.
-  alignas(64) std::array<float, 32> surplus, squares;
+// For each column of a panel.
+struct alignas(64) PairedColumns {
+  std::array<float, 32> surplus, squares;
+  std::array<int32_t, 32> tiny;   // How many elements are.
+  std::array<uint32_t, 32> bits;  // The OR of some elements.
 };
 
 struct PairedColumnsArguments {
   const std::byte* b = nullptr;
   int64_t depth = 0;
+  float tiny = 0;
   PairedColumns* columns = nullptr;
 };
 
-// Multiplies tiles with one panel, and stops at one that is refused, or has to be.
+// Multiplies tiles with one panel.
 struct PairedArguments {
-  PairedTile* first = nullptr;
+  const std::byte* first = nullptr;
   int64_t tiles = 0, tile_bytes = 0, depth = 0;
   const std::byte* b = nullptr;
   const PairedColumns* columns = nullptr;
-  // A row whose sums all stay below this, before they are unscaled, has lost too many digits.
-  const float* least = nullptr;
+  // A row whose sums all stay below this, before they are unscaled, has lost too many digits. It is
+  // marked with a 0 in `sound`, and its sums count as 0.
+  float least = 0;
+  uint8_t* sound = nullptr;
   std::byte* sums = nullptr;
-  int64_t sums_stride = 0, resume = 0;
+  int64_t resume = 0;
   // `prefetch_step` bytes are fetched for each period.
   const std::byte* prefetch = nullptr;
   int64_t prefetch_step = 0;
-  int64_t* done = nullptr;
 };
 
-Function<PairedRowsArguments> paired_rows_function(Jit& jit);
-Function<PairedColumnsArguments> paired_columns_function(Jit& jit);
+// Sets all of `rows` but the scales.
+Function<PairedRowsArguments> measure_rows_function(Jit& jit);
+// Sets the tile's elements and surplus, from the scales.
+Function<PairedRowsArguments> scale_rows_function(Jit& jit);
+Function<PairedColumnsArguments> measure_columns_function(Jit& jit);
 Function<PairedArguments> paired_function(Jit& jit);
 
 // ---- Convolution with narrow groups: a few neighbouring pixels of one output row, for all

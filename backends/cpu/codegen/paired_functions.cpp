@@ -5,24 +5,16 @@
 // The last two terms, the surplus, belong to a row alone and to a column alone. Half of the depth
 // is paired, which loads the adders and the multipliers about evenly. Every other pair uses
 // differences, which turns its surplus round, so that sums of positive rows do not swell.
-//
-// No digits are lost if the elements of A and of B are about as large as each other, and the
-// results are not small beside them. So rows are scaled by powers of two, and results are checked.
+// steps/paired_products.h says when no digits are lost.
 #include "backends/cpu/codegen/functions.h"
 #include "backends/cpu/codegen/primitives.h"
 
 namespace glow::cpu {
 namespace {
 
-using llvm::ConstantFP;
-
 // The sign of the surplus of the pair that starts at each place of the period; 0 where none does.
 constexpr std::array<float, kPairedPeriod> kSigns{1, 0, 0, 0, -1, 0, 0, 0};
 constexpr int64_t kPeriodBytes = int64_t{4} * kPairedPeriod;
-// Rows are not scaled further than this, which keeps every square far from overflow and underflow.
-constexpr double kMostScale = 0x1p24, kHugeSum = 0x1p100;
-// Rows whose elements all lack these bits, such as integers, may be meant to give exact sums.
-constexpr uint32_t kLowBits = 0xff;
 
 Variable zeroed(FunctionBuilder& f, llvm::Type* type) {
   return f.variable(llvm::Constant::getNullValue(type));
@@ -51,110 +43,89 @@ void walk(FunctionBuilder& f, Val depth, llvm::function_ref<void(Val k, int widt
   f.loop(whole, depth, 1, [&](Val k) { visit(k, 1); });
 }
 
-class RowsGenerator {
- public:
+Val magnitude(FunctionBuilder& f, Val x) {
+  return f.ir.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, x);
+}
+
+// Element `i` of an array of 4-byte members, which is `offset` bytes into a struct.
+Val member(FunctionBuilder& f, Val start, size_t offset, int64_t i) {
+  return f.advance(start, f.number(static_cast<int64_t>(offset) + 4 * i));
+}
+
+// `k` counts through all blocks.
+void for_each_row_vector(FunctionBuilder& f,
+                         llvm::function_ref<void(int row, Val k, Val x, int width)> visit) {
   using Arguments = PairedRowsArguments;
-
-  explicit RowsGenerator(FunctionBuilder& f)
-      : f_(f),
-        period_(f.vector(DType::F32, kPairedPeriod)),
-        tile_(f.pointer_argument(offsetof(Arguments, tile))),
-        depth_(f.integer_argument(offsetof(Arguments, depth))),
-        blocks_(f.integer_argument(offsetof(Arguments, blocks))) {}
-
-  void generate() {
-    const Val scales = measure();
-    std::array<Val, kPairedRows> factors{};
-    for (int r = 0; r < kPairedRows; ++r)
-      factors[r] = f_.splat(f_.ir.CreateExtractElement(scales, r), kPairedPeriod);
-    for_each_vector([&](int r, Val k, Val x, int width) {
-      f_.store(f_.ir.CreateFMul(x, f_.lanes(factors[r], 0, width)),
-               f_.advance(scaled_element(f_, tile_, k, width), r * kPeriodBytes));
-    });
-  }
-
- private:
-  void for_each_vector(llvm::function_ref<void(int row, Val k, Val x, int width)> visit) {
-    f_.loop(f_.number(0), blocks_, 1, [&](Val block) {
-      const Val table =
-          f_.advance(f_.pointer_argument(offsetof(Arguments, a)),
-                     f_.mul(block, f_.integer_argument(offsetof(Arguments, a_stride))));
-      std::array<Val, kPairedRows> rows{};
+  const Val depth = f.integer_argument(offsetof(Arguments, depth));
+  f.loop(f.number(0), f.integer_argument(offsetof(Arguments, blocks)), 1, [&](Val block) {
+    const Val table = f.advance(f.pointer_argument(offsetof(Arguments, a)),
+                                f.mul(block, f.integer_argument(offsetof(Arguments, a_stride))));
+    std::array<Val, kPairedRows> rows{};
+    for (int r = 0; r < kPairedRows; ++r) {
+      rows[r] = f.advance(f.load(f.ir.getPtrTy(), f.advance(table, int64_t{8} * r)),
+                          f.integer_argument(offsetof(Arguments, a_offset)));
+    }
+    walk(f, depth, [&](Val k, int width) {
       for (int r = 0; r < kPairedRows; ++r) {
-        rows[r] = f_.advance(f_.load(f_.ir.getPtrTy(), f_.advance(table, int64_t{8} * r)),
-                             f_.integer_argument(offsetof(Arguments, a_offset)));
+        visit(r, f.add(f.mul(block, depth), k),
+              f.load(f.vector(DType::F32, width), element(f, rows[r], k)), width);
       }
-      walk(f_, depth_, [&](Val k, int width) {
-        for (int r = 0; r < kPairedRows; ++r) {
-          visit(r, f_.add(f_.mul(block, depth_), k),
-                f_.load(f_.vector(DType::F32, width), element(f_, rows[r], k)), width);
-        }
-      });
     });
+  });
+}
+
+void generate_measure_rows(FunctionBuilder& f) {
+  auto& ir = f.ir;
+  llvm::Type *period = f.vector(DType::F32, kPairedPeriod),
+             *integers = f.vector(DType::I32, kPairedPeriod);
+  std::vector<Variable> squares, magnitudes, bits;
+  for (int r = 0; r < kPairedRows; ++r) {
+    squares.push_back(zeroed(f, period));
+    magnitudes.push_back(zeroed(f, period));
+    bits.push_back(zeroed(f, integers));
   }
-
-  // Fills in the tile's head, and returns each row's scale.
-  Val measure() {
-    auto& ir = f_.ir;
-    llvm::Type* integers = f_.vector(DType::I32, kPairedPeriod);
-    std::vector<Variable> squares, neighbours, bits;
-    for (int r = 0; r < kPairedRows; ++r) {
-      squares.push_back(zeroed(f_, period_));
-      neighbours.push_back(zeroed(f_, period_));
-      bits.push_back(zeroed(f_, integers));
+  for_each_row_vector(f, [&](int r, Val, Val x, int width) {
+    if (width == 1) {
+      x = ir.CreateInsertElement(llvm::Constant::getNullValue(period),
+                                 ir.CreateExtractElement(x, uint64_t{0}), uint64_t{0});
     }
-    for_each_vector([&](int r, Val, Val x, int width) {
-      if (width == 1) {
-        x = ir.CreateInsertElement(llvm::Constant::getNullValue(period_),
-                                   ir.CreateExtractElement(x, uint64_t{0}), uint64_t{0});
-      }
-      add_product(f_, squares[r], x, x);
-      add_product(f_, neighbours[r], x, ir.CreateShuffleVector(x, {1, 0, 3, 2, 5, 4, 7, 6}));
-      bits[r].set(ir.CreateOr(bits[r].get(), ir.CreateBitCast(x, integers)));
-    });
-
-    llvm::Type* rows = f_.vector(DType::F32, kPairedRows);
-    Val total = llvm::PoisonValue::get(rows), surplus = total;
-    Val any = llvm::PoisonValue::get(f_.vector(DType::I32, kPairedRows));
-    for (int r = 0; r < kPairedRows; ++r) {
-      total = ir.CreateInsertElement(total, emit_sum_of_lanes(f_, squares[r].get()), r);
-      any = ir.CreateInsertElement(any, ir.CreateOrReduce(bits[r].get()), r);
-      const Val pairs = neighbours[r].get();
-      surplus =
-          ir.CreateInsertElement(surplus,
-                                 ir.CreateFSub(ir.CreateExtractElement(pairs, uint64_t{0}),
-                                               ir.CreateExtractElement(pairs, kPairedPeriod / 2)),
-                                 r);
-    }
-    const Val wanted = f_.splat(
-        f_.load(ir.getFloatTy(), f_.pointer_argument(offsetof(Arguments, squares))), kPairedRows);
-    // The power of two nearest to the root of the ratio.
-    const Val exact = ir.CreateUnaryIntrinsic(llvm::Intrinsic::sqrt,
-                                              ir.CreateFDiv(ir.CreateFAdd(wanted, wanted), total));
-    const Val fits = ir.CreateAnd(ir.CreateFCmpOLT(exact, ConstantFP::get(rows, kMostScale)),
-                                  ir.CreateFCmpOGT(exact, ConstantFP::get(rows, 1 / kMostScale)));
-    const Val scales = ir.CreateBitCast(
-        ir.CreateAnd(ir.CreateBitCast(exact, f_.vector(DType::I32, kPairedRows)), 0x7f800000),
-        rows);
-    // A row of zeros, such as padding, passes the check of its sums, and then multiplies them by 0.
-    const Val empty = ir.CreateIsNull(ir.CreateShl(any, 1));
-    const Val rich = ir.CreateIsNotNull(ir.CreateAnd(any, kLowBits));
-    const Val usable = ir.CreateAndReduce(ir.CreateOr(empty, ir.CreateAnd(fits, rich)));
-    f_.store(ir.CreateSelect(empty, ConstantFP::get(rows, -kHugeSum),
-                             ir.CreateFMul(ir.CreateFMul(surplus, scales), scales)),
-             f_.advance(tile_, f_.number(offsetof(PairedTile, surplus))));
-    f_.store(ir.CreateSelect(empty, ConstantFP::get(rows, 0),
-                             ir.CreateFDiv(ConstantFP::get(rows, 1), scales)),
-             f_.advance(tile_, offsetof(PairedTile, unscale)));
-    f_.store(ir.CreateZExt(ir.CreateNot(usable), ir.getInt64Ty()),
-             f_.advance(tile_, offsetof(PairedTile, refused)));
-    return ir.CreateSelect(empty, ConstantFP::get(rows, 0), scales);
+    add_product(f, squares[r], x, x);
+    magnitudes[r].set(ir.CreateFAdd(magnitudes[r].get(), magnitude(f, x)));
+    bits[r].set(ir.CreateOr(bits[r].get(), ir.CreateBitCast(x, integers)));
+  });
+  const Val rows = f.pointer_argument(offsetof(PairedRowsArguments, rows));
+  for (int r = 0; r < kPairedRows; ++r) {
+    f.store(emit_sum_of_lanes(f, squares[r].get()),
+            member(f, rows, offsetof(PairedRows, squares), r));
+    f.store(emit_sum_of_lanes(f, magnitudes[r].get()),
+            member(f, rows, offsetof(PairedRows, magnitudes), r));
+    f.store(ir.CreateOrReduce(bits[r].get()), member(f, rows, offsetof(PairedRows, bits), r));
   }
+}
 
-  FunctionBuilder& f_;
-  llvm::Type* period_;
-  Val tile_, depth_, blocks_;
-};
+void generate_scale_rows(FunctionBuilder& f) {
+  auto& ir = f.ir;
+  const Val rows = f.pointer_argument(offsetof(PairedRowsArguments, rows));
+  const Val tile = f.pointer_argument(offsetof(PairedRowsArguments, tile));
+  std::vector<Variable> neighbours;
+  std::array<Val, kPairedRows> scales{};
+  for (int r = 0; r < kPairedRows; ++r) {
+    neighbours.push_back(zeroed(f, f.vector(DType::F32, kPairedPeriod)));
+    scales[r] = f.splat(f.load(ir.getFloatTy(), member(f, rows, offsetof(PairedRows, scales), r)),
+                        kPairedPeriod);
+  }
+  for_each_row_vector(f, [&](int r, Val k, Val x, int width) {
+    x = ir.CreateFMul(x, f.lanes(scales[r], 0, width));
+    f.store(x, f.advance(scaled_element(f, tile, k, width), r * kPeriodBytes));
+    if (width > 1)
+      add_product(f, neighbours[r], x, ir.CreateShuffleVector(x, {1, 0, 3, 2, 5, 4, 7, 6}));
+  });
+  for (int r = 0; r < kPairedRows; ++r) {
+    const Val added = ir.CreateExtractElement(neighbours[r].get(), uint64_t{0});
+    f.store(ir.CreateFSub(added, ir.CreateExtractElement(neighbours[r].get(), kPairedPeriod / 2)),
+            member(f, tile, offsetof(PairedTile, surplus), r));
+  }
+}
 
 // The two vectors of row `k` + `ahead` of a panel.
 std::array<Val, 2> panel_row(FunctionBuilder& f, Val panel, Val k, int ahead) {
@@ -173,11 +144,13 @@ void generate_columns(FunctionBuilder& f) {
   const Val zero = llvm::Constant::getNullValue(type);
   // Several chains for each vector hide the latency.
   constexpr int kChains = 2;
-  std::vector<Variable> squares, surplus, zeros;
+  const Val bound = f.splat(f.float_argument(offsetof(Arguments, tiny)), lanes);
+  std::vector<Variable> squares, surplus, tiny, bits;
   for (int v = 0; v < 2; ++v) {
     for (int i = 0; i < kChains; ++i) squares.push_back(zeroed(f, type));
     surplus.push_back(zeroed(f, type));
-    zeros.push_back(zeroed(f, integers));
+    tiny.push_back(zeroed(f, integers));
+    bits.push_back(zeroed(f, integers));
   }
   walk(f, f.integer_argument(offsetof(Arguments, depth)), [&](Val k, int width) {
     std::array<Val, 2> before{};
@@ -185,8 +158,9 @@ void generate_columns(FunctionBuilder& f) {
       const auto row = panel_row(f, f.pointer_argument(offsetof(Arguments, b)), k, i);
       for (int v = 0; v < 2; ++v) {
         add_product(f, squares[v * kChains + i % kChains], row[v], row[v]);
-        zeros[v].set(
-            ir.CreateOr(zeros[v].get(), ir.CreateSExt(ir.CreateFCmpOEQ(row[v], zero), integers)));
+        const Val is_tiny = ir.CreateFCmpOLT(magnitude(f, row[v]), bound);
+        tiny[v].set(f.pinned(f.sub(tiny[v].get(), ir.CreateSExt(is_tiny, integers))));
+        if (i == 0) bits[v].set(ir.CreateOr(bits[v].get(), ir.CreateBitCast(row[v], integers)));
         if (i > 0 && kSigns[i - 1] != 0)
           add_product(f, surplus[v], before[v], row[v], kSigns[i - 1]);
       }
@@ -196,11 +170,14 @@ void generate_columns(FunctionBuilder& f) {
   for (int v = 0; v < 2; ++v) {
     Val total = zero;
     for (int i = 0; i < kChains; ++i) total = ir.CreateFAdd(total, squares[v * kChains + i].get());
-    const Val place = f.advance(f.pointer_argument(offsetof(Arguments, columns)),
-                                int64_t{v} * f.target.vector_bytes);
-    f.store(surplus[v].get(), f.advance(place, f.number(offsetof(PairedColumns, surplus))));
-    f.store(ir.CreateSelect(ir.CreateIsNull(zeros[v].get()), total, zero),
-            f.advance(place, offsetof(PairedColumns, squares)));
+    const auto place = [&](size_t offset) {
+      return member(f, f.pointer_argument(offsetof(Arguments, columns)), offset,
+                    int64_t{v} * lanes);
+    };
+    f.store(surplus[v].get(), place(offsetof(PairedColumns, surplus)));
+    f.store(total, place(offsetof(PairedColumns, squares)));
+    f.store(tiny[v].get(), place(offsetof(PairedColumns, tiny)));
+    f.store(bits[v].get(), place(offsetof(PairedColumns, bits)));
   }
 }
 
@@ -212,25 +189,15 @@ class ProductGenerator {
       : f_(f), lanes_(f.target.lanes(DType::F32)), type_(f.vector(DType::F32, lanes_)) {}
 
   void generate() {
-    auto& ir = f_.ir;
-    const Variable done = f_.variable(f_.number(0));
     const Variable ahead = f_.variable(pointer(offsetof(Arguments, prefetch)));
-    f_.repeat([&] {
-      const Val index = done.get();
+    f_.loop(f_.number(0), integer(offsetof(Arguments, tiles)), 1, [&](Val index) {
       const Val tile = f_.advance(pointer(offsetof(Arguments, first)),
                                   f_.mul(index, integer(offsetof(Arguments, tile_bytes))));
-      const Val refused = f_.advance(tile, offsetof(PairedTile, refused));
-      f_.when(ir.CreateIsNull(f_.load(ir.getInt64Ty(), refused)), [&] {
-        multiply(tile, ahead);
-        f_.when(remove_surplus(tile), [&] {
-          store_sums(tile, index);
-          done.set(f_.add(index, f_.number(1)));
-        });
-      });
-      return ir.CreateAnd(ir.CreateICmpNE(done.get(), index),
-                          ir.CreateICmpSLT(done.get(), integer(offsetof(Arguments, tiles))));
+      multiply(tile, ahead);
+      const Val sound =
+          f_.advance(pointer(offsetof(Arguments, sound)), f_.mul(index, f_.number(kPairedRows)));
+      for (int r = 0; r < kPairedRows; ++r) finish_row(tile, r, f_.advance(sound, f_.number(r)));
     });
-    f_.store(done.get(), pointer(offsetof(Arguments, done)));
   }
 
  private:
@@ -281,43 +248,32 @@ class ProductGenerator {
     }
   }
 
-  // Returns whether every row has a sum that is large enough.
-  Val remove_surplus(Val tile) {
+  void finish_row(Val tile, int r, Val sound) {
     auto& ir = f_.ir;
-    const Val least = broadcast(pointer(offsetof(Arguments, least)));
-    Val sound = ir.getTrue();
-    for (int r = 0; r < kPairedRows; ++r) {
-      const Val row = broadcast(f_.advance(tile, offsetof(PairedTile, surplus) + 4 * r));
-      Val large = nullptr;
-      for (int v = 0; v < 2; ++v) {
-        const Val column =
-            f_.load(type_, f_.advance(pointer(offsetof(Arguments, columns)),
-                                      offsetof(PairedColumns, surplus) + 4 * v * lanes_));
-        const Variable& sum = sums_[2 * r + v];
-        sum.set(ir.CreateFSub(sum.get(), ir.CreateFAdd(row, column)));
-        const Val above =
-            ir.CreateFCmpOGT(ir.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, sum.get()), least);
-        large = v == 0 ? above : ir.CreateOr(large, above);
-      }
-      sound = ir.CreateAnd(sound, ir.CreateOrReduce(large));
+    const Val row = broadcast(member(f_, tile, offsetof(PairedTile, surplus), r));
+    const Val least = f_.splat(f_.float_argument(offsetof(Arguments, least)), lanes_);
+    std::array<Val, 2> sums{}, large{};
+    for (int v = 0; v < 2; ++v) {
+      const Val column =
+          f_.load(type_, member(f_, pointer(offsetof(Arguments, columns)),
+                                offsetof(PairedColumns, surplus), int64_t{v} * lanes_));
+      sums[v] = ir.CreateFSub(sums_[2 * r + v].get(), ir.CreateFAdd(row, column));
+      large[v] = ir.CreateFCmpOGT(magnitude(f_, sums[v]), least);
     }
-    return sound;
-  }
+    const Val is_sound = ir.CreateOrReduce(ir.CreateOr(large[0], large[1]));
+    f_.store(ir.CreateZExt(is_sound, ir.getInt8Ty()), sound);
 
-  void store_sums(Val tile, Val index) {
-    const Val stride = integer(offsetof(Arguments, sums_stride));
-    const Val resume = f_.ir.CreateIsNotNull(integer(offsetof(Arguments, resume)));
-    Val row = f_.advance(pointer(offsetof(Arguments, sums)),
-                         f_.mul(f_.mul(index, f_.number(kPairedRows)), stride));
-    for (int r = 0; r < kPairedRows; ++r, row = f_.advance(row, stride)) {
-      const Val unscale = broadcast(f_.advance(tile, offsetof(PairedTile, unscale) + 4 * r));
-      const Val earlier = f_.ir.CreateSelect(resume, row, f_.zeros());
-      for (int v = 0; v < 2; ++v) {
-        const int64_t offset = int64_t{v} * f_.target.vector_bytes;
-        f_.store(emit_mul_add(f_, sums_[2 * r + v].get(), unscale,
-                              f_.load(type_, f_.advance(earlier, offset))),
-                 f_.advance(row, offset));
-      }
+    const Val unscale = broadcast(
+        ir.CreateSelect(is_sound, member(f_, tile, offsetof(PairedTile, unscale), r), f_.zeros()));
+    const Val place = f_.advance(
+        pointer(offsetof(Arguments, sums)),
+        f_.load(ir.getInt64Ty(), member(f_, tile, offsetof(PairedTile, offsets), int64_t{2} * r)));
+    const Val earlier = ir.CreateSelect(ir.CreateIsNotNull(integer(offsetof(Arguments, resume))),
+                                        place, f_.zeros());
+    for (int v = 0; v < 2; ++v) {
+      const int64_t offset = int64_t{v} * f_.target.vector_bytes;
+      f_.store(emit_mul_add(f_, sums[v], unscale, f_.load(type_, f_.advance(earlier, offset))),
+               f_.advance(place, offset));
     }
   }
 
@@ -329,13 +285,16 @@ class ProductGenerator {
 
 }  // namespace
 
-Function<PairedRowsArguments> paired_rows_function(Jit& jit) {
-  return Function<PairedRowsArguments>(
-      jit.request("paired rows", [](FunctionBuilder& f) { RowsGenerator(f).generate(); }));
+Function<PairedRowsArguments> measure_rows_function(Jit& jit) {
+  return Function<PairedRowsArguments>(jit.request("measure rows", generate_measure_rows));
 }
 
-Function<PairedColumnsArguments> paired_columns_function(Jit& jit) {
-  return Function<PairedColumnsArguments>(jit.request("paired columns", generate_columns));
+Function<PairedRowsArguments> scale_rows_function(Jit& jit) {
+  return Function<PairedRowsArguments>(jit.request("scale rows", generate_scale_rows));
+}
+
+Function<PairedColumnsArguments> measure_columns_function(Jit& jit) {
+  return Function<PairedColumnsArguments>(jit.request("measure columns", generate_columns));
 }
 
 Function<PairedArguments> paired_function(Jit& jit) {

@@ -2,7 +2,6 @@
 
 #include "backends/cpu/steps/geometry.h"
 #include "torch_glow/kernels/layouts.h"
-#include "torch_glow/passes/passes.h"
 
 namespace glow::cpu {
 namespace {
@@ -12,11 +11,6 @@ namespace {
 constexpr int64_t kLeastLines = 6, kMostWindows = 2;
 // A shorter line leaves tiles half empty.
 constexpr int64_t kLeastPixels = 4 * kTileRows;
-
-bool is_narrow(const Kernel& kernel, const Target& target) {
-  return has_narrow_groups(kernel.operands[1].type.shape,
-                           target.panel(kernel.anchor.value().type.dtype));
-}
 
 bool makes_lines(const Kernel& kernel, const Target& target) {
   if (!kernel.anchor || !kernel.anchor->is<op::Conv>()) return false;

@@ -1,5 +1,5 @@
-// A few F32 rows times columns that are read in place, with vectors along the depth. On Zen 3 that is
-// 1.6 times as fast as packing them for 6 rows, and 8% faster for 16.
+// A few F32 rows times columns that are read in place, with vectors along the depth. On Zen 3 that
+// is 1.6 times as fast as packing them for 6 rows, and 8% faster for 16.
 #include "backends/cpu/steps/geometry.h"
 
 namespace glow::cpu {
@@ -90,7 +90,7 @@ class DotStep final : public Step {
 
 bool suits_dot_step(const Geometry& shape) {
   return shape.packer && shape.packer->depth_stride == 4 && shape.rows < kFewRows &&
-         shape.depth >= kLeastDepth ;
+         shape.depth >= kLeastDepth;
 }
 
 std::unique_ptr<Step> make_dot_step(const Kernel& kernel, const StepContext& context,

@@ -1,9 +1,8 @@
 // Matmul and convolution in F32, one panel at a time. A block of the panel stays in the first-level
 // cache while a chunk of rows passes over it. That suits weights which are read in place, since
 // each block is packed just before it is used, and paired products, whose tiles are short.
-#include <cmath>
-
 #include "backends/cpu/steps/geometry.h"
+#include "backends/cpu/steps/paired_products.h"
 
 namespace glow::cpu {
 namespace {
@@ -12,26 +11,21 @@ namespace {
 // slower with 24 KB on Zen 3.
 constexpr int64_t kBlockBytes = 16 << 10;
 // Rows that pass over a block. Twice as many gain nothing.
-constexpr int64_t kChunkRows = 144;
+constexpr int64_t kChunkRows = PairedProducts::kMostRows;
 constexpr int64_t kMostScaledBytes = 3 << 20;
 // Panels whose sums go to the epilogue together.
 constexpr int64_t kEpiloguePanels = 4;
 // Below these, measuring the columns, finishing the tiles or scaling the rows eats up the 20% that
 // paired products save.
-constexpr int64_t kLeastPairedRows = 32, kLeastPairedDepth = 128, kLeastPairedColumns = 96;
+constexpr int64_t kLeastPairedRows = 40, kLeastPairedDepth = 192, kLeastPairedColumns = 128;
 // With so few rows the weights' way from memory counts most, and small blocks start sooner: 10% on
 // MiniLM. With still fewer, tiles need several panels to cover their latency.
 constexpr Range kFewRows{5, 48};
+constexpr int64_t kLeastDepth = 128;
 
-// A column's error grows with the ratio of its magnitude to the rows', either way. This bounds the
-// ratio's square.
-constexpr float kMostImbalance = 32;
-// The largest of a row's sums in a panel has at least this share of what independent elements give.
-constexpr float kLeastSum = 0.25F;
-constexpr float kMostSquares = 0x1p40F;
-
-bool pays_to_pair(const Geometry& shape, const Target& target) {
-  return target.spare_adders && shape.rows >= kLeastPairedRows &&
+// A product of two activations is left plain: its result may be expected to be symmetric, say.
+bool pays_to_pair(const Kernel& kernel, const Geometry& shape, const Target& target) {
+  return target.spare_adders && kernel.operands[1].is_weight && shape.rows >= kLeastPairedRows &&
          shape.whole_depth() >= kLeastPairedDepth && shape.columns >= kLeastPairedColumns &&
          (shape.windows.taps() == 1 || shape.depth % kPairedPeriod == 0);
 }
@@ -40,7 +34,7 @@ class PanelStep final : public Step {
  public:
   PanelStep(const Kernel& kernel, const StepContext& context, Geometry geometry)
       : shape_(std::move(geometry)),
-        paired_(pays_to_pair(shape_, context.jit.target)),
+
         panel_(context.jit.target.panel(DType::F32)),
         panels_(ceil_div(shape_.columns, panel_)),
         row_bytes_(context.jit.target.panel_bytes()),
@@ -51,21 +45,19 @@ class PanelStep final : public Step {
         epilogue_(context, kernel.body, DType::F32, shape_.columns) {
     Jit& jit = context.jit;
 
-    int64_t tile_bytes = 8 * kPairedRows * shape_.windows.taps();
-    if (paired_) {
-      scale_rows_ = paired_rows_function(jit);
-      measure_columns_ = paired_columns_function(jit);
-      paired_product_ = paired_function(jit);
-      refused_product_ = TileProduct(jit, DType::F32, kPairedRows);
-      for (const DepthBlock& block : blocks_) tile_bytes += paired_tile_bytes(block.size());
-    }
-    const int64_t most_rows = std::min(kChunkRows, kMostScaledBytes / tile_bytes * kPairedRows);
-    chunk_tiles_ = std::clamp<int64_t>(most_rows / kTileRows, 1, tiles_.count());
-    const int64_t rows = round_up(chunk_tiles_ * kTileRows, kPairedRows);
+    if (pays_to_pair(kernel, shape_, jit.target)) paired_.emplace(jit);
+    const int64_t taps = shape_.windows.taps();
+    const int64_t row_bytes = 8 * taps + (paired_ ? 4 * shape_.whole_depth() : 0);
+    chunk_tiles_ = std::clamp<int64_t>(
+        std::min(kChunkRows, kMostScaledBytes / row_bytes) / kTileRows, 1, tiles_.count());
+    const int64_t rows = chunk_tiles_ * kTileRows;
     sums_stride_ = kEpiloguePanels * row_bytes_;
-    table_start_ = kBlockBytes + rows * sums_stride_;
-    scaled_start_ = table_start_ + round_up(8 * (rows * shape_.windows.taps() + kPairedRows), 64);
-    scratch_bytes = scaled_start_ + rows / kPairedRows * tile_bytes;
+    table_start_ = kBlockBytes + (rows + 1) * sums_stride_;
+    scratch_bytes = table_start_ + round_up(8 * (rows * taps + kPairedRows), 64);
+    for (const DepthBlock& block : blocks_) {
+      scaled_starts_.push_back(scratch_bytes);
+      if (paired_) scratch_bytes += PairedProducts::scratch_bytes(rows, block.size());
+    }
     cycles = shape_.batches * product_cycles(jit.target, DType::F32, shape_.rows, shape_.columns,
                                              shape_.whole_depth() + cost(kernel.body));
   }
@@ -88,19 +80,6 @@ class PanelStep final : public Step {
     Range tiles, rows;
     // What rows are scaled to: the mean square of a typical column. 0 if they are not paired.
     float mean_square = 0;
-  };
-
-  struct Ahead {
-    const std::byte* start = nullptr;
-    int64_t stride = 0;  // Of its cache lines, or 0 if it is one run.
-  };
-
-  // One block of one panel, and where its sums go.
-  struct Pass {
-    const DepthBlock& block;
-    const std::byte* b;
-    std::byte* sums;
-    Ahead ahead;
   };
 
   const std::byte** table(const Chunk& chunk) const {
@@ -139,20 +118,19 @@ class PanelStep final : public Step {
                           table(chunk));
     // The last paired tile may have rows to spare.
     std::fill_n(table(chunk) + entries, kPairedRows, table(chunk)[entries - 1]);
-    if (paired_) scale_rows(chunk);
+    if (paired_) scale_rows(chunk, *paired_);
 
     std::byte* sums = worker.scratch + kBlockBytes;
     for (int64_t first = panels.begin; first < panels.end; first += kEpiloguePanels) {
       const int64_t end = std::min(panels.end, first + kEpiloguePanels);
       for (int64_t panel = first; panel < end; ++panel) {
-        std::byte* scaled = worker.scratch + scaled_start_;
-
         for (const DepthBlock& block : blocks_) {
-          const Pass pass{block, fetch(chunk, panel, block), sums + (panel - first) * row_bytes_,
-                          ahead(chunk, panel, block)};
-          if (chunk.mean_square == 0 || !multiply_in_pairs(chunk, pass, scaled))
-            multiply(chunk, pass);
-          scaled += scaled_bytes(chunk, block);
+          PairedProducts::Block part = part_of_chunk(chunk, block);
+          part.operands.b = fetch(chunk, panel, block);
+          part.operands.sums = sums + (panel - first) * row_bytes_;
+          const Ahead next = ahead(chunk, panel, block);
+          if (!paired_ || chunk.mean_square == 0 || !paired_->multiply(part, next))
+            multiply(chunk, part.operands, next);
         }
       }
       const int64_t row = chunk.batch * shape_.batch_rows,
@@ -163,112 +141,44 @@ class PanelStep final : public Step {
     }
   }
 
-  // For the tile that starts `row` rows into the chunk.
-  TileArguments plain_tile(const Chunk& chunk, const Pass& pass, int64_t row) const {
-    return {.a = table(chunk) + pass.block.taps.begin * chunk.rows.size() + row,
-            .a_stride = 8 * chunk.rows.size(),
-            .a_offset = 4 * pass.block.depth.begin,
-            .blocks = pass.block.taps.size(),
-            .depth = pass.block.depth.size(),
-            .b = pass.b,
-            .sums = pass.sums + row * sums_stride_,
-            .sums_stride = sums_stride_,
-            .resume = shape_.start(pass.block)};
+  PairedProducts::Block part_of_chunk(const Chunk& chunk, const DepthBlock& block) const {
+    return {{.a = table(chunk) + block.taps.begin * chunk.rows.size(),
+             .a_stride = 8 * chunk.rows.size(),
+             .a_offset = 4 * block.depth.begin,
+             .blocks = block.taps.size(),
+             .depth = block.depth.size(),
+             .sums_stride = sums_stride_,
+             .resume = shape_.start(block)},
+            chunk.rows.size(),
+            chunk.mean_square,
+            chunk.worker.scratch + scaled_starts_[&block - blocks_.data()]};
   }
 
-  void multiply(const Chunk& chunk, const Pass& pass) const {
-    TileArguments tile = plain_tile(chunk, pass, 0);
-    tile.prefetch_offset = pass.ahead.start - pass.b;
+  void multiply(const Chunk& chunk, TileArguments tile, Ahead next) const {
+    tile.prefetch_offset = next.start - tile.b;
     tile.prefetch_step =
-        pass.ahead.stride != 0 ? pass.ahead.stride : prefetch_step(row_bytes_, chunk.tiles.size());
+        next.stride != 0 ? next.stride : prefetch_step(row_bytes_, chunk.tiles.size());
     for (int64_t i = chunk.tiles.begin; i < chunk.tiles.end; ++i) {
       const int64_t height = tiles_.height(i);
       products_[height](tile, 1);
       tile.a += height;
       tile.sums += height * sums_stride_;
-      tile.prefetch_offset += pass.block.size() / 2 * tile.prefetch_step;
-      if (pass.ahead.stride != 0 && i > chunk.tiles.begin) tile.prefetch_step = 0;
+      tile.prefetch_offset += tile.blocks * tile.depth / 2 * tile.prefetch_step;
+      // A tile fetches a line for every two of the block's rows.
+      if (next.stride != 0 && i > chunk.tiles.begin) tile.prefetch_step = 0;
     }
   }
 
-  static int64_t paired_tiles(const Chunk& chunk) {
-    return ceil_div(chunk.rows.size(), kPairedRows);
-  }
-  static int64_t scaled_bytes(const Chunk& chunk, const DepthBlock& block) {
-    return paired_tiles(chunk) * paired_tile_bytes(block.size());
-  }
-
-  void scale_rows(Chunk& chunk) const {
-    PairedColumns columns;
-    measure_columns_({fetch(chunk, 0, blocks_[0]), blocks_[0].size(), &columns});
-    const auto squares = std::span(columns.squares).first(panel_);
-    if (!std::ranges::all_of(squares, [](float sum) { return sum < kMostSquares; })) return;
-    const auto median = squares.begin() + panel_ / 2;
-    std::ranges::nth_element(squares, median);
-    if (*median < 1 / kMostSquares) return;
-    chunk.mean_square = *median / static_cast<float>(blocks_[0].size());
-
+  void scale_rows(Chunk& chunk, const PairedProducts& paired) const {
+    chunk.mean_square = paired.mean_square(fetch(chunk, 0, blocks_[0]), blocks_[0].size());
     // A tile at a time, so that rows are read from end to end.
-    for (int64_t i = 0; i < paired_tiles(chunk); ++i) {
-      std::byte* scaled = chunk.worker.scratch + scaled_start_;
-      for (const DepthBlock& block : blocks_) {
-        const TileArguments rows = plain_tile(chunk, {block}, i * kPairedRows);
-        const float wanted = chunk.mean_square * static_cast<float>(block.size());
-        scale_rows_({rows.a, rows.a_stride, rows.a_offset, rows.blocks, rows.depth, &wanted,
-                     reinterpret_cast<PairedTile*>(scaled + i * paired_tile_bytes(block.size()))});
-        scaled += scaled_bytes(chunk, block);
-      }
+    for (int64_t row = 0; row < chunk.rows.size() && chunk.mean_square != 0; row += kPairedRows) {
+      for (const DepthBlock& block : blocks_) paired.add_rows(part_of_chunk(chunk, block), row);
     }
-  }
-
-  // Returns false, having done nothing, if the panel's columns are not fit for it.
-  bool multiply_in_pairs(const Chunk& chunk, const Pass& pass, std::byte* scaled) const {
-    const int64_t depth = pass.block.size(), count = paired_tiles(chunk);
-    PairedColumns columns;
-    measure_columns_({pass.b, depth, &columns});
-    const float wanted = chunk.mean_square * static_cast<float>(depth);
-    const auto is_balanced = [&](float sum) {
-      return sum < wanted * kMostImbalance && sum > wanted / kMostImbalance;
-    };
-    if (!std::ranges::all_of(std::span(columns.squares).first(panel_), is_balanced)) return false;
-    const float least = kLeastSum * chunk.mean_square * std::sqrt(static_cast<float>(depth));
-    int64_t done = 0;
-    PairedArguments product{.tile_bytes = paired_tile_bytes(depth),
-                            .depth = depth,
-                            .b = pass.b,
-                            .columns = &columns,
-                            .least = &least,
-                            .sums_stride = sums_stride_,
-                            .resume = shape_.start(pass.block),
-                            .done = &done};
-    // Each tile fetches a line for each period.
-    const bool scattered = pass.ahead.stride != 0;
-    const int64_t fetching = scattered ? std::min<int64_t>(count, kPairedPeriod) : count;
-    const int64_t step = scattered
-                             ? pass.ahead.stride
-                             : std::min<int64_t>(64, ceil_div(kPairedPeriod * row_bytes_, count));
-    const auto tile_at = [&](int64_t i) {
-      return reinterpret_cast<PairedTile*>(scaled + i * product.tile_bytes);
-    };
-    for (int64_t i = 0; i < count;) {
-      product.first = tile_at(i);
-      product.tiles = (i < fetching ? fetching : count) - i;
-      product.sums = pass.sums + i * kPairedRows * sums_stride_;
-      product.prefetch = pass.ahead.start + std::min(i, fetching) * (depth / kPairedPeriod) * step;
-      product.prefetch_step = i < fetching ? step : 0;
-      paired_product_(product);
-      i += done;
-      if (done == product.tiles) continue;
-      // It would most likely fail on the next panel too.
-      tile_at(i)->refused = 1;
-      TileArguments tile = plain_tile(chunk, pass, i++ * kPairedRows);
-      refused_product_(tile, 1);
-    }
-    return true;
   }
 
   Geometry shape_;
-  bool paired_;
+
   int64_t panel_, panels_, row_bytes_;
   std::vector<DepthBlock> blocks_;
   std::vector<std::byte> padding_;
@@ -276,13 +186,11 @@ class PanelStep final : public Step {
   TileProducts products_;
   Epilogue epilogue_;
 
-  Function<PairedRowsArguments> scale_rows_;
-  Function<PairedColumnsArguments> measure_columns_;
-  Function<PairedArguments> paired_product_;
-  TileProduct refused_product_;
+  std::optional<PairedProducts> paired_;
   int64_t chunk_tiles_ = 0, sums_stride_ = 0;
   // The scratch memory holds a packed block, the sums, the rows' addresses and the scaled rows.
-  int64_t table_start_ = 0, scaled_start_ = 0;
+  int64_t table_start_ = 0;
+  std::vector<int64_t> scaled_starts_;  // For each block.
 };
 
 }  // namespace
@@ -290,9 +198,9 @@ class PanelStep final : public Step {
 bool suits_panel_step(const Kernel& kernel, const Geometry& shape, const Target& target) {
   const auto is_f32 = [](const Access& operand) { return operand.type.dtype == DType::F32; };
   const bool few_rows = shape.rows >= kFewRows.begin && shape.rows < kFewRows.end &&
-                        shape.whole_depth() >= kLeastPairedDepth;
+                        shape.whole_depth() >= kLeastDepth;
   return std::ranges::all_of(kernel.operands, is_f32) &&
-         (shape.packer || few_rows || pays_to_pair(shape, target));
+         (shape.packer || few_rows || pays_to_pair(kernel, shape, target));
 }
 
 std::unique_ptr<Step> make_panel_step(const Kernel& kernel, const StepContext& context,

@@ -43,6 +43,12 @@ StepContext::Bound StepContext::generalize(const Body& body, bool all_sizes) con
   return {{std::move(general.body), indices_fit_32_bits(body)}, std::move(general.parameters)};
 }
 
+bool is_narrow(const Kernel& kernel, const Target& target) {
+  const Node& anchor = kernel.anchor.value();
+  return anchor.is<op::Conv>() &&
+         has_narrow_groups(kernel.operands[1].type.shape, target.panel(anchor.type.dtype));
+}
+
 std::unique_ptr<Step> make_step(std::span<const Kernel> kernels, const StepContext& context) {
   if (kernels.back().takes_lines) return make_chain_step(kernels, context);
   if (kernels.size() > 1) return make_joint_step(kernels, context);
@@ -56,9 +62,7 @@ std::unique_ptr<Step> make_step(std::span<const Kernel> kernels, const StepConte
   if (anchor.is<op::Scatter>()) return make_scatter_step(kernel);
   if (anchor.is<op::Conv>() && !anchor.as<op::Conv>()->tile.empty())
     return make_winograd_step(kernel, context);
-  if (anchor.is<op::Conv>() &&
-      has_narrow_groups(kernel.operands[1].type.shape, context.jit.target.panel(anchor.type.dtype)))
-    return make_depthwise_step(kernel, context);
+  if (is_narrow(kernel, context.jit.target)) return make_depthwise_step(kernel, context);
   return make_product_step(kernel, context);
 }
 

@@ -60,6 +60,9 @@ struct StepContext {
   Bound generalize(const Body& body, bool all_sizes) const;
 };
 
+// Whether a kernel is a convolution with narrow groups, which the depthwise step runs.
+bool is_narrow(const Kernel& kernel, const Target& target);
+
 // For one kernel, or for several that join; the step then takes their slots one after another.
 std::unique_ptr<Step> make_step(std::span<const Kernel> kernels, const StepContext& context);
 
