@@ -18,7 +18,7 @@ std::unique_ptr<Compiler> make_pairing(const Host& on) {
 TEST(CpuPanels, LiveWeightsAreReadInPlaceInEitherOrder) {
   for (const Shape& size :
        {Shape{2, 33, 5}, Shape{7, 259, 33}, Shape{16, 384, 64}, Shape{2, 771, 150},
-        Shape{31, 65, 7}, Shape{49, 515, 100}, Shape{301, 130, 131}}) {
+        Shape{31, 65, 7}, Shape{49, 515, 100}, Shape{301, 200, 131}}) {
     const int64_t rows = size[0], depth = size[1], columns = size[2];
     Builder b;
     const Value x = floats(b, {2, rows, depth});
@@ -30,7 +30,7 @@ TEST(CpuPanels, LiveWeightsAreReadInPlaceInEitherOrder) {
 
 #if defined(__x86_64__)
 
-constexpr int64_t kRows = 37, kDepth = 403, kColumns = 100;
+constexpr int64_t kRows = 45, kDepth = 403, kColumns = 132;
 
 class CpuPairs : public ::testing::Test {
  protected:
@@ -90,7 +90,7 @@ TEST_F(CpuPairs, AreUsedAndAsAccurateAsPlainProducts) {
 }
 
 TEST_F(CpuPairs, RowsOfAnyMagnitudeKeepTheirDigits) {
-  scale_rows([](int64_t row, int64_t) { return row == 17 ? 0 : std::pow(10, 1.7 * (row - 18)); });
+  scale_rows([](int64_t row, int64_t) { return row == 17 ? 0 : std::pow(10, 1.4 * (row - 22)); });
   EXPECT_LT(worst_error(), kMostError);
 }
 
@@ -171,7 +171,7 @@ TEST_F(CpuPairs, WholeNumbersAndSelectionsAreExact) {
 }
 
 TEST(CpuPanels, PairedConvolutions) {
-  for (const Shape& filters : {Shape{1, 100, 24, 3, 3}, Shape{2, 96, 136, 1, 1}}) {
+  for (const Shape& filters : {Shape{1, 130, 24, 3, 3}, Shape{2, 128, 200, 1, 1}}) {
     Builder b;
     const Value x = floats(b, {2, filters[0] * filters[2], 13, 15});
     const Value y = b.add(op::Conv{{2, 2}, {1, 1}, {1, 1}, {1, 1}}, {x, weights(b, filters)});

@@ -23,14 +23,14 @@ Graph every_kind_of_step() {
   const auto layer = [&](Value x, Shape filters) {
     return silu(conv(x, weights(b, std::move(filters)), 1, 1) / 8);
   };
-  const Value x = layer(layer(floats(b, {1, 48, 12, 12}), {1, 48, 48, 3, 3}), {48, 1, 1, 3, 3});
-  const Value rows = reshape(layer(x, {24, 2, 2, 3, 3}), {1, 48, 144});
+  const Value x = layer(layer(floats(b, {1, 48, 14, 14}), {1, 48, 48, 3, 3}), {48, 1, 1, 3, 3});
+  const Value rows = reshape(layer(x, {24, 2, 2, 3, 3}), {1, 48, 196});
   const Value mixed = b.add(op::Attention{0.01}, {rows, rows, rows});
-  const Value live = matmul(mixed, transpose(floats(b, {100, 144}, Binding::Live), 0, 1));
+  const Value live = matmul(mixed, transpose(floats(b, {130, 196}, Binding::Live), 0, 1));
   const Value few =
-      matmul(slice(mixed, 1, 0, 5), transpose(floats(b, {9, 144}, Binding::Live), 0, 1));
+      matmul(slice(mixed, 1, 0, 5), transpose(floats(b, {9, 196}, Binding::Live), 0, 1));
   return finish(
-      {few, softmax(matmul(live, add_input(b, {DType::F16, {100, 70}}, Binding::Frozen)), 2)});
+      {few, softmax(matmul(live, add_input(b, {DType::F16, {130, 70}}, Binding::Frozen)), 2)});
 }
 
 int64_t functions_generated(const cpu::Target& target) {
