@@ -30,7 +30,7 @@ Gpu& Gpu::at(int index) {
   return *known.emplace(index, std::move(gpu)).first->second;
 }
 
-// A thread that had no context keeps this one, as it would after any call of CUDA's runtime.
+// A thread that had no context is left with none: its context is also PyTorch's current device.
 ContextScope::ContextScope(const Gpu& gpu) {
   Handle current = nullptr;
   if (driver().cuCtxGetCurrent(&current) != 0 || current == gpu.context) return;
@@ -38,7 +38,7 @@ ContextScope::ContextScope(const Gpu& gpu) {
 }
 
 ContextScope::~ContextScope() {
-  if (previous_ != nullptr) driver().cuCtxSetCurrent(previous_);
+  if (previous_) driver().cuCtxSetCurrent(*previous_);
 }
 
 }  // namespace glow::cuda

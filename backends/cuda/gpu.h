@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 
 #include "backends/cuda/libraries/loader.h"
 
@@ -34,7 +35,7 @@ class ContextScope {
   ~ContextScope();
 
  private:
-  Handle previous_ = nullptr;
+  std::optional<Handle> previous_;
 };
 
 // Lets this thread load code and set libraries up while it, or another, is capturing a graph.

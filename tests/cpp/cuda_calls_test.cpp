@@ -195,6 +195,16 @@ TEST_F(CudaCalls, ThreadsOnTheirOwnStreamsAndOnOne) {
   EXPECT_EQ(waits(), 2) << "each other stream waits once for the folded weight";
 }
 
+TEST_F(CudaCalls, ANewThreadKeepsItsCurrentDevice) {
+  const std::jthread thread([] {
+    const Graph graph = branching();
+    EXPECT_TRUE(Tensors(graph, 1).run_right(*make_compiler()->compile_at(graph, {.device = 1})));
+    cuda::Handle context = nullptr;
+    cuda::driver().cuCtxGetCurrent(&context);
+    EXPECT_EQ(context, nullptr);
+  });
+}
+
 TEST_F(CudaCalls, InsideTheCallersCapture) {
   const cuda::Driver& api = cuda::driver();
   const Graph graph = branching();
