@@ -147,20 +147,39 @@ std::shared_ptr<PlanCache> Group::cache_for(const SharedSettings& settings,
   const bool is_listed = !caches_.empty();
   auto cache = caches_.emplace_back(std::make_shared<PlanCache>(body_, settings, module));
   lock.unlock();
-  if (module) {
+  if (!module) return cache;
+  if (!is_listed) {
     const std::scoped_lock listing(registry().mutex);
-    if (!is_listed) registry().groups.push_back(weak_from_this());
-    std::erase_if(registry().groups, [](const std::weak_ptr<Group>& weak) {
-      const auto group = weak.lock();
-      return !group || !group->forget_dead_modules();
-    });
+    registry().groups.push_back(weak_from_this());
   }
+  forget_dead_modules();
   return cache;
 }
 
-bool Group::forget_dead_modules() {
-  const std::scoped_lock lock(mutex_);
-  std::erase_if(caches_, [](const auto& cache) { return cache->outlived_module(); });
+void Group::forget_dead_modules() {
+  // A cache may have held the last reference to a submodule, which has caches of its own.
+  for (bool found = true; found;) {
+    // Freeing a tensor may take the GIL, so nothing is let go while a lock is held.
+    std::vector<std::shared_ptr<Group>> groups;
+    std::vector<std::shared_ptr<PlanCache>> dead;
+    const std::unique_lock listing(registry().mutex, std::try_to_lock);
+    if (!listing) return;
+    std::erase_if(registry().groups, [&](const std::weak_ptr<Group>& weak) {
+      const auto& group = groups.emplace_back(weak.lock());
+      return !group || !group->take_dead_caches(dead);
+    });
+    found = !dead.empty();
+  }
+}
+
+bool Group::take_dead_caches(std::vector<std::shared_ptr<PlanCache>>& dead) {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return true;
+  std::erase_if(caches_, [&](const auto& cache) {
+    const bool is_dead = cache->outlived_module();
+    if (is_dead) dead.push_back(cache);
+    return is_dead;
+  });
   return !caches_.empty();
 }
 

@@ -18,6 +18,10 @@ class Group : public std::enable_shared_from_this<Group> {
   // If `dry`, compiled code is only made ready, and the outputs' elements are unset.
   void run(Inputs inputs, Outputs& outputs, bool dry = false);
 
+  // Frees what all groups hold for modules that have been dropped, the weights included. It never
+  // waits: what another thread is using is left for the next time.
+  static void forget_dead_modules();
+
  private:
   void run(const SharedSettings& settings, Inputs inputs, Outputs& outputs, bool dry);
   void compare_with_pytorch(Inputs inputs, const Outputs& outputs);
@@ -26,8 +30,8 @@ class Group : public std::enable_shared_from_this<Group> {
   const Interpreted& original();
   std::shared_ptr<PlanCache> cache_for(const SharedSettings& settings,
                                        const c10::ivalue::Object* module);
-  // Returns whether any cache is left.
-  bool forget_dead_modules();
+  // Moves the caches of dropped modules to `dead`. Returns whether any cache may be left.
+  bool take_dead_caches(std::vector<std::shared_ptr<PlanCache>>& dead);
 
   const Body body_;
   std::mutex mutex_;

@@ -55,7 +55,8 @@ class PlanCache {
 
   const Body& body_;
   SharedSettings settings_;
-  // A weak reference also keeps the address from being given to another module.
+  // A weak reference keeps the address from being given to another module. It also keeps the
+  // module's attributes, so the cache has to go soon after the module does.
   std::optional<c10::weak_intrusive_ptr<c10::ivalue::Object>> module_;
 
   std::mutex routes_mutex_;

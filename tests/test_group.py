@@ -1,6 +1,7 @@
 """What a group does on each call: guards, aliasing, live weights and fallbacks."""
 
 import concurrent.futures
+import gc
 import warnings
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import torch_glow
@@ -134,6 +136,16 @@ def test_instances_of_one_class_keep_their_own_weights(backend):
     for model, script in list(zip(models, scripts, strict=True)) * 2:
         with compiled():
             assert_close(script(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_dropped_module_loses_its_weights(backend):
+    model, x = conv_net(), torch.randn(2, 3, 5, 5)
+    weight, fused = StorageWeakRef(next(model.parameters()).untyped_storage()), traced(model, x)
+    with compiled():
+        fused(x)
+    del model, fused
+    gc.collect()
+    assert weight.expired()
 
 
 def test_tensors_that_a_trace_closes_over_are_live(backend):

@@ -4,6 +4,7 @@
 
 #include "fusion/activation.h"
 #include "fusion/backends.h"
+#include "fusion/group.h"
 #include "fusion/guard.h"
 #include "fusion/pass.h"
 #include "python/bindings/copies.h"
@@ -79,6 +80,11 @@ bool is_tensor_constant(torch::jit::Node* node) {
   return value && value->isTensor() && !value->unsafeToTensorImpl()->is_wrapped_number();
 }
 
+// Nothing tells of a TorchScript module's end, so the garbage collector's rounds stand in for it.
+void on_collection(std::string_view phase, py::handle /*details*/) {
+  if (phase == "stop") fusion::Group::forget_dead_modules();
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -101,6 +107,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("GUARD_FAILED") = fusion::GuardFailed::kMessage;
   bind_copies(module);
   bind_methods(module);
+  py::module_::import("gc").attr("callbacks").attr("append")(py::cpp_function(on_collection));
 }
 
 }  // namespace glow::python
