@@ -12,6 +12,9 @@ namespace {
 
 c10::Device cuda_device(int index) { return {at::kCUDA, static_cast<c10::DeviceIndex>(index)}; }
 
+// The one in use now, which a program may have replaced with its own.
+c10::Allocator* allocator() { return at::detail::getCUDAHooks().getCUDADeviceAllocator(); }
+
 class TorchDevices final : public Devices {
  public:
   TorchDevices() {
@@ -27,7 +30,7 @@ class TorchDevices final : public Devices {
 
   std::shared_ptr<std::byte> allocate(int device, int64_t bytes) const override {
     const c10::DeviceGuard guard(cuda_device(device));
-    Block block{std::make_shared<c10::DataPtr>(c10::GetAllocator(at::kCUDA)->allocate(bytes))};
+    Block block{std::make_shared<c10::DataPtr>(allocator()->allocate(bytes))};
     auto* start = static_cast<std::byte*>(block.data->get());
     return {start, std::move(block)};
   }
@@ -90,7 +93,7 @@ Placement placement_of(const Operands& operands) {
 at::Tensor empty_on_device(int device, c10::IntArrayRef shape, c10::IntArrayRef strides,
                            at::ScalarType type) {
   const c10::DeviceGuard guard(cuda_device(device));
-  return at::detail::empty_strided_generic(shape, strides, c10::GetAllocator(at::kCUDA),
+  return at::detail::empty_strided_generic(shape, strides, allocator(),
                                            c10::DispatchKeySet(c10::DispatchKey::CUDA), type);
 }
 

@@ -95,6 +95,17 @@ bool wraps_size(const jit::Node* node) {
   return node->kind() == c10::prim::NumToTensor || node->kind() == c10::aten::_shape_as_tensor;
 }
 
+std::optional<c10::Device> upload_target(const jit::Node* node) {
+  if (node->kind() != c10::aten::to || !node->hasNamedInput("device")) return std::nullopt;
+  const auto source = node->get<at::Tensor>(c10::attr::self);
+  const auto device = node->get(c10::attr::device);
+  if (!source || !source->is_cpu() || source->dim() == 0 || !device || !device->isDevice() ||
+      !device->toDevice().is_cuda()) {
+    return std::nullopt;
+  }
+  return device->toDevice();
+}
+
 bool is_tensor_operator(const jit::Node* node) {
   return node->kind() == c10::prim::PythonOp ||
          (speaks_of_tensors(node) && !reads_metadata(node) && node->kind() != kGuard);
@@ -129,6 +140,8 @@ std::string why_unsupported(const jit::Node* node) {
     if (has_tag(node, at::Tag::data_dependent_output)) return "it turns data into a Python value";
     return "there is no rule for this operator";
   }
+  // In a group, that one constant would leave all the nodes to PyTorch.
+  if (upload_target(node)) return "it copies a CPU tensor to a GPU";
   if ((is_set(node, "train") && is_set(node, "p")) || is_set(node, "dropout_p")) return kRandom;
   return {};
 }

@@ -27,6 +27,9 @@ bool speaks_of_tensors(const jit::Node* node);
 bool reads_metadata(const jit::Node* node);
 // It turns a number or a shape into a tensor, as a trace does for its size arithmetic.
 bool wraps_size(const jit::Node* node);
+// The GPU to which it moves a CPU constant that is more than a number. The tracer records
+// `torch.tensor([...], device=gpu)` and an index that is a list in this way.
+std::optional<c10::Device> upload_target(const jit::Node* node);
 // Work on tensors, as `explain` counts it.
 bool is_tensor_operator(const jit::Node* node);
 // Builds, takes apart or computes on lists, tuples and numbers, with no effect but its results.

@@ -121,6 +121,29 @@ void rewrite(const BlockSteps& plan, const Roles& roles, const FuseOptions& opti
   }
 }
 
+// A copy that outlives this call, so that none of the call's modes may touch it.
+at::Tensor lasting_copy(const at::Tensor& tensor, c10::Device device) {
+  const c10::InferenceMode lasting(false);
+  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
+                                               c10::default_excluded_set);
+  return tensor.to(device, tensor.scalar_type(), false, true);
+}
+
+// A frozen constant that is only ever moved to a GPU is put there once.
+void upload_constants(jit::Graph& graph) {
+  for_each_node(graph.block(), [&](jit::Node* node) {
+    const std::optional<c10::Device> target = upload_target(node);
+    if (!target || !target->has_index() || node->input(0)->uses().size() > 1) return;
+    jit::Node* constant = node->input(0)->node();
+    constant->t_(c10::attr::value, lasting_copy(constant->t(c10::attr::value), *target));
+    constant->output()->inferTypeFrom(constant->t(c10::attr::value));
+    // Each call still gets a tensor of its own.
+    const jit::WithInsertPoint before(node);
+    node->replaceInput(node->schema().argumentIndexWithName("copy").value(),
+                       graph.insertConstant(true));
+  });
+}
+
 // Freezing shares the weights with the model that it was given. After a change to that model, the
 // weights that were packed would be old and the others new.
 void own_constant(jit::Node* constant) {
@@ -130,11 +153,7 @@ void own_constant(jit::Node* constant) {
       tensor.unsafeGetTensorImpl()->is_wrapped_number() || !tensor.is_non_overlapping_and_dense()) {
     return;
   }
-  // The copy outlives this call, so none of the call's modes may touch it.
-  const c10::InferenceMode lasting(false);
-  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
-                                               c10::default_excluded_set);
-  constant->t_(c10::attr::value, tensor.clone());
+  constant->t_(c10::attr::value, lasting_copy(tensor, tensor.device()));
 }
 
 // A group sees only its own nodes, so the whole graph's knowledge is left on the constants.
@@ -152,6 +171,7 @@ void flag_constants(jit::Graph& graph, const Effects& effects, const FuseOptions
 }  // namespace
 
 std::vector<Leftover> fuse(const std::shared_ptr<jit::Graph>& graph, const FuseOptions& options) {
+  if (options.frozen) upload_constants(*graph);
   const Effects effects(graph);
   Roles roles(*graph, effects, options);
   if (options.depth == 0) flag_constants(*graph, effects, options);

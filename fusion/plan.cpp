@@ -1,6 +1,7 @@
 #include "fusion/plan.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/full.h>
 
 #include <algorithm>
 
@@ -48,6 +49,7 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
            const Placement& placement)
     : frozen_(frozen),
       device_(placement.device),
+      sizes_(std::move(translation.sizes)),
       results_(std::move(translation.lowered.results)),
       write_backs_(std::move(translation.lowered.write_backs)),
       kinds_(std::move(translation.kinds)),
@@ -73,7 +75,6 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
     const TensorType& type = graph[output.node].type;
     buffers_.push_back({scalar_type_of(type.dtype), type.shape, output.strides});
   }
-  if (device_ != Placement::kHost) sizes_ = std::move(translation.sizes);
   executable_ = compiler.compile_at(graph, placement);
 }
 
@@ -146,9 +147,13 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
       input(operands, write.input).copy_(buffers[write.output]);
   }
   for (const aten::Result& result : results_) outputs.push_back(tensor_of(result));
-  for (const size_t i : sizes_) {
-    at::Tensor& size = outputs[outputs.size() - results_.size() + i];
-    size = size.cpu();
+  for (const auto& [index, number] : sizes_) {
+    at::Tensor& size = outputs[outputs.size() - results_.size() + index];
+    if (size.is_cpu()) continue;
+    // Fetching it waits for the device, and cannot be captured.
+    size = number.isNone()
+               ? size.cpu()
+               : at::full(size.sizes(), number.toScalar(), size.options().device(at::kCPU));
   }
   return nullptr;
 }

@@ -35,8 +35,8 @@ class Plan {
 
   const Operands& frozen_;
   std::shared_ptr<const Executable> executable_;
-  int device_;                 // As in Placement.
-  std::vector<size_t> sizes_;  // The results that eager has on the CPU, when the rest are not.
+  int device_;  // As in Placement.
+  std::vector<SizeOutput> sizes_;
   std::vector<Buffer> buffers_;
   std::vector<aten::Result> results_, verdicts_;
   std::vector<aten::WriteBack> write_backs_;

@@ -122,7 +122,8 @@ class Translator {
     std::vector<aten::Tensor> results;
     for (const jit::Value* output : graph_->outputs()) {
       const Placeholder& result = placeholder_in(values_.at(output));
-      if (result.is_size) result_.sizes.push_back(results.size());
+      if (result.is_size && !is_on_cpu_)
+        result_.sizes.push_back({results.size(), known_number(result.handle)});
       results.push_back(result.handle);
     }
     results.insert(results.end(), verdicts_.begin(), verdicts_.end());
@@ -227,6 +228,14 @@ class Translator {
   aten::Argument call(std::string_view op, std::string_view overload,
                       std::vector<aten::Argument> arguments, std::vector<std::string_view> names) {
     return lowering_.apply({op, overload, std::move(arguments), std::move(names)}).at(0);
+  }
+
+  IValue known_number(aten::Tensor tensor) {
+    try {
+      return from_argument(call("aten::item", "", {{tensor}}, {"self"}), nullptr, true);
+    } catch (const Unsupported&) {
+      return {};
+    }
   }
 
   jit::Stack chunk(const jit::Node* node, const IValue& tensor) {

@@ -9,13 +9,19 @@
 
 namespace glow::fusion {
 
+// An output that is arithmetic on sizes and numbers, which eager has on the CPU.
+struct SizeOutput {
+  size_t index = 0;
+  IValue number;  // None unless it is one number, and known without a run.
+};
+
 struct Translation {
   // Its inputs are the frozen tensors and then the call's. After the group's outputs, its results
   // go on with one Bool for each guard that depends on data.
   aten::Lowered lowered;
   std::vector<Symbol> kinds;  // Of the nodes that were walked.
   int64_t tensor_operators = 0;
-  std::vector<size_t> sizes;  // The outputs that are arithmetic on sizes and numbers.
+  std::vector<SizeOutput> sizes;  // Only beside CUDA tensors.
 };
 
 struct Refusal {

@@ -5,6 +5,7 @@ The emulator is slow, so these are a slice of what `--backend CUDA` runs.
 
 import copy
 import ctypes
+import gc
 import os
 import random
 
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 import torch_glow
-from observing import compiled, counting, run_python, traced
+from observing import compiled, counting, kinds, run_python, traced
 from tools.bench.workloads import WORKLOADS
 from tools.families import LEAST_FUSED, TOLERANCE, check_family
 from tools.fuzz.campaign import try_seed
@@ -133,6 +134,34 @@ def test_live_weights_show_in_the_next_replay(device):
             torch.testing.assert_close(fused(x), model(x), rtol=1e-4, atol=1e-4)
 
 
+def allocated_bytes():
+    gc.collect()
+    if path := os.environ.get("TORCH_GLOW_CUDA_STAND_IN"):
+        controls = ctypes.CDLL(path).glow_emulator_controls
+        controls.restype = ctypes.POINTER(ctypes.c_int64)
+        return controls().contents.value
+    torch.cuda.synchronize()
+    return torch.cuda.memory_allocated()
+
+
+@pytest.mark.parametrize("way", ["lower", "pass"])
+def test_a_dropped_model_gives_its_memory_back(way, device):
+    torch_glow.enableFusionPass()
+    x = torch.randn(1, 3, 16, 16, device=device)
+    small_network().to(device)(x)  # Eager's libraries keep a workspace.
+    before, model = allocated_bytes(), small_network().to(device)
+    fast = torch_glow.lower(model, x, "CUDA") if way == "lower" else traced(model, x)
+    with compiled():
+        for _ in range(3):
+            fast(x)
+        if device == "cuda":
+            with torch.cuda.stream(torch.cuda.Stream()):
+                fast(x)
+    assert allocated_bytes() > before
+    del model, fast
+    assert allocated_bytes() == before
+
+
 def test_fp16_conversion_agrees_with_the_interpreter(device):
     model, x = small_network(), torch.randn(1, 3, 16, 16)
     expected = torch_glow.lower(model, x, "Interpreter", convert_to_fp16=True)(x)
@@ -140,6 +169,13 @@ def test_fp16_conversion_agrees_with_the_interpreter(device):
     with compiled():
         actual = torch_glow.lower(model, x, "CUDA", convert_to_fp16=True)(x)
     torch.testing.assert_close(actual.cpu(), expected, rtol=1e-3, atol=2e-4)
+
+
+def test_a_constant_on_its_way_to_the_gpu_stays_out_of_the_groups():
+    graph = traced(lambda x: x[:, [0, 2]] * 2 + 1, torch.ones(2, 3)).graph.copy()
+    graph.findNode("aten::to").inputsAt(1).node().s_("value", "cuda:0")
+    torch_glow.glowCustomFuseDebug_(graph)
+    assert set(kinds(graph)) == {"aten::to", "glow::FusionGroup"}
 
 
 def test_a_bad_index_raises_eagers_exception():

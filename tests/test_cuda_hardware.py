@@ -1,6 +1,5 @@
 """What only a GPU can show of the CUDA backend: its tensors, streams, captures and allocator."""
 
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -60,6 +59,20 @@ def test_what_eager_makes_on_the_cpu_stays_there():
     torch_glow.enableFusionPass()
     x = image()
     torch.testing.assert_close(traced(function, x)(x), function(x))
+
+
+@pytest.mark.parametrize("way", ["lower", "pass"])
+def test_tensors_made_from_lists(way):
+    class Picks(nn.Module):
+        def forward(self, x):
+            return x[:, [0, 2]] * torch.tensor([1.0, 2.0], device=x.device).mul_(2).view(2, 1, 1)
+
+    torch_glow.enableFusionPass()
+    model, x = Picks(), image()
+    fast = torch_glow.lower(model, x, "CUDA") if way == "lower" else traced(model, x)
+    with compiled():
+        for _ in range(2):
+            torch.testing.assert_close(fast(x), model(x))
 
 
 def test_a_misaligned_view_and_a_write():
@@ -127,24 +140,13 @@ def test_inside_the_users_capture():
         assert distance(result, model(x)) < 1e-5
 
 
-def test_a_dropped_model_gives_its_memory_back():
-    def use():
-        _, fast = lowered_network()
-        with compiled():
-            for _ in range(3):
-                fast(image())
-        with torch.cuda.stream(torch.cuda.Stream()):
-            fast(image())
-
-    def settled():
-        gc.collect()
-        torch.cuda.synchronize()
-        return torch.cuda.memory_allocated()
-
-    use()  # Tracing runs eager, whose libraries keep a workspace.
-    before = settled()
-    use()
-    assert settled() == before
+def test_a_size_that_leaves_a_group_is_not_fetched_from_the_device():
+    torch_glow.enableFusionPass()
+    x, graph = image(), torch.cuda.CUDAGraph()
+    fused = traced(lambda x: (x + 1, x.size(1) * 2), x)
+    with compiled(), torch.cuda.graph(graph):
+        _, size = fused(x)
+    assert size.is_cpu and size == 6
 
 
 @pytest.mark.parametrize("switches", [torch.backends.cuda.matmul, torch.backends.cudnn])

@@ -20,7 +20,7 @@
 namespace glow::emulator {
 
 struct Controls {
-  // What has happened so far.
+  // What has happened so far. The Python tests read the first.
   std::atomic<int64_t> allocated_bytes, launches, early_launches, library_calls, synchronizations,
       event_waits, graphs, live_graphs, reordered_nodes, node_updates, uploads;
   // Faults to inject.
