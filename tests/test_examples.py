@@ -1,5 +1,6 @@
 """Runs the programs under examples/ as a user would."""
 
+import copy
 import re
 import runpy
 import sys
@@ -7,9 +8,13 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import timm
+import torch
+import transformers
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 import torch_glow
+from tests.observing import compiled, traced
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -58,3 +63,39 @@ def test_embed_sentences(run):
     lines = run("embed_sentences.py").splitlines()
     assert "A compiler" in lines[1]
     assert "fusion groups: 1" in lines
+
+
+class TokenStates(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.model = transformers.AutoModel.from_pretrained(name)
+
+    def forward(self, tokens):
+        return self.model(tokens).last_hidden_state
+
+
+PRETRAINED = {
+    "timm/resnet18.a1_in1k": lambda name: (
+        timm.create_model(f"hf-hub:{name}", pretrained=True),
+        torch.randn(1, 3, 224, 224),
+    ),
+    "sentence-transformers/all-MiniLM-L6-v2": lambda name: (
+        TokenStates(name),
+        torch.randint(1000, 30000, (1, 64)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PRETRAINED)
+@torch.no_grad()
+def test_pretrained_models_are_about_as_exact_as_eager_and_repeat_their_bits(name):
+    need_model(name)
+    model, x = PRETRAINED[name](name)
+    exact = copy.deepcopy(model.eval()).double()(x.double() if x.is_floating_point() else x)
+    eager_error = (model(x) - exact).abs().max()
+    torch_glow.enableFusionPass()
+    for module in torch_glow.lower(model, x), traced(model, x):
+        with compiled():
+            first, second = module(x), module(x)
+        assert (first - exact).abs().max() <= 10 * eager_error
+        assert torch.equal(first.view(torch.int32), second.view(torch.int32))
