@@ -385,3 +385,48 @@ def test_a_long_chain_of_scalars_is_captured(backend):
 
     fast = torch_glow.lower(Total(), torch.zeros(1200), backend=backend)
     assert fast(torch.ones(1200)).item() == 1200
+
+
+def halve_and_count(tensor):
+    tensor.data = tensor.data * 0.5
+    tensor.add_(1)
+
+
+def count_and_halve(tensor):
+    tensor.add_(1)
+    tensor.data = tensor.data * 0.5
+
+
+REBINDINGS = {
+    "then_written": halve_and_count,
+    "written_first": count_and_halve,
+    "same_values": lambda tensor: setattr(tensor, "data", tensor.data.clone()),
+    "set_": lambda tensor: tensor.set_(tensor * 2),
+}
+
+
+class Rebinding(nn.Module):
+    def __init__(self, size, change):
+        super().__init__()
+        self.change = change
+        self.state = nn.Buffer(torch.ones(size, size))
+
+    def forward(self, x):
+        self.change(self.state)
+        return x + self.state
+
+
+@pytest.mark.parametrize("size", [16, 256])
+@pytest.mark.parametrize("name", REBINDINGS)
+def test_a_tensor_that_is_given_other_memory_is_refused(name, size):
+    change = REBINDINGS[name]
+    model, x = Rebinding(size, change), torch.ones(size, size)
+    addresses = model.state.data_ptr(), x.data_ptr()
+    with pytest.raises(RuntimeError, match="gives `state` other memory"):
+        torch_glow.lower(model, x)
+    with pytest.raises(RuntimeError, match="gives `state` other memory"):
+        torch_glow.lower(Function(lambda x, lent: lent(x)), (x, model))
+    with pytest.raises(RuntimeError, match="gives an input other memory"):
+        torch_glow.lower(Function(lambda x: (change(x), x + 1)[1]), x)
+    assert (model.state.data_ptr(), x.data_ptr()) == addresses
+    assert model.state.eq(1).all() and x.eq(1).all()

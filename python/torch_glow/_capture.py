@@ -2,13 +2,14 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.jit._trace import TracerWarning
+from torch.nn.parameter import is_lazy
 
 from torch_glow import _native
 from torch_glow._reads import Reads, tracing_paused
@@ -36,6 +37,7 @@ def rehearsal(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Undoes what the block does to these tensors and to the random generator."""
     versions = [tensor._version for tensor in tensors]
     backup = _native.Backup(tensors)
+    is_lost = False
     gpus = sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda})
     try:
         with torch.random.fork_rng(devices=gpus):
@@ -45,8 +47,38 @@ def rehearsal(tensors: Sequence[Tensor]) -> Iterator[None]:
             if tensor._version == version:
                 continue
             if elements is None:
-                raise CaptureError("it writes to a tensor from another thread, or by no operator")
-            tensor.copy_(elements)
+                is_lost = True
+            else:
+                tensor.copy_(elements)
+    if is_lost:
+        raise CaptureError("it writes to a tensor from another thread, or by no operator")
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or is_lazy(tensor))
+
+
+def _memory(tensor: Tensor, with_layout: bool) -> object:
+    return storages_of([tensor]), tensor.dtype, with_layout and _layout([tensor])
+
+
+@contextlib.contextmanager
+def _refusing_rebinding(named: Iterable[tuple[str, Tensor]], with_layout: bool) -> Iterator[None]:
+    """The tracer cannot follow a tensor to other memory. One that was moved is put back."""
+    before = [(name, tensor, tensor.data) for name, tensor in named if _is_dense(tensor)]
+    moved = []
+    try:
+        yield
+    finally:
+        for name, tensor, data in before:
+            if _memory(tensor, with_layout) != _memory(data, with_layout):
+                tensor.data = data
+                moved.append(name)
+    if moved:
+        raise CaptureError(
+            f"it gives {moved[0]} other memory or another shape, as assigning to `.data` does. "
+            "Write to it in place instead, for example with `copy_`"
+        )
 
 
 def lent_tensors(structure: Structure) -> list[Tensor]:
@@ -176,7 +208,12 @@ class Capture:
         versions = {id(t): t._version for t in (*inputs, *held)}
         args, kwargs = structure.fill(inputs)
         generator = torch.get_rng_state()
-        results = split(model(*args, **kwargs))[1]
+        named = [(f"`{p}`", t) for m in (model, *structure.modules()) for p, t in held_tensors(m)]
+        with (
+            _refusing_rebinding(named, with_layout=True),
+            _refusing_rebinding((("an input", t) for t in inputs), with_layout=False),
+        ):
+            results = split(model(*args, **kwargs))[1]
         self._draws = not torch.equal(generator, torch.get_rng_state())
         after, kept = split((args, kwargs))
         if after != split(structure.fill(inputs))[0] or list(map(id, kept)) != list(
