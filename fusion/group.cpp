@@ -14,14 +14,12 @@ namespace {
 // The groups that read module attributes. PyTorch never frees a traced module's code, so they
 // cannot count on their own destruction to release what they packed for a module.
 struct Registry {
-  std::mutex mutex;
+  Mutex mutex;
   std::vector<std::weak_ptr<Group>> groups;
 };
 
-Registry& registry() {
-  static Registry& instance = *new Registry;
-  return instance;
-}
+// Made on loading, since a child of fork would wait for ever for a half-made local static.
+Registry& registry = *new Registry;
 
 void interpret(const Interpreted& code, Inputs inputs, Outputs& outputs) {
   jit::Stack stack;
@@ -134,7 +132,8 @@ void Group::fall_back(const std::string& reason, bool is_unwanted, const Interpr
 }
 
 const Interpreted& Group::original() {
-  std::call_once(original_made_, [&] { original_.emplace(body_.graph, std::vector<Leftover>()); });
+  const std::scoped_lock lock(original_mutex_);
+  if (!original_) original_.emplace(body_.graph, std::vector<Leftover>());
   return *original_;
 }
 
@@ -149,8 +148,8 @@ std::shared_ptr<PlanCache> Group::cache_for(const SharedSettings& settings,
   lock.unlock();
   if (!module) return cache;
   if (!is_listed) {
-    const std::scoped_lock listing(registry().mutex);
-    registry().groups.push_back(weak_from_this());
+    const std::scoped_lock listing(registry.mutex);
+    registry.groups.push_back(weak_from_this());
   }
   forget_dead_modules();
   return cache;
@@ -162,9 +161,9 @@ void Group::forget_dead_modules() {
     // Freeing a tensor may take the GIL, so nothing is let go while a lock is held.
     std::vector<std::shared_ptr<Group>> groups;
     std::vector<std::shared_ptr<PlanCache>> dead;
-    const std::unique_lock listing(registry().mutex, std::try_to_lock);
+    const std::unique_lock listing(registry.mutex, std::try_to_lock);
     if (!listing) return;
-    std::erase_if(registry().groups, [&](const std::weak_ptr<Group>& weak) {
+    std::erase_if(registry.groups, [&](const std::weak_ptr<Group>& weak) {
       const auto& group = groups.emplace_back(weak.lock());
       return !group || !group->take_dead_caches(dead);
     });

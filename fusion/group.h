@@ -2,9 +2,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
 #include "fusion/plan_cache.h"
+#include "torch_glow/runtime/mutex.h"
 
 namespace glow::fusion {
 
@@ -34,9 +34,9 @@ class Group : public std::enable_shared_from_this<Group> {
   bool take_dead_caches(std::vector<std::shared_ptr<PlanCache>>& dead);
 
   const Body body_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::vector<std::shared_ptr<PlanCache>> caches_;
-  std::once_flag original_made_;
+  Mutex original_mutex_;
   std::optional<Interpreted> original_;
 };
 

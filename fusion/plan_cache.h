@@ -3,10 +3,10 @@
 
 #include <list>
 #include <map>
-#include <mutex>
 
 #include "fusion/interpreted.h"
 #include "fusion/plan.h"
+#include "torch_glow/runtime/mutex.h"
 
 namespace glow::fusion {
 
@@ -59,11 +59,11 @@ class PlanCache {
   // module's attributes, so the cache has to go soon after the module does.
   std::optional<c10::weak_intrusive_ptr<c10::ivalue::Object>> module_;
 
-  std::mutex routes_mutex_;
+  Mutex routes_mutex_;
   Routes routes_;  // The most recently used first.
   std::unordered_map<Key, Routes::iterator, KeyHash> index_;
 
-  std::mutex compile_mutex_;
+  Mutex compile_mutex_;
   std::shared_ptr<Compiler> compiler_;
   std::map<const jit::Node*, std::shared_ptr<const Interpreted>> pieces_;
 };

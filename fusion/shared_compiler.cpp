@@ -1,9 +1,9 @@
 #include "fusion/shared_compiler.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "fusion/backends.h"
+#include "torch_glow/runtime/mutex.h"
 
 namespace glow::fusion {
 namespace {
@@ -35,7 +35,7 @@ class SharedCompiler final : public Compiler {
  private:
   Settings settings_;
   std::vector<at::Tensor> weights_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::unique_ptr<Compiler> compiler_;
 };
 
@@ -44,7 +44,7 @@ class SharedCompiler final : public Compiler {
 std::shared_ptr<Compiler> shared_compiler(const Settings& settings,
                                           std::span<const at::Tensor* const> weights) {
   if (weights.empty()) return make_compiler(settings);
-  static std::mutex& mutex = *new std::mutex;
+  static Mutex& mutex = *new Mutex;
   static auto& known = *new std::vector<std::weak_ptr<SharedCompiler>>;
   // Freeing a tensor may take the GIL, so no compiler is let go while the lock is held.
   std::vector<std::shared_ptr<SharedCompiler>> alive;

@@ -88,6 +88,49 @@ started.wait()
     )
 
 
+def test_fork_while_other_threads_call_compile_and_capture(cpu_backend):
+    assert_succeeds(
+        """
+import itertools, os, signal, threading, torch, torch_glow
+torch.set_num_threads(2)
+
+class Model(torch.nn.Linear):
+    def forward(self, x, shift=0):
+        return super().forward(x).relu() + shift
+
+model, x = Model(128, 16).requires_grad_(False), torch.randn(6, 128)
+called, compiling, captured, idle = (torch_glow.lower(model, x) for _ in range(4))
+done = threading.Event()
+
+def repeat(step):
+    for i in itertools.takewhile(lambda _: not done.is_set(), itertools.count(1)):
+        step(i)
+
+def check(module, *args):
+    before = torch_glow.stats()["compiled_runs"]
+    assert torch.allclose(module(*args), model(*args), atol=1e-4)
+    assert torch_glow.stats()["compiled_runs"] > before
+
+steps = lambda i: called(x), lambda i: compiling(torch.ones(i % 999, 128)), lambda i: captured(x, i)
+threads = [threading.Thread(target=repeat, args=[step], daemon=True) for step in steps]
+for thread in threads:
+    thread.start()
+for _ in range(12):
+    if os.fork() == 0:
+        signal.alarm(200)
+        for module in called, compiling, captured, idle:
+            check(module, x)
+            check(module, torch.randn(1000, 128))
+        check(captured, x, -1)
+        os._exit(0)
+    assert os.wait()[1] == 0
+done.set()
+for thread in threads:
+    thread.join()
+"""
+    )
+
+
 def other_llvms():
     statements = [
         f"import {name}" for name in ("triton", "llvmlite") if importlib.util.find_spec(name)

@@ -5,6 +5,7 @@
 #include "backends/cpu/constants.h"
 #include "torch_glow/passes/fold_constants.h"
 #include "torch_glow/passes/passes.h"
+#include "torch_glow/runtime/mutex.h"
 
 namespace glow::cpu {
 namespace {
@@ -40,7 +41,7 @@ class DirectForms {
   // Making a direct form again takes about as long as two calls of a ResNet.
   static constexpr int kCallsKept = 64;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::atomic<int> calls_left_ = 0;
   std::map<const Executable*, std::shared_ptr<const Executable>> by_plan_;
 };
@@ -133,7 +134,7 @@ class Planner : public std::enable_shared_from_this<Planner> {
   const Host& host_;
   Target target_;
   std::shared_ptr<ArenaPool> arenas_;
-  std::mutex mutex_;
+  Mutex mutex_;
   NumberHistory history_;
   std::map<int64_t, Shape> tiles_;
   std::shared_ptr<DirectForms> direct_forms_ = std::make_shared<DirectForms>();

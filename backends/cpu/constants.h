@@ -2,10 +2,10 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <unordered_map>
 
 #include "backends/cpu/program.h"
+#include "torch_glow/runtime/mutex.h"
 
 namespace glow::cpu {
 
@@ -34,7 +34,7 @@ class ConstantStore {
   int64_t plan_ = 0;
   std::unordered_multimap<uint64_t, std::weak_ptr<Constant>> by_weights_;
 
-  std::mutex mutex_;  // For the views, and for each constant's data.
+  Mutex mutex_;  // For the views, and for each constant's data.
   // They are held here so that no plan keeps the old form of a weight that has changed.
   std::unordered_map<const Constants*, std::shared_ptr<const ConstantView>> views_;
 };

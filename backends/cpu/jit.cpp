@@ -18,7 +18,6 @@
 #include <array>
 #include <atomic>
 #include <deque>
-#include <mutex>
 #include <unordered_map>
 #include <utility>
 
@@ -27,6 +26,7 @@
 #include "torch_glow/ir/printer.h"
 #include "torch_glow/runtime/counters.h"
 #include "torch_glow/runtime/disk_cache.h"
+#include "torch_glow/runtime/mutex.h"
 #include "torch_glow/runtime/tasks.h"
 
 namespace glow::cpu {
@@ -124,15 +124,20 @@ class Library {
 
   std::unique_ptr<llvm::orc::LLJIT> linker_;
   std::atomic<int64_t> next_name_ = 0;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::unordered_map<std::string, std::weak_ptr<Code>> by_key_;
   size_t sweep_at_ = kKeptFunctions;
   std::deque<std::shared_ptr<Code>> kept_;
   std::unordered_map<std::string, std::vector<std::unique_ptr<llvm::TargetMachine>>> machines_;
 };
 
+// Keeps a fork from finding the linker's own locks taken.
+Mutex& unloading = *new Mutex;
+
 void unload(llvm::orc::JITDylib* scope) {
-  if (scope != nullptr) llvm::consumeError(scope->getExecutionSession().removeJITDylib(*scope));
+  if (scope == nullptr) return;
+  const std::lock_guard lock(unloading);
+  llvm::consumeError(scope->getExecutionSession().removeJITDylib(*scope));
 }
 
 // The generators emit vector code in its final shape, so it only has to be tidied.
@@ -202,7 +207,7 @@ struct Code::Source {
   Target target;
   std::string key;
   Jit::Generator generator;
-  std::mutex mutex;
+  Mutex mutex;
   std::atomic<bool> compiled = false;
   llvm::orc::JITDylib* loaded = nullptr;
 };

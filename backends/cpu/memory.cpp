@@ -1,9 +1,9 @@
 #include "backends/cpu/memory.h"
 
 #include <algorithm>
-#include <mutex>
 #include <vector>
 
+#include "torch_glow/runtime/mutex.h"
 #include "torch_glow/runtime/pages.h"
 
 namespace glow::cpu {
@@ -14,31 +14,29 @@ namespace {
 constexpr int64_t kGrowthPart = 8;
 
 struct Idle {
-  std::mutex mutex;
+  Mutex mutex;
   std::vector<ArenaPool::Arena> arenas;  // The one that was used last is at the end.
 };
 
 // Never destroyed, since a daemon thread may still run while the process exits.
-Idle& idle() {
-  static Idle& instance = *new Idle;
-  return instance;
-}
+// Made on loading, since a child of fork would wait for ever for a half-made local static.
+Idle& idle = *new Idle;
 
 }  // namespace
 
 ArenaPool::~ArenaPool() {
-  const std::lock_guard lock(idle().mutex);
+  const std::lock_guard lock(idle.mutex);
   alive_.reset();
-  std::erase_if(idle().arenas, [](const Arena& arena) { return arena.maker.expired(); });
+  std::erase_if(idle.arenas, [](const Arena& arena) { return arena.maker.expired(); });
 }
 
 ArenaPool::Arena ArenaPool::take(int64_t bytes) {
   Arena arena;
   {
-    const std::lock_guard lock(idle().mutex);
-    if (!idle().arenas.empty()) {
-      arena = std::move(idle().arenas.back());
-      idle().arenas.pop_back();
+    const std::lock_guard lock(idle.mutex);
+    if (!idle.arenas.empty()) {
+      arena = std::move(idle.arenas.back());
+      idle.arenas.pop_back();
     }
   }
   if (arena.bytes >= bytes) return arena;
@@ -48,8 +46,8 @@ ArenaPool::Arena ArenaPool::take(int64_t bytes) {
 }
 
 void ArenaPool::give_back(Arena arena) {
-  const std::lock_guard lock(idle().mutex);
-  if (!arena.maker.expired()) idle().arenas.push_back(std::move(arena));
+  const std::lock_guard lock(idle.mutex);
+  if (!arena.maker.expired()) idle.arenas.push_back(std::move(arena));
 }
 
 }  // namespace glow::cpu

@@ -7,6 +7,7 @@
 
 #include "fusion/program.h"
 #include "python/bindings/settings.h"
+#include "torch_glow/runtime/mutex.h"
 
 namespace glow::python {
 namespace {
@@ -181,9 +182,18 @@ py::object make_fast_call_type() {
   return py::reinterpret_steal<py::object>(type);
 }
 
+// A thread that compiles may need the GIL, to copy or free a tensor that Python knows.
+void lend_gil(const std::function<void()>& wait) {
+  if (!Py_IsInitialized() || !PyGILState_Check()) return wait();
+  PyThreadState* thread = PyEval_SaveThread();
+  wait();
+  PyEval_RestoreThread(thread);
+}
+
 }  // namespace
 
 void bind_methods(py::module_& module) {
+  Mutex::set_lender(lend_gil);
   py::class_<Method, std::shared_ptr<Method>>(module, "Method")
       .def(py::init<const std::shared_ptr<jit::Graph>&, std::optional<c10::FunctionSchema>,
                     const std::optional<jit::Module>&, py::handle>(),

@@ -1,7 +1,6 @@
 """What a lowered module calls: a ScriptModule's graph, or the captures of a Python model."""
 
 import io
-import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from torch_glow import _native, jit
 from torch_glow._capture import Capture, History, lent_tensors
+from torch_glow._locks import new_lock
 from torch_glow._settings import Settings
 from torch_glow._snapshot import own_constants, snapshot
 from torch_glow._structure import Structure, split
@@ -94,7 +94,7 @@ class CaptureRunner:
     def __init__(self, source: nn.Module, settings: Settings) -> None:
         self.source, self._settings = source, settings
         self._captures: list[tuple[object, Capture]] = []  # The most recently used first.
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._history = History()
         self._veto: dict[int, Any] = {}
         self.capture_count = 0

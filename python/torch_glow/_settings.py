@@ -5,11 +5,11 @@ import dataclasses
 import difflib
 import enum
 import operator
-import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch_glow import _native
+from torch_glow._locks import new_lock
 
 
 class Backend(enum.StrEnum):
@@ -49,7 +49,7 @@ class Settings:
 _FP16_SWITCHES = ("convert_to_fp16", "convert_fused_to_fp16", "clip_fp16")
 _TYPES = {field.name: field.type for field in dataclasses.fields(Settings)}
 _LEAST = {"num_devices": 1, "fusion_start_index": -1, "fusion_end_index": -1}
-_lock = threading.RLock()
+_lock = new_lock()
 
 
 def checked_backend(name: object) -> str:

@@ -1,12 +1,12 @@
 #include "torch_glow/runtime/settings.h"
 
-#include <mutex>
+#include "torch_glow/runtime/mutex.h"
 
 namespace glow {
 namespace {
 
 struct Store {
-  std::mutex mutex;
+  Mutex mutex;
   SharedSettings value = std::make_shared<const Settings>();
 };
 
