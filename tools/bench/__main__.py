@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 from tools.bench.case import Case
+from tools.bench.chart import draw
 from tools.bench.engines import ENGINES, OURS, PEERS, READ_ONNX
 from tools.bench.peak import peak_flops
 from tools.bench.report import Result, Row, Table
@@ -43,6 +44,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=0.2, help="the length of one engine's round")
     add("--mapped-weights", action="store_true", help="map them from a file, as a model hub does")
     add("--json", type=Path, help="also write every measurement to this file")
+    add("--chart", type=Path, help="also draw the gains in this SVG or PNG file")
     return parser
 
 
@@ -76,6 +78,8 @@ def main() -> int:
     except ValueError as error:
         parser.error(str(error))
     engines = list(dict.fromkeys(options.engines))
+    if options.chart and not (OURS.keys() & engines and PEERS.keys() & engines):
+        parser.error("--chart needs one of our engines and a peer")
     onnx = not READ_ONNX.isdisjoint(engines)
     cases = [catalog.prepare(w, options.threads, onnx, options.mapped_weights) for w in workloads]
 
@@ -94,6 +98,8 @@ def main() -> int:
     for suite in dict.fromkeys(row.suite for row in rows):
         table.add_geomean(suite, [row for row in rows if row.suite == suite])
 
+    if options.chart:
+        draw(rows, table.ours, options.chart)
     if options.json:
         measured = [dataclasses.asdict(row) for row in rows]
         summary = {"threads": options.threads, "peak_flops": peak, "rows": measured}
