@@ -417,6 +417,17 @@ class Rebinding(nn.Module):
 
 
 @pytest.mark.parametrize("size", [16, 256])
+@pytest.mark.parametrize("step", [1, 2**-14])
+def test_a_write_through_data_happens_once_a_call(size, step):
+    model, x = Rebinding(size, lambda state: state.data.add_(step)), torch.zeros(size, size)
+    fast = torch_glow.lower(model, x)
+    assert model.state.eq(1).all()
+    # The third call is captured again.
+    for calls, shaped in enumerate([x, x, x[None], x], 1):
+        assert fast(shaped).eq(1 + calls * step).all()
+
+
+@pytest.mark.parametrize("size", [16, 256])
 @pytest.mark.parametrize("name", REBINDINGS)
 def test_a_tensor_that_is_given_other_memory_is_refused(name, size):
     change = REBINDINGS[name]

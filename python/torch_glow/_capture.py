@@ -32,25 +32,40 @@ class CaptureError(RuntimeError):
         super().__init__(f"torch_glow.lower cannot capture this model: {cause}")
 
 
+def _differs(tensor: Tensor, earlier: Tensor | None) -> bool:
+    if earlier is None or not _is_dense(tensor) or tensor.is_meta or torch.equal(tensor, earlier):
+        return False
+    return not torch.allclose(tensor, earlier, 0, 0, equal_nan=True)
+
+
+@contextlib.contextmanager
+def _watching(tensors: Sequence[Tensor]) -> Iterator[list[tuple[Tensor, Tensor | None]]]:
+    """Afterwards, lists those that were written, with their earlier elements if these are known."""
+    versions = [tensor._version for tensor in tensors]
+    backup = _native.Backup(tensors)
+    written: list[tuple[Tensor, Tensor | None]] = []
+    try:
+        yield written
+    finally:
+        for tensor, version, earlier in zip(tensors, versions, backup.finish(), strict=True):
+            # A write through `.data` leaves the version as it was.
+            if tensor._version != version or _differs(tensor, earlier):
+                written.append((tensor, earlier))
+
+
 @contextlib.contextmanager
 def rehearsal(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Undoes what the block does to these tensors and to the random generator."""
-    versions = [tensor._version for tensor in tensors]
-    backup = _native.Backup(tensors)
-    is_lost = False
     gpus = sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda})
+    written: list[tuple[Tensor, Tensor | None]] = []
     try:
-        with torch.random.fork_rng(devices=gpus):
+        with torch.random.fork_rng(devices=gpus), _watching(tensors) as written:
             yield
     finally:
-        for tensor, version, elements in zip(tensors, versions, backup.finish(), strict=True):
-            if tensor._version == version:
-                continue
-            if elements is None:
-                is_lost = True
-            else:
-                tensor.copy_(elements)
-    if is_lost:
+        for tensor, earlier in written:
+            if earlier is not None:
+                tensor.copy_(earlier)
+    if any(earlier is None for _, earlier in written):
         raise CaptureError("it writes to a tensor from another thread, or by no operator")
 
 
@@ -205,11 +220,11 @@ class Capture:
         inputs = [t.detach() for t in inputs]
         lent = {id(t): t for t in lent_tensors(structure)}
         held = list(({id(t): t for _, t in held_tensors(model)} | lent).values())
-        versions = {id(t): t._version for t in (*inputs, *held)}
         args, kwargs = structure.fill(inputs)
         generator = torch.get_rng_state()
         named = [(f"`{p}`", t) for m in (model, *structure.modules()) for p, t in held_tensors(m)]
         with (
+            _watching([*inputs, *held]) as writes,
             _refusing_rebinding(named, with_layout=True),
             _refusing_rebinding((("an input", t) for t in inputs), with_layout=False),
         ):
@@ -221,12 +236,10 @@ class Capture:
         ):
             raise CaptureError("it changes a list, a dict or an object that is passed to it")
         # Written buffers become inputs, because the tracer drops a write to a constant.
-        written = self._history.written
-        written.update({id(t): t for t in held if t._version != versions[id(t)]})
+        written, changed = self._history.written, {id(t) for t, _ in writes}
+        written.update({id(t): t for t in held if id(t) in changed})
         self._state = [t for t in held if id(t) in written or id(t) in lent]
-        self._written = [
-            i for i, t in enumerate((*inputs, *self._state)) if t._version != versions[id(t)]
-        ]
+        self._written = [i for i, t in enumerate((*inputs, *self._state)) if id(t) in changed]
         return [result.clone() for result in results]
 
     def _trace(
