@@ -106,6 +106,10 @@ bool is_affine(const Body& body, const Index& index);
 int cost(const Instr& instr);
 int64_t cost(const Body& body);
 
+// The greatest magnitude of any partial sum of the body's indices, or of what they are tested
+// against.
+int64_t index_reach(const Body& body);
+
 void for_each_index(Body& body, const std::function<void(Index&)>& visit);
 
 // Copies a body in order. `emit` appends what replaces an instruction, whose uses have been

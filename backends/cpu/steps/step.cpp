@@ -1,46 +1,14 @@
 #include "backends/cpu/steps/step.h"
 
-#include <cmath>
-
 #include "backends/cpu/steps/chain_step.h"
 #include "torch_glow/passes/passes.h"
 
 namespace glow::cpu {
-namespace {
-
-bool indices_fit_32_bits(const Body& body) {
-  std::vector<double> bounds(body.size());
-  for (const auto* loops : {&body.outer, &body.inner}) {
-    for (const Loop& loop : *loops) bounds[loop.variable] = static_cast<double>(loop.extent);
-  }
-  double largest = 0;
-  const auto bound = [&](const Index& index) {
-    double sum = std::abs(static_cast<double>(index.offset));
-    for (const auto& term : index.terms)
-      sum += std::abs(static_cast<double>(term.coefficient)) * bounds[term.value];
-    largest = std::max(largest, sum);
-    return sum;
-  };
-  for (InstrId id = 0; id < body.size(); ++id) {
-    const Instr& instr = body[id];
-    const double reach = bound(instr.index);
-    const auto number = static_cast<double>(instr.number);
-    if (instr.kind == Instr::Kind::Quotient) bounds[id] = reach / number;
-    if (instr.kind == Instr::Kind::Within) largest = std::max(largest, number);
-    // The only other values in an index are clamped ones.
-    if (instr.is_apply(ScalarOp::Min))
-      bounds[id] = static_cast<double>(body[instr.operands[1]].number);
-  }
-  for (const Store& store : body.stores) bound(store.index);
-  return largest < 0x1p30;
-}
-
-}  // namespace
 
 StepContext::Bound StepContext::generalize(const Body& body, bool all_sizes) const {
   GeneralBody general =
       history != nullptr ? history->generalize(body, all_sizes) : generalize_sizes(body);
-  return {{std::move(general.body), indices_fit_32_bits(body)}, std::move(general.parameters)};
+  return {{std::move(general.body), index_reach(body) < (1 << 30)}, std::move(general.parameters)};
 }
 
 bool is_narrow(const Kernel& kernel, const Target& target) {

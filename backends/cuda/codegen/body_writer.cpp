@@ -40,32 +40,6 @@ Lanes lanes_for(const Body& body, std::span<const Place> slots, const Loop& loop
   return {loop.variable, 1};
 }
 
-int64_t index_reach(const Body& body) {
-  constexpr double kAny = 0x1p62;
-  std::vector<double> bounds(body.size(), kAny);
-  for (const auto* loops : {&body.outer, &body.inner}) {
-    for (const Loop& loop : *loops) bounds[loop.variable] = static_cast<double>(loop.extent);
-  }
-  double greatest = 0;
-  const auto measure = [&](const Index& index) {
-    double sum = std::abs(static_cast<double>(index.offset));
-    for (const auto& term : index.terms)
-      sum += std::abs(static_cast<double>(term.coefficient)) * bounds[term.value];
-    greatest = std::max(greatest, sum);
-    return sum;
-  };
-  for (InstrId id = 0; id < body.size(); ++id) {
-    const Instr& instr = body[id];
-    const double sum = measure(instr.index);
-    if (instr.kind == Kind::Quotient) bounds[id] = sum / static_cast<double>(instr.number);
-    // A computed value enters an index only after it was clamped, from 0 to this constant.
-    if (instr.is_apply(ScalarOp::Min) && body[instr.operands[1]].kind == Kind::Constant)
-      bounds[id] = std::abs(static_cast<double>(body[instr.operands[1]].number));
-  }
-  for (const Store& store : body.stores) measure(store.index);
-  return static_cast<int64_t>(std::min(greatest, kAny));
-}
-
 BodyWriter::BodyWriter(Source& source, const Body& body, std::span<const Place> slots, Lanes lanes)
     : source_(source),
       body_(body),

@@ -19,9 +19,6 @@ struct Lanes {
 // bytes.
 Lanes lanes_for(const Body& body, std::span<const Place> slots, const Loop& loop);
 
-// The greatest magnitude that any partial sum of the body's indices can have.
-int64_t index_reach(const Body& body);
-
 // Writes a body's instructions as statements. The caller declares each loop's variable under its
 // `name`, as the first lane's value. A value that differs between lanes is an array, indexed by
 // `l`. A load whose guard is false gives 0.
