@@ -215,6 +215,20 @@ TEST(CropUnread, AnyViewsOfAProductKeepTheirValues) {
   EXPECT_GT(cropped, 40);
 }
 
+TEST(GatherFirst, ALossReadsTheLogitsUnlessItsLogarithmsAreWantedToo) {
+  for (bool wanted : {false, true}) {
+    Builder b;
+    const Value logs = log_softmax(input(b, {5, 40}) * 2, 1);
+    const Value labels = add_input(b, {DType::I64, {5, 1}});
+    const Value picked = b.add(op::Gather{{0, op::kIndexed}}, {logs, labels});
+    const Graph graph = checked(gather_first, finish({wanted ? logs : mean(logs, {1}), picked}));
+    const auto reads_input = [&](const Node& node) {
+      return node.is<op::Gather>() && graph[node.operands[0]].is<op::Input>();
+    };
+    EXPECT_EQ(std::ranges::any_of(graph.nodes, reads_input), !wanted);
+  }
+}
+
 TEST(ScaleWeights, TakesAScaleOnlyIfAllImagesShareIt) {
   for (int64_t scales : {1, 2}) {
     Builder b;

@@ -19,6 +19,7 @@ struct Pass {
 bool is_empty(const Node& node) { return numel(node.type.shape) == 0; }
 bool is_conv(const Node& node) { return node.is<op::Conv>(); }
 
+bool is_gather(const Node& node) { return node.is<op::Gather>(); }
 bool is_matmul(const Node& node) { return node.is<op::MatMul>(); }
 bool folds_several_axes(const Node& node) {
   return node.is<op::Reduce>() && node.as<op::Reduce>()->axes.size() > 1;
@@ -28,6 +29,7 @@ constexpr std::array kPipeline{
     Pass{"remove_empty_tensors", remove_empty_tensors, is_empty},
     Pass{"merge_common_nodes", merge_common_nodes},
     Pass{"crop_unread", crop_unread, is_matmul},
+    Pass{"gather_first", gather_first, is_gather},
     Pass{"fold_batch_norm", fold_batch_norm, is_conv},
     Pass{"scale_weights", scale_weights, is_conv},
     Pass{"expand_thin_products", expand_thin_products},

@@ -35,6 +35,10 @@ Graph remove_empty_tensors(const Graph& graph, const PassOptions& options = {});
 // first token's, say, or the last one's.
 Graph crop_unread(const Graph& graph, const PassOptions& options = {});
 
+// Gathers a few elements before the pointwise work on them, so that its whole result need not be
+// stored: the log-probabilities behind a loss, say.
+Graph gather_first(const Graph& graph, const PassOptions& options = {});
+
 // Moves a per-channel scale and shift that follow a convolution into its weights and bias. Does
 // nothing where the convolution has another user or any of them is not a weight.
 Graph fold_batch_norm(const Graph& graph, const PassOptions& options = {});
