@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tools.bench.operators import Function
 from tools.bench.workloads import Built, Workload, text, vision
 
 
@@ -92,15 +93,6 @@ MODELS: dict[str, Callable[[int], Built]] = {
     "llama": llama,
     "tagger": lambda batch: (Tagger(), (torch.randn(batch, 80, 101),)),
 }
-
-
-class Function(nn.Module):
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs)
 
 
 def swiglu(x: Tensor) -> Tensor:

@@ -23,6 +23,11 @@ FunctionBuilder::FunctionBuilder(llvm::Module& module, const std::string& name,
   const std::string bits = std::to_string(8 * target.vector_bytes);
   function_->addFnAttr("prefer-vector-width", bits);
   function_->addFnAttr("min-legal-vector-width", bits);
+  // A spilt vector that straddles two cache lines is slow to read back: it doubled a softmax's
+  // time.
+  function_->addFnAttr(llvm::Attribute::getWithStackAlignment(module.getContext(),
+                                                              llvm::Align(target.vector_bytes)));
+  function_->addFnAttr("stackrealign");
   ir.SetInsertPoint(new_block());
 }
 

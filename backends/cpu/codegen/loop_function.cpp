@@ -159,11 +159,11 @@ class LoopGenerator {
     for (InstrId id : stage.reductions) partials.push_back(f_.variable(neutral(id, sum_type(id))));
     const Variable scratch = f_.variable(f_.pointer_argument(offsetof(LoopArguments, scratch)));
 
-    inner_loops(row, 0, [&](Point& point, Val fresh) {
+    inner_loops(row, 0, [&](Point& point, Val seen) {
       if (spec_.prefetches) prefetch_next_row(point, number);
       exchange_kept(point, number, scratch, false);
       for (size_t i = 0; i < partials.size(); ++i)
-        accumulate(point, stage.reductions[i], partials[i], fresh);
+        accumulate(point, stage.reductions[i], partials[i], seen);
       for (const Store* store : stage.stores) emitter_.store(point, *store);
       exchange_kept(point, number, scratch, true);
     });
@@ -202,8 +202,7 @@ class LoopGenerator {
       fetch(store.slot, store.index, body_[store.value].dtype);
   }
 
-  // `emit` gets the mask of the lanes that no earlier step has seen, or null if that is all of
-  // them.
+  // `emit` gets the number of lanes that an earlier step has seen, or null if there never are any.
   void inner_loops(const Point& outside, size_t level, llvm::function_ref<void(Point&, Val)> emit) {
     const Loop& loop = body_.inner[level];
     const bool is_last = level + 1 == body_.inner.size();
@@ -214,28 +213,31 @@ class LoopGenerator {
       const Val start = point.values[loop.variable] = step_start(loop, width, step);
       if (!is_last) return inner_loops(point, level + 1, emit);
       if (comes_out_even(loop, width)) return emit(point, nullptr);
-      const Val seen =
-          f_.ir.CreateTrunc(f_.sub(f_.mul(step, f_.number(width)), start), f_.ir.getInt32Ty());
       emit(point,
-           f_.ir.CreateICmpSGE(f_.lane_numbers(f_.ir.getInt32Ty(), width), f_.splat(seen, width)));
+           f_.ir.CreateTrunc(f_.sub(f_.mul(step, f_.number(width)), start), f_.ir.getInt32Ty()));
     });
   }
 
-  void accumulate(Point& point, InstrId id, const Variable& partial, Val fresh) {
+  void accumulate(Point& point, InstrId id, const Variable& partial, Val seen) {
     const Instr& reduce = body_[id];
     const Instr& element = body_[reduce.operands[0]];
-    const bool idempotent = reduce.op == ScalarOp::Min || reduce.op == ScalarOp::Max;
+    const Val before = partial.get();
     if (reduce.op == ScalarOp::Add && element.is_apply(ScalarOp::Mul) &&
         sum_type(id) == reduce.dtype) {
       const Val a = emitter_.vector(point, element.operands[0]);
-      const Val sum =
-          emit_mul_add(f_, a, emitter_.vector(point, element.operands[1]), partial.get());
-      return partial.set(fresh == nullptr ? sum : f_.ir.CreateSelect(fresh, sum, partial.get()));
+      partial.set(emit_mul_add(f_, a, emitter_.vector(point, element.operands[1]), before));
+    } else {
+      const Val term = emitter_.vector(point, reduce.operands[0]);
+      partial.set(fold(id, emit_cast(f_, term, reduce.dtype, sum_type(id)), before));
     }
-    Val term = emitter_.vector(point, reduce.operands[0]);
-    if (fresh != nullptr && !idempotent)
-      term = f_.ir.CreateSelect(fresh, term, neutral(id, reduce.dtype));
-    partial.set(fold(id, emit_cast(f_, term, reduce.dtype, sum_type(id)), partial.get()));
+    if (seen == nullptr || reduce.op == ScalarOp::Min || reduce.op == ScalarOp::Max) return;
+    // Only a row's last step pays for the mask. The fence keeps LLVM from making this a select.
+    f_.when(f_.ir.CreateIsNotNull(seen), [&] {
+      f_.forget_memory();
+      const Val fresh = f_.ir.CreateICmpSGE(f_.lane_numbers(f_.ir.getInt32Ty(), spec_.width),
+                                            f_.splat(seen, spec_.width));
+      partial.set(f_.ir.CreateSelect(fresh, partial.get(), before));
+    });
   }
 
   // Loads what earlier stages kept, or stores what this one keeps and moves on to the next step.
