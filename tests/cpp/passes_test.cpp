@@ -190,7 +190,7 @@ TEST(CropUnread, LeavesWhatAnotherOutputReads) {
 }
 
 TEST(CropUnread, AnyViewsOfAProductKeepTheirValues) {
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): a test must repeat.
   const auto below = [&](int64_t count) { return static_cast<int64_t>(random() % count); };
   const auto view = [&](Value x) {
     const int64_t axis = below(x.rank()), extent = x.extent(axis), step = 1 + below(3);
