@@ -34,7 +34,6 @@ class PanelStep final : public Step {
  public:
   PanelStep(const Kernel& kernel, const StepContext& context, Geometry geometry)
       : shape_(std::move(geometry)),
-
         panel_(context.jit.target.panel(DType::F32)),
         panels_(ceil_div(shape_.columns, panel_)),
         row_bytes_(context.jit.target.panel_bytes()),
@@ -44,7 +43,6 @@ class PanelStep final : public Step {
         products_(context.jit, DType::F32, tiles_),
         epilogue_(context, kernel.body, DType::F32, shape_.columns) {
     Jit& jit = context.jit;
-
     if (pays_to_pair(kernel, shape_, jit.target)) paired_.emplace(jit);
     const int64_t taps = shape_.windows.taps();
     const int64_t row_bytes = 8 * taps + (paired_ ? 4 * shape_.whole_depth() : 0);
