@@ -9,6 +9,7 @@
 #include "backends/interpreter/backend.h"
 #include "fusion/host.h"
 #include "quantization/convert_to_fp16.h"
+#include "quantization/use_integers.h"
 #include "torch_glow/ir/error.h"
 #include "torch_glow/ir/printer.h"
 
@@ -18,6 +19,7 @@ namespace {
 struct Backend {
   std::string_view name;
   MakeCompiler make;
+  bool multiplies_integers = true;
   void (*expect_usable)() = nullptr;  // Throws Unsupported.
 };
 
@@ -32,14 +34,17 @@ constexpr Backend kBackends[] = {
 #ifdef GLOW_HAS_CPU_BACKEND
     {"CPU", cpu::make_compiler},
 #endif
-    {"CUDA", [](const Host& host) { return cuda::make_compiler(host, cuda_devices()); },
+    {"CUDA", [](const Host& host) { return cuda::make_compiler(host, cuda_devices()); }, false,
      [] { cuda_devices(); }},
 };
 
 class Pipeline final : public Compiler {
  public:
-  Pipeline(const Settings& settings, std::unique_ptr<Compiler> backend)
-      : fp16_(settings.convert_to_fp16), clip_(settings.clip_fp16), backend_(std::move(backend)) {}
+  Pipeline(const Settings& settings, const Backend& backend)
+      : fp16_(settings.convert_to_fp16),
+        clip_(settings.clip_fp16),
+        integers_(backend.multiplies_integers),
+        backend_(backend.make(torch_host())) {}
 
   std::shared_ptr<const Executable> compile(const Graph& graph) override {
     return compile_at(graph, {});
@@ -48,12 +53,15 @@ class Pipeline final : public Compiler {
   std::shared_ptr<const Executable> compile_at(const Graph& graph,
                                                const Placement& placement) override {
     if (should_dump("lowered")) dump("lowered", text(graph));
-    if (fp16_) return backend_->compile_at(convert_to_fp16(graph, clip_), placement);
-    return backend_->compile_at(graph, placement);
+    decline_unless(integers_ || std::ranges::none_of(graph.nodes, is_integer_product),
+                   "the backend has no int8 products");
+    Graph rewritten = integers_ ? use_integers(graph, placement.frozen) : graph;
+    if (fp16_) rewritten = convert_to_fp16(rewritten, clip_);
+    return backend_->compile_at(rewritten, placement);
   }
 
  private:
-  bool fp16_, clip_;
+  bool fp16_, clip_, integers_;
   std::unique_ptr<Compiler> backend_;
 };
 
@@ -83,7 +91,7 @@ std::unique_ptr<Compiler> make_compiler(const Settings& settings) {
   const std::string name = backend_name(settings);
   const auto* found = std::ranges::find(kBackends, name, &Backend::name);
   decline_unless(found != std::end(kBackends), "the ", name, " backend is not built");
-  return std::make_unique<Pipeline>(settings, found->make(torch_host()));
+  return std::make_unique<Pipeline>(settings, *found);
 }
 
 }  // namespace glow::fusion

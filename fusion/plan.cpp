@@ -75,7 +75,14 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
     const TensorType& type = graph[output.node].type;
     buffers_.push_back({scalar_type_of(type.dtype), type.shape, output.strides});
   }
-  executable_ = compiler.compile_at(graph, placement);
+  std::vector<const void*> weights;
+  for (const at::Tensor* tensor : frozen_.tensors) {
+    if (!tensor->is_cpu()) break;
+    weights.push_back(tensor->unsafeGetTensorImpl()->data());
+  }
+  Placement with_weights = placement;
+  with_weights.frozen = weights;
+  executable_ = compiler.compile_at(graph, with_weights);
 }
 
 at::Tensor Plan::allocate(const Buffer& buffer) const {

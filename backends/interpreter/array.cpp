@@ -112,7 +112,8 @@ int64_t Array::integer(int64_t i) const {
 
 std::vector<double> Array::reals() const {
   std::vector<double> values(size());
-  for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = real(i);
+  for (int64_t i = 0; i < std::ssize(values); ++i)
+    values[i] = is_float(dtype()) ? real(i) : static_cast<double>(integer(i));
   return values;
 }
 

@@ -1,4 +1,4 @@
-// Sums of products, all in double.
+// Sums of products, all in double, which holds those of integers exactly.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -114,7 +114,8 @@ Array evaluate(const op::Conv& conv, const TensorType& type, const Operands& in)
     border.after.push_back(conv.pad_after[i]);
     padded.shape[i + 2] += conv.pad_before[i] + conv.pad_after[i];
   }
-  const Reals image = evaluate(border, padded, {in[0], rounded({padded.dtype, {}}, {0})}).reals();
+  const Array outside = in.size() > 2 ? in[2] : rounded({padded.dtype, {}}, {0});
+  const Reals image = evaluate(border, padded, {in[0], outside}).reals();
   const Reals weights = in[1].reals();
 
   // The matrix's axes are [channels, window..., positions...].

@@ -91,14 +91,7 @@ Array array_of(TensorType type, const Numbers& values) {
   return array;
 }
 
-Numbers numbers(const Array& array) {
-  if (is_float(array.dtype())) return array.reals();
-  Numbers values(array.size());
-  for (int64_t i = 0; i < std::ssize(values); ++i) {
-    values[i] = static_cast<double>(array.integer(i));
-  }
-  return values;
-}
+Numbers numbers(const Array& array) { return array.reals(); }
 
 Value add_input(Builder& builder, TensorType type, Binding binding) {
   const Strides strides = contiguous_strides(type.shape);

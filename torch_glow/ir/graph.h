@@ -133,14 +133,17 @@ struct ArgSort {
 };
 
 // The contractions below take operands of float types that share one compute type, and sum and
-// answer in that type. Operands have equal rank, and a batch axis of extent 1 broadcasts.
+// answer in that type. Operands have equal rank, and a batch axis of extent 1 broadcasts. A MatMul
+// or a Conv also takes I8 as its second operand: beside floats, or beside U8, which gives exact
+// sums in I32.
 
 // [batch..., M, K] x [batch..., K, N] -> [batch..., M, N].
 struct MatMul {
   bool operator==(const MatMul&) const = default;
 };
 
-// [N, G * C, spatial...] x [G, O, C, window...] -> [N, G * O, spatial...], padded with zeros.
+// [N, G * C, spatial...] x [G, O, C, window...] -> [N, G * O, spatial...], padded with zeros. U8 is
+// padded with a third, 0-dim operand.
 struct Conv {
   Shape stride, dilation, pad_before, pad_after;
   // Set only by `use_winograd`, for the backends that ask for it: the weights are then in
@@ -226,6 +229,10 @@ struct Graph {
 
 // The value that leaves a fold with Add, Mul, Min or Max unchanged.
 Literal identity(ScalarOp combine, DType dtype);
+
+inline bool is_integer_product(const Node& node) {
+  return node.is<op::MatMul, op::Conv>() && node.type.dtype == DType::I32;
+}
 
 // How many times each node is an operand, an output or a check.
 std::vector<int> use_counts(const Graph& graph);

@@ -21,6 +21,9 @@ constexpr bool is_integer(DType dtype) { return dtype >= DType::U8 && dtype <= D
 constexpr bool is_signed(DType dtype) { return dtype >= DType::I8; }
 constexpr DType compute_type(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
 
+// The type in which a contraction multiplies its I8 or float weights with floats.
+constexpr DType widened_type(DType dtype) { return dtype == DType::F64 ? dtype : DType::F32; }
+
 using Shape = std::vector<int64_t>;
 using Strides = std::vector<int64_t>;  // In elements.
 using Axes = std::vector<int64_t>;

@@ -158,9 +158,11 @@ class Inference {
   TensorType operator()(const op::Conv& conv) const {
     const Shape &x = in(0).shape, &w = in(1).shape;
     const size_t spatial = conv.stride.size();
-    expect(count() == 2 && spatial > 0 && x.size() == spatial + 2 && w.size() == spatial + 3 &&
-               conv.dilation.size() == spatial && conv.pad_before.size() == spatial &&
-               conv.pad_after.size() == spatial,
+    const bool has_border = in(0).dtype == DType::U8;
+    expect(!has_border || in(2) == TensorType{DType::U8, {}}, "a code to pad with");
+    expect(count() == (has_border ? 3 : 2) && spatial > 0 && x.size() == spatial + 2 &&
+               w.size() == spatial + 3 && conv.dilation.size() == spatial &&
+               conv.pad_before.size() == spatial && conv.pad_after.size() == spatial,
            "one number of spatial axes");
     expect(x[1] == w[0] * w[2], "as many channels as the weights have");
     Shape shape{x[0], w[0] * w[1]};
@@ -259,6 +261,10 @@ class Inference {
 
   DType sum_type() const {
     const DType dtype = compute_type(in(0).dtype);
+    if (in(1).dtype == DType::I8 && !std::holds_alternative<op::Attention>(op_)) {
+      expect(dtype == DType::U8 || dtype == DType::F32, "u8 or f32 beside i8");
+      return dtype == DType::U8 ? DType::I32 : dtype;
+    }
     for (int64_t i = 0; i < count(); ++i) {
       expect(is_float(dtype) && compute_type(in(i).dtype) == dtype, "floats of one type");
     }

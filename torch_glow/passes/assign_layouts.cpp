@@ -120,7 +120,7 @@ class Arranger {
   }
 
   int64_t panel_of(Value x) const {
-    return options_.panel_bytes / size_of(compute_type(x.dtype()));
+    return options_.panel_bytes / size_of(widened_type(x.dtype()));
   }
 
   bool has_unit_stride(Value x, int64_t axis) {

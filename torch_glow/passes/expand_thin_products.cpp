@@ -18,12 +18,17 @@ Value with_new_axis(Value x, int64_t axis) {
 }
 
 // [N, G, O, positions..., C, window...], summed over the last axes.
-Value planar_conv(const op::Conv& conv, Value x, Value weights, const TensorType& result) {
+Value planar_conv(const op::Conv& conv, const std::vector<Value>& operands,
+                  const TensorType& result) {
+  Value x = cast(operands[0], result.dtype);
+  const Value weights = operands[1];
   const Shape filters = weights.shape();
   Shape before{0, 0}, after{0, 0};
   before.insert(before.end(), conv.pad_before.begin(), conv.pad_before.end());
   after.insert(after.end(), conv.pad_after.begin(), conv.pad_after.end());
-  x = pad(cast(x, result.dtype), before, after, 0.0);
+  x = operands.size() > 2
+          ? x.builder->add(op::Pad{before, after}, {x, cast(operands[2], result.dtype)})
+          : pad(x, before, after, 0.0);
   // Many filters would each test for the padding.
   if (filters[1] > 1) x = x.builder->add(op::Layout{all_axes(x.rank())}, {x});
 
@@ -63,10 +68,11 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
                               operands[0].extent(1) > 1;
           const Shape filters = operands[1].shape();
           const int64_t span = 8 * conv->stride.back() + filters.back() * conv->dilation.back();
-          if (!planar && !(has_narrow_groups(filters, panel) &&
-                           (filters.back() > kMostUnrolledTaps || span > kMostUnrolledSpan)))
+          if (!planar && !is_integer_product(node) &&
+              !(has_narrow_groups(filters, panel) &&
+                (filters.back() > kMostUnrolledTaps || span > kMostUnrolledSpan)))
             return std::nullopt;
-          return planar_conv(*conv, operands[0], operands[1], node.type);
+          return planar_conv(*conv, operands, node.type);
         }
         if (!node.is<op::MatMul>()) return std::nullopt;
         const int64_t rank = node.type.rank();
@@ -75,7 +81,8 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
         const bool read_once = rows == 1 && bindings[node.operands[1]] != Binding::Frozen;
         const bool is_long =
             numel(node.type.shape) < kFewGpuSums && operands[0].shape().back() >= kLongGpuSum;
-        if (options.for_gpu ? !is_long : columns > 1 && !read_once) return std::nullopt;
+        if (options.for_gpu ? !is_long : columns > 1 && !read_once && !is_integer_product(node))
+          return std::nullopt;
 
         const Value a = with_new_axis(cast(operands[0], node.type.dtype), rank);
         const Value b = with_new_axis(cast(operands[1], node.type.dtype), rank - 2);

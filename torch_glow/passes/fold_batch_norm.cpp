@@ -27,9 +27,9 @@ Graph fold_batch_norm(const Graph& graph, const PassOptions&) {
           conv = conv.operand(0);
           source = graph[source].operands[0];
         }
-        // Half-precision weights are left as they were rounded, and some live ones where they are.
+        // Narrow weights are left as they were rounded, and some live ones where they are.
         if (!graph[source].is<op::Conv>() || uses[source] != 1 ||
-            !is_weight(graph[source].operands[1]) || is_half(conv.operand(1).dtype()) ||
+            !is_weight(graph[source].operands[1]) || conv.operand(1).dtype() != conv.dtype() ||
             is_packed_as_it_goes(graph, bindings, graph[source])) {
           return std::nullopt;
         }

@@ -26,9 +26,9 @@ Graph scale_weights(const Graph& graph, const PassOptions& options) {
         const op::Conv& conv = *node.as<op::Conv>();
         // Padding would meet an infinite scale, which it does not otherwise.
         const Shape none(conv.stride.size());
-        if (weights.dtype() != product.dtype() || weights.extent(0) != 1 ||
-            numel(weights.shape()) != filters * channels || conv.pad_before != none ||
-            conv.pad_after != none ||
+        if (!is_float(weights.dtype()) || weights.dtype() != product.dtype() ||
+            weights.extent(0) != 1 || numel(weights.shape()) != filters * channels ||
+            conv.pad_before != none || conv.pad_after != none ||
             numel(node.type.shape) < kLeastPixelsPerFilter * filters * filters) {
           return std::nullopt;
         }

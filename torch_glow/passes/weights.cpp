@@ -16,13 +16,17 @@ constexpr int64_t kLeastDepth = 32;
 
 std::vector<Binding> node_bindings(const Graph& graph) {
   std::vector<Binding> bindings;
-  for (const Node& node : graph.nodes) {
+  extend_bindings(graph, bindings);
+  return bindings;
+}
+
+void extend_bindings(const Graph& graph, std::vector<Binding>& bindings) {
+  for (const Node& node : std::span(graph.nodes).subspan(bindings.size())) {
     const auto* input = node.as<op::Input>();
     Binding binding = input != nullptr ? input->binding : Binding::Frozen;
     for (NodeId operand : node.operands) binding = std::min(binding, bindings[operand]);
     bindings.push_back(binding);
   }
-  return bindings;
 }
 
 std::optional<Value> channel_vector(Value value) {

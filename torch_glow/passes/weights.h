@@ -8,6 +8,8 @@ namespace glow {
 
 // For each node, the most changeable binding among the inputs that it depends on; Frozen if none.
 std::vector<Binding> node_bindings(const Graph& graph);
+// The same for a graph that has grown since.
+void extend_bindings(const Graph& graph, std::vector<Binding>& bindings);
 
 // The vector along axis 1, if the value is the same along every other axis.
 std::optional<Value> channel_vector(Value value);

@@ -11,6 +11,9 @@
 
 namespace glow {
 
+// The first elements of a graph's first inputs, which are frozen and on the host.
+using FrozenInputs = std::span<const void* const>;
+
 // Where the inputs and outputs of a graph's runs are, and what PyTorch's switches allow there.
 struct Placement {
   static constexpr int kHost = -1;
@@ -19,6 +22,7 @@ struct Placement {
   // Whether F32 operands of matmuls, and of convolutions, may be rounded to TF32.
   bool tf32_matmul = false, tf32_conv = false;
   bool deterministic = false;  // Equal inputs must give equal bits.
+  FrozenInputs frozen;         // May be read only until `compile_at` returns.
 };
 
 // A graph compiled for fixed shapes. Any number of threads may run it at once.

@@ -9,7 +9,7 @@ namespace {
 constexpr int kUnroll = 4;
 
 Val read_widened(FunctionBuilder& f, Val pointer, DType dtype, int width) {
-  return emit_cast(f, f.load(f.vector(dtype, width), pointer), dtype, compute_type(dtype));
+  return emit_cast(f, f.load(f.vector(dtype, width), pointer), dtype, widened_type(dtype));
 }
 
 class TileGenerator {
@@ -17,7 +17,7 @@ class TileGenerator {
   TileGenerator(FunctionBuilder& f, const TileSpec& spec)
       : f_(f),
         spec_(spec),
-        dtype_(compute_type(spec.weights)),
+        dtype_(widened_type(spec.weights)),
         lanes_(f.target.lanes(dtype_)),
         vectors_(2 * spec.panels) {}
 
@@ -180,7 +180,7 @@ void add_depthwise_row(FunctionBuilder& f, const DepthwiseSpec& spec, Val input,
 }
 
 void generate_depthwise(FunctionBuilder& f, const DepthwiseSpec& spec) {
-  const DType dtype = compute_type(spec.weights);
+  const DType dtype = widened_type(spec.weights);
   BodyEmitter emitter(f, spec.epilogue, false, offsetof(DepthwiseArguments, bindings));
   const auto integer = [&](size_t offset) { return f.integer_argument(offset); };
   const Val end = integer(offsetof(DepthwiseArguments, end_channel));

@@ -34,13 +34,13 @@ class DepthwiseStep final : public LineStep {
     const int64_t group = weights.type.shape[1];
     channels_ = weights.type.shape[0] * group;
     lines_ = numel(kernel.anchor.value().type.shape) / (channels_ * along_.positions);
-    panel_ = target.panel(compute_type(weights.type.dtype));
+    panel_ = target.panel(widened_type(weights.type.dtype));
     line_tiles_ = std::max<int64_t>(1, along_.positions / kTileRows);
     weight_row_bytes_ = along_.window * group * channels_ * size_of(weights.type.dtype);
 
     auto [epilogue, parameters] = context.generalize(kernel.body, true);
     parameters_ = std::move(parameters);
-    const int lanes = target.lanes(compute_type(weights.type.dtype));
+    const int lanes = target.lanes(widened_type(weights.type.dtype));
     const int64_t room = std::clamp<int64_t>(target.vector_registers - along_.window - 1,
                                              kMostPixels / 2, kMostPixels);
     DepthwiseSpec spec{

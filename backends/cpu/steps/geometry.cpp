@@ -4,7 +4,7 @@ namespace glow::cpu {
 namespace {
 
 int64_t packed_bytes(const Target& target, DType weights, int64_t columns, int64_t depth) {
-  return round_up(columns, target.panel(compute_type(weights))) * depth * size_of(weights);
+  return round_up(columns, target.panel(widened_type(weights))) * depth * size_of(weights);
 }
 
 Geometry matmul_geometry(const Kernel& kernel, const Target& target) {
@@ -61,7 +61,7 @@ bool is_in_panels(const Kernel& kernel, const Target& target) {
   const bool is_conv = kernel.anchor.value().is<op::Conv>();
   const int64_t depth = is_conv ? 2 : b.type.rank() - 2, columns = is_conv ? 1 : depth + 1;
   return b.type.shape[depth] == 1 ||
-         (b.type.shape[columns] <= target.panel(compute_type(b.type.dtype)) &&
+         (b.type.shape[columns] <= target.panel(widened_type(b.type.dtype)) &&
           (*b.strides)[depth] != 1);
 }
 

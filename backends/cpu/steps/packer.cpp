@@ -17,7 +17,7 @@ Packer::Packer(Jit& jit, const Access& matrix, int64_t depth_axis, int64_t colum
       column_stride(byte_stride(matrix, column_axis)),
       columns_(matrix.type.shape[column_axis < 0 ? column_axis + matrix.type.rank() : column_axis]),
       element_bytes_(size_of(matrix.type.dtype)),
-      panel_(jit.target.panel(compute_type(matrix.type.dtype))),
+      panel_(jit.target.panel(widened_type(matrix.type.dtype))),
       least_transposed_(least_transposed_depth(matrix.type.dtype)) {
   if (depth_stride == element_bytes_) transpose_ = panel_function(jit, matrix.type.dtype);
 }

@@ -29,8 +29,8 @@ class ProductStep final : public LineStep {
         lines_(lines),
         tiles_{shape_.rows / lines},
         weights_(kernel.operands[1].type.dtype),
-        element_bytes_(size_of(compute_type(weights_))),
-        panel_(context.jit.target.panel(compute_type(weights_))),
+        element_bytes_(size_of(widened_type(weights_))),
+        panel_(context.jit.target.panel(widened_type(weights_))),
         panels_(ceil_div(shape_.columns, panel_)),
         row_bytes_(panel_ * size_of(weights_)),
         panel_stride_(shape_.windows.taps() * shape_.depth * row_bytes_),
@@ -39,7 +39,7 @@ class ProductStep final : public LineStep {
         padding_(kernel.anchor.value().is<op::Conv>() ? shape_.depth * element_bytes_ : 0),
         widen_(context.jit, kernel.operands[0].type.dtype, shape_.depth),
         products_(context.jit, weights_, tiles_),
-        epilogue_(context, kernel.body, compute_type(weights_), shape_.columns) {
+        epilogue_(context, kernel.body, widened_type(weights_), shape_.columns) {
     const Target& target = context.jit.target;
     const int64_t taps = shape_.windows.taps();
     const int64_t block_bytes = blocks_[0].size() * row_bytes_;
@@ -61,7 +61,7 @@ class ProductStep final : public LineStep {
       }
     }
     cycles =
-        shape_.batches * product_cycles(target, compute_type(weights_), shape_.rows, shape_.columns,
+        shape_.batches * product_cycles(target, widened_type(weights_), shape_.rows, shape_.columns,
                                         taps * shape_.depth + cost(kernel.body));
   }
 
