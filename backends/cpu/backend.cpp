@@ -110,7 +110,11 @@ class Planner : public std::enable_shared_from_this<Planner> {
   std::shared_ptr<const Executable> plan(const Graph& graph, bool winograd) {
     const std::lock_guard lock(mutex_);
     constants_->start_plan();
-    Folded folded = fold_constants(optimize(graph, {target_.panel_bytes(), winograd, &tiles_}),
+    const PassOptions options{.panel_bytes = target_.panel_bytes(),
+                              .winograd = winograd,
+                              .tiles = &tiles_,
+                              .bounds_runs = target_.integer_dot == IntegerDot::Pairs};
+    Folded folded = fold_constants(optimize(graph, options),
                                    [&](const Graph& source) { return constants_->keeps(source); });
     Jit jit(target_);
     std::vector<std::shared_ptr<Constant>> constants;

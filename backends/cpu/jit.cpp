@@ -191,11 +191,11 @@ std::string generate(const Target& target, const Jit::Generator& generator) {
 // decides which vector functions there are to call.
 std::string description_of(const Target& target) {
   // Does not compile once Target has a member that is missing here.
-  const auto& [cpu, features, vector_bytes, vector_registers, l2_bytes, spare_adders, triple] =
-      target;
+  const auto& [cpu, features, vector_bytes, vector_registers, l2_bytes, spare_adders, triple,
+               integer_dot] = target;
   return text("LLVM ", LLVM_VERSION_STRING, " glibc ", gnu_get_libc_version(), ' ', cpu, ' ',
               features, ' ', vector_bytes, ' ', vector_registers, ' ', l2_bytes, spare_adders,
-              triple, '\n');
+              triple, static_cast<int>(integer_dot), '\n');
 }
 
 }  // namespace

@@ -23,6 +23,12 @@ Target describe_host() {
   if (features.lookup("avx512bw") || features.lookup("neon")) target.vector_registers = 32;
   if (const int64_t l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) target.l2_bytes = l2;
   target.spare_adders = target.cpu.starts_with("znver") && target.cpu >= "znver3";
+  const bool wide = target.vector_bytes == 64;
+  if (features.lookup(target.vector_bytes == 16 ? "ssse3" : "avx2"))
+    target.integer_dot = IntegerDot::Pairs;
+  if (features.lookup(wide ? "avx512vnni" : "avxvnni")) target.integer_dot = IntegerDot::Vnni;
+  if (features.lookup("dotprod")) target.integer_dot = IntegerDot::ArmSigned;
+  if (features.lookup("i8mm")) target.integer_dot = IntegerDot::ArmMixed;
   return target;
 }
 

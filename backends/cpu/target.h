@@ -6,6 +6,15 @@
 
 namespace glow::cpu {
 
+// The instructions that multiply bytes.
+enum class IntegerDot : uint8_t {
+  None,
+  Pairs,      // x86 adds two products, and saturates at 16 bits.
+  Vnni,       // The others add four into 32 bits.
+  ArmSigned,  // Both factors are signed.
+  ArmMixed,
+};
+
 // All that code generation and blocking know of a processor.
 struct Target {
   std::string cpu, features;  // As LLVM spells them.
@@ -16,6 +25,7 @@ struct Target {
   bool spare_adders = false;
   // If given, code is generated for this other architecture, and cannot be run.
   std::string foreign_triple;
+  IntegerDot integer_dot = IntegerDot::None;
 
   int lanes(DType dtype) const { return vector_bytes / static_cast<int>(size_of(dtype)); }
   // Packed weights are cut into panels of two vectors.

@@ -18,10 +18,12 @@ constexpr int64_t kMostIntegerTerms = std::numeric_limits<int32_t>::max() / kLar
 // Narrower groups would leave an integer tile mostly empty.
 constexpr int64_t kLeastGroupWidth = 16;
 
-bool is_zero(Value x) {
-  const auto* fill = x.node().as<op::Fill>();
-  return fill != nullptr && fill->value == Literal::of(int64_t{0}, x.dtype());
+std::optional<int64_t> filling_of(Value integers) {
+  const auto* fill = integers.node().as<op::Fill>();
+  return fill != nullptr ? std::optional(fill->value.bits) : std::nullopt;
 }
+
+bool is_zero(Value integers) { return filling_of(integers) == 0; }
 
 bool is_code(DType dtype) { return dtype == DType::U8 || dtype == DType::I8; }
 
@@ -33,7 +35,9 @@ Value centred(const Quantized& x, DType dtype) {
 Quantized with_codes_of(DType dtype, const Quantized& x) {
   if (x.codes.dtype() == dtype) return x;
   const int shift = dtype == DType::U8 ? 128 : -128;
-  return {cast(cast(x.codes, DType::I32) + shift, dtype), x.scale, x.zero_point + shift};
+  const std::optional<int64_t> known = filling_of(x.zero_point);
+  return {cast(cast(x.codes, DType::I32) + shift, dtype), x.scale,
+          known ? x.codes.builder->fill(*known + shift, DType::I32) : x.zero_point + shift};
 }
 
 Axes depth_axes(const Op& contraction, int64_t rank) {
@@ -52,8 +56,13 @@ int64_t depth_of(const Op& contraction, const Shape& weights) {
 // The sums of (x - zero_point) * weights.
 Value centred_sums(const Op& contraction, Value x, Value zero_point, Value weights) {
   std::vector operands{x, weights};
-  if (std::holds_alternative<op::Conv>(contraction))
-    operands.push_back(cast(zero_point, DType::U8));
+  if (std::holds_alternative<op::Conv>(contraction)) {
+    // A table is in memory without a kernel that stores it.
+    const std::optional<int64_t> known = filling_of(zero_point);
+    operands.push_back(
+        known ? x.builder->constant({DType::U8, {}}, std::vector{static_cast<uint8_t>(*known)})
+              : cast(zero_point, DType::U8));
+  }
   const Value sums = x.builder->add(contraction, operands);
   if (is_zero(zero_point)) return sums;
   const Value totals =

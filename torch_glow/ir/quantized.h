@@ -33,8 +33,8 @@ bool suits_integers(const Op& contraction, const Shape& weights);
 
 // A MatMul or a Conv of (x.codes - x.zero_point) and (weights.codes - weights.zero_point), summed
 // exactly and then rounded to F32. The scales are not used. Codes are U8 or I8, and the operands
-// have the shapes that the node takes. x has one zero point. The weights have one, or one for each
-// column or filter, and cost least if they are I8 with a Fill of 0.
+// have the shapes that the node takes. x has one zero point, which is a code. The weights have one,
+// or one for each column or filter, and cost least if they are I8 with a Fill of 0.
 Value integer_sums(const Op& contraction, const Quantized& x, const Quantized& weights);
 
 // A value that is the same along all but the columns or filters of a contraction's `weights`, as an

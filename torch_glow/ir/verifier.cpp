@@ -148,8 +148,8 @@ class Inference {
   }
 
   TensorType operator()(const op::MatMul&) const {
-    expect(count() == 2, "two operands");
-    TensorType type = batched();
+    expect(count() == 2 + has_bounds(2), "two operands");
+    TensorType type = batched(2);
     expect(from_end(0, 1) == from_end(1, 2), "matching inner extents");
     type.shape.insert(type.shape.end(), {from_end(0, 2), from_end(1, 1)});
     return type;
@@ -160,9 +160,10 @@ class Inference {
     const size_t spatial = conv.stride.size();
     const bool has_border = in(0).dtype == DType::U8;
     expect(!has_border || in(2) == TensorType{DType::U8, {}}, "a code to pad with");
-    expect(count() == (has_border ? 3 : 2) && spatial > 0 && x.size() == spatial + 2 &&
-               w.size() == spatial + 3 && conv.dilation.size() == spatial &&
-               conv.pad_before.size() == spatial && conv.pad_after.size() == spatial,
+    expect(count() == (has_border ? 3 + has_bounds(3) : 2) && spatial > 0 &&
+               x.size() == spatial + 2 && w.size() == spatial + 3 &&
+               conv.dilation.size() == spatial && conv.pad_before.size() == spatial &&
+               conv.pad_after.size() == spatial,
            "one number of spatial axes");
     expect(x[1] == w[0] * w[2], "as many channels as the weights have");
     Shape shape{x[0], w[0] * w[1]};
@@ -181,7 +182,7 @@ class Inference {
 
   TensorType operator()(const op::Attention&) const {
     expect(count() == 3 || count() == 4, "a query, a key, a value and at most one mask");
-    TensorType type = batched();
+    TensorType type = batched(count());
     expect(std::equal(type.shape.begin(), type.shape.end(), in(0).shape.begin()),
            "a query with the whole batch");
     expect(from_end(0, 1) == from_end(1, 1) && from_end(1, 2) == from_end(2, 2),
@@ -259,6 +260,11 @@ class Inference {
     }
   }
 
+  // `assign_layouts` gives an integer product its `run_bounds`.
+  int64_t has_bounds(int64_t position) const {
+    return in(0).dtype == DType::U8 && count() > position ? 1 : 0;
+  }
+
   DType sum_type() const {
     const DType dtype = compute_type(in(0).dtype);
     if (in(1).dtype == DType::I8 && !std::holds_alternative<op::Attention>(op_)) {
@@ -272,10 +278,10 @@ class Inference {
   }
 
   // The sum type and the broadcast of all but the operands' last two axes.
-  TensorType batched() const {
+  TensorType batched(int64_t operands) const {
     expect(in(0).rank() >= 2, "matrices");
     Shape batch(in(0).rank() - 2, 1);
-    for (int64_t i = 0; i < count(); ++i) {
+    for (int64_t i = 0; i < operands; ++i) {
       expect(in(i).rank() == in(0).rank(), "operands of one rank");
       for (size_t axis = 0; axis < batch.size(); ++axis) {
         const int64_t extent = in(i).shape[axis];

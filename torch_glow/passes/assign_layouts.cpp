@@ -6,6 +6,7 @@
 #include "torch_glow/kernels/coordinates.h"
 #include "torch_glow/kernels/grouping.h"
 #include "torch_glow/kernels/layouts.h"
+#include "torch_glow/passes/integer_panels.h"
 #include "torch_glow/passes/passes.h"
 #include "torch_glow/passes/weights.h"
 
@@ -31,6 +32,14 @@ Axes with_last(Axes order, int64_t axis) {
 
 Value held(Value x, Axes order) { return x.builder->add(op::Layout{std::move(order)}, {x}); }
 
+// Takes over the convolution's padding along the last axis.
+Value with_rows_padded(op::Conv& conv, Value x, Value border) {
+  op::Pad pad{Shape(x.rank()), Shape(x.rank())};
+  pad.before.back() = std::exchange(conv.pad_before.back(), 0);
+  pad.after.back() = std::exchange(conv.pad_after.back(), 0);
+  return pad.before.back() + pad.after.back() > 0 ? x.builder->add(std::move(pad), {x, border}) : x;
+}
+
 class Arranger {
  public:
   Arranger(Builder& builder, const PassOptions& options)
@@ -40,6 +49,7 @@ class Arranger {
   Value arrange(const Node& node, std::vector<Value> operands, bool in_place) {
     if (options_.for_gpu && (has_epilogue(node) || node.is<op::Recurrence>()))
       return arrange_plainly(node, std::move(operands));
+    if (is_integer_product(node)) return arrange_integers(node.op, std::move(operands));
     const int64_t last = node.type.rank() - 1;
     if (const auto* conv = node.as<op::Conv>())
       return arrange_conv(*conv, operands[0], operands[1], in_place);
@@ -101,10 +111,7 @@ class Arranger {
     const bool narrow = has_narrow_groups(filters, panel_of(x));
     if (narrow ? std::max(conv.pad_before.back(), conv.pad_after.back()) > kMostSkippedPadding
                : x.extent(1) < kFewChannels && filters.back() > 1) {
-      Shape before(x.rank()), after(x.rank());
-      before.back() = std::exchange(conv.pad_before.back(), 0);
-      after.back() = std::exchange(conv.pad_after.back(), 0);
-      x = pad(x, before, after, 0.0);
+      x = with_rows_padded(conv, x, builder_.fill(0.0, x.dtype()));
     }
     if (!narrow)
       return builder_.add(std::move(conv),
@@ -112,6 +119,45 @@ class Arranger {
     std::rotate(window_first.begin(), window_first.begin() + 3, window_first.end());
     std::rotate(window_first.end() - 3, window_first.end() - 1, window_first.end());
     return builder_.add(std::move(conv), {rows(x, order), held(weights, window_first)});
+  }
+
+  Value arrange_integers(Op op, std::vector<Value> operands) {
+    Value &x = operands[0], &weights = operands[1];
+    auto* conv = std::get_if<op::Conv>(&op);
+    const Axes order = conv != nullptr ? channels_last(x.rank()) : all_axes(x.rank());
+    Axes depth_last = with_last(all_axes(weights.rank()), conv != nullptr ? 2 : weights.rank() - 2);
+    const Value filters = permute(weights, depth_last);
+    const Shape shape = filters.shape();
+    int64_t depth = shape.back();
+    if (depth % kRunDepth == 0) {
+      x = rows(x, order);
+    } else {
+      // A row of the window is then one deeper tap.
+      if (conv != nullptr && shape[0] == 1 && conv->dilation.back() == 1) {
+        x = with_rows_padded(*conv, x, operands[2]);
+        depth *= shape.end()[-2];
+      }
+      // Only a temporary may be read past its end.
+      x = held(x, order);
+    }
+
+    const int64_t columns = conv != nullptr ? 1 : weights.rank() - 2;
+    Shape matrix(shape.begin(), shape.begin() + columns + 1);
+    matrix.insert(matrix.end(), {numel(shape) / numel(matrix) / depth, depth});
+    Shape after(matrix.size());
+    after.back() = round_up(depth, kRunDepth) - depth;
+    const Value padded = pad(reshape(filters, matrix), Shape(matrix.size()), after, int64_t{0});
+    Shape words = padded.shape();
+    words.back() /= kWordDepth;
+    words.push_back(kWordDepth);
+    const Value packed = panels(reshape(padded, words), all_axes(std::ssize(words)), columns, 1);
+    const Value taps = slice(reshape(packed, padded.shape()), columns + 2, 0, depth);
+    weights = permute(reshape(taps, shape), inverse(depth_last));
+
+    if (options_.bounds_runs)
+      operands.push_back(
+          run_bounds({&builder_, base_of(builder_.graph(), packed.id)}, panel_of(packed)));
+    return builder_.add(std::move(op), operands);
   }
 
   std::optional<StridedView> view_of(Value x) {
@@ -164,8 +210,9 @@ class Arranger {
   }
 
   // `x`, read through views from a copy whose axes lie in `order`, but for `axis` being cut into
-  // zero-padded panels: `order` places the panels, and the position within one is innermost.
-  Value panels(Value x, const Axes& order, int64_t axis) const {
+  // zero-padded panels: `order` places the panels, and the position within one is
+  // innermost, but for the last `inside` axes.
+  Value panels(Value x, const Axes& order, int64_t axis, int64_t inside = 0) const {
     const int64_t width = panel_of(x);
     const int64_t extent = x.extent(axis);
     Shape after(x.rank());
@@ -177,7 +224,7 @@ class Arranger {
     cut.insert(cut.begin() + axis + 1, width);
     Axes packed_order;
     for (int64_t other : order) packed_order.push_back(other > axis ? other + 1 : other);
-    packed_order.push_back(axis + 1);
+    packed_order.insert(packed_order.end() - inside, axis + 1);
     const Value packed = held(permute(reshape(padded, cut), packed_order), all_axes(x.rank() + 1));
     return slice(reshape(permute(packed, inverse(packed_order)), padded.shape()), axis, 0, extent);
   }

@@ -68,9 +68,8 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
                               operands[0].extent(1) > 1;
           const Shape filters = operands[1].shape();
           const int64_t span = 8 * conv->stride.back() + filters.back() * conv->dilation.back();
-          if (!planar && !is_integer_product(node) &&
-              !(has_narrow_groups(filters, panel) &&
-                (filters.back() > kMostUnrolledTaps || span > kMostUnrolledSpan)))
+          if (!planar && !(has_narrow_groups(filters, panel) &&
+                           (filters.back() > kMostUnrolledTaps || span > kMostUnrolledSpan)))
             return std::nullopt;
           return planar_conv(*conv, operands, node.type);
         }
@@ -81,8 +80,7 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
         const bool read_once = rows == 1 && bindings[node.operands[1]] != Binding::Frozen;
         const bool is_long =
             numel(node.type.shape) < kFewGpuSums && operands[0].shape().back() >= kLongGpuSum;
-        if (options.for_gpu ? !is_long : columns > 1 && !read_once && !is_integer_product(node))
-          return std::nullopt;
+        if (options.for_gpu ? !is_long : columns > 1 && !read_once) return std::nullopt;
 
         const Value a = with_new_axis(cast(operands[0], node.type.dtype), rank);
         const Value b = with_new_axis(cast(operands[1], node.type.dtype), rank - 2);

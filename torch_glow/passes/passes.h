@@ -19,6 +19,8 @@ struct PassOptions {
   // Operands stay plain strided tensors, thin products stay contractions, and reductions are split
   // for thousands of threads.
   bool for_gpu = false;
+  // Whether integer products get their `run_bounds` as a last operand.
+  bool bounds_runs = false;
 };
 
 // Drops the nodes that no output or check depends on.
@@ -71,6 +73,7 @@ Graph split_reductions(const Graph& graph, const PassOptions& options = {});
 //               narrow groups
 //               In Winograd's domain the weights are [points..., panels, C, panel]
 //               The weights of either stay in place if `is_packed_as_it_goes`
+//               For I8 weights beside U8, see integer_panels.h
 //   Attention   E innermost, either of the last two axes innermost twice, and S innermost
 //   Recurrence  H innermost, but for the weights: [gates, panels, H in, panel]
 // For a GPU nothing is in panels: a convolution's weights are [G, O, window..., C], and the right

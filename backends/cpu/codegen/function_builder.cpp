@@ -114,8 +114,8 @@ llvm::AllocaInst* FunctionBuilder::stack_memory(llvm::Type* type, int count) {
   return entry.CreateAlloca(count == 1 ? type : llvm::ArrayType::get(type, count));
 }
 
-Variable FunctionBuilder::variable(Val initial) {
-  const Variable result(ir, stack_memory(initial->getType(), 1));
+Variable FunctionBuilder::variable(Val initial, bool in_memory) {
+  const Variable result(ir, stack_memory(initial->getType(), 1), in_memory);
   result.set(initial);
   return result;
 }
@@ -148,16 +148,34 @@ void FunctionBuilder::repeat(llvm::function_ref<Val()> body) {
 }
 
 void FunctionBuilder::when(Val condition, llvm::function_ref<void()> body) {
-  llvm::BasicBlock *then = new_block(), *after = new_block();
-  ir.CreateCondBr(condition, then, after);
-  ir.SetInsertPoint(then);
-  body();
-  ir.CreateBr(after);
+  choose(condition, body, [] {});
+}
+
+void FunctionBuilder::choose(Val condition, llvm::function_ref<void()> body,
+                             llvm::function_ref<void()> otherwise) {
+  llvm::BasicBlock *yes = new_block(), *no = new_block(), *after = new_block();
+  ir.CreateCondBr(condition, yes, no);
+  for (const auto& [block, emit] : {std::pair(yes, body), std::pair(no, otherwise)}) {
+    ir.SetInsertPoint(block);
+    emit();
+    ir.CreateBr(after);
+  }
   ir.SetInsertPoint(after);
 }
 
 llvm::BasicBlock* FunctionBuilder::new_block() {
   return llvm::BasicBlock::Create(ir.getContext(), "", function_);
+}
+
+void for_each_tile_place(int64_t rows, int64_t vectors,
+                         llvm::function_ref<void(int64_t, int64_t)> visit) {
+  for (int64_t i = 0; i < rows * vectors; ++i) {
+    if (vectors <= rows) {
+      visit(i / vectors, i % vectors);
+    } else {
+      visit(i % rows, i / rows);
+    }
+  }
 }
 
 }  // namespace glow::cpu

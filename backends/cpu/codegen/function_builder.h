@@ -9,16 +9,19 @@ namespace glow::cpu {
 
 using Val = llvm::Value*;
 
-// A value that is assigned more than once; LLVM makes registers of them.
+// A value that is assigned more than once; LLVM makes registers of them, unless they are
+// `in_memory`.
 class Variable {
  public:
-  Variable(llvm::IRBuilder<>& ir, llvm::AllocaInst* place) : ir_(&ir), place_(place) {}
-  Val get() const { return ir_->CreateLoad(place_->getAllocatedType(), place_); }
-  void set(Val value) const { ir_->CreateStore(value, place_); }
+  Variable(llvm::IRBuilder<>& ir, llvm::AllocaInst* place, bool in_memory)
+      : ir_(&ir), place_(place), in_memory_(in_memory) {}
+  Val get() const { return ir_->CreateLoad(place_->getAllocatedType(), place_, in_memory_); }
+  void set(Val value) const { ir_->CreateStore(value, place_, in_memory_); }
 
  private:
   llvm::IRBuilder<>* ir_;
   llvm::AllocaInst* place_;
+  bool in_memory_;
 };
 
 // Structured code on top of LLVM's builder, for a function that takes a pointer to its arguments.
@@ -73,12 +76,13 @@ class FunctionBuilder {
   Val zeros();
 
   llvm::AllocaInst* stack_memory(llvm::Type* type, int count);
-  Variable variable(Val initial);
+  Variable variable(Val initial, bool in_memory = false);
   // for (i = begin; i < end; i += step) body(i)
   void loop(Val begin, Val end, int64_t step, llvm::function_ref<void(Val)> body);
   // do body() while (its result)
   void repeat(llvm::function_ref<Val()> body);
   void when(Val condition, llvm::function_ref<void()> body);
+  void choose(Val condition, llvm::function_ref<void()> body, llvm::function_ref<void()> otherwise);
 
   llvm::Module& module;
   const Target& target;
@@ -90,5 +94,10 @@ class FunctionBuilder {
   llvm::Function* function_;
   llvm::GlobalVariable* zeros_ = nullptr;
 };
+
+// Visits (row, vector) so that the operand with fewer vectors stays in registers, while the other
+// passes through one.
+void for_each_tile_place(int64_t rows, int64_t vectors,
+                         llvm::function_ref<void(int64_t, int64_t)> visit);
 
 }  // namespace glow::cpu

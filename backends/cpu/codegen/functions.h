@@ -72,8 +72,14 @@ Function<RectangleArguments> rectangle_function(Jit& jit, const RectangleSpec& s
 
 // ---- Register tiles: a few rows of A times panels of B, summed over a list of blocks.
 
+// As a tile's weights, I32 stands for words of four I8 codes. A then has words of U8 codes, and
+// depths count words and are whole runs.
+constexpr DType sum_type(DType weights) {
+  return weights == DType::I32 ? weights : widened_type(weights);
+}
+
 struct TileSpec {
-  DType weights = DType::F32;  // B's; A and the sums are of its compute type.
+  DType weights = DType::F32;  // B's; A and the sums are of its `sum_type`.
   int rows = 1, panels = 1;
   // Takes the sums from the registers. Without one they are stored.
   std::optional<BodySpec> epilogue;
@@ -94,6 +100,8 @@ struct TileArguments {
   int64_t prefetch_offset = 0, prefetch_step = 0;
   Bindings bindings;
   int64_t row = 0, column = 0;
+  // For words: a run's address, divided by its size, plus this is the address of its RunBound.
+  int64_t bounds = 0;
 };
 
 Function<TileArguments> tile_function(Jit& jit, const TileSpec& spec);

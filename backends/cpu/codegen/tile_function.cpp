@@ -1,5 +1,6 @@
 // The two generators that keep a tile of sums in registers.
 #include "backends/cpu/codegen/body_emitter.h"
+#include "backends/cpu/codegen/integer_run.h"
 #include "backends/cpu/codegen/primitives.h"
 #include "torch_glow/ir/error.h"
 
@@ -17,7 +18,7 @@ class TileGenerator {
   TileGenerator(FunctionBuilder& f, const TileSpec& spec)
       : f_(f),
         spec_(spec),
-        dtype_(widened_type(spec.weights)),
+        dtype_(sum_type(spec.weights)),
         lanes_(f.target.lanes(dtype_)),
         vectors_(2 * spec.panels) {}
 
@@ -25,14 +26,18 @@ class TileGenerator {
     f_.loop(f_.number(0), integer(offsetof(TileArguments, tiles)), 1, [&](Val tile) {
       const Val first_column = f_.mul(tile, f_.number(int64_t{vectors_} * lanes_));
       sums_.clear();
+      // The registers then hold sums of 16 bits.
+      const bool in_memory = !is_float(dtype_) && f_.target.integer_dot == IntegerDot::Pairs;
       for (int i = 0; i < spec_.rows * vectors_; ++i) {
-        sums_.push_back(f_.variable(llvm::Constant::getNullValue(f_.vector(dtype_, lanes_))));
+        sums_.push_back(
+            f_.variable(llvm::Constant::getNullValue(f_.vector(dtype_, lanes_)), in_memory));
       }
       multiply(tile);
       // Adding the earlier blocks' sums last keeps each chain of roundings as short as a block.
       f_.when(f_.ir.CreateIsNotNull(integer(offsetof(TileArguments, resume))), [&] {
         for_each_stored_sum(first_column, [&](const Variable& sum, Val place) {
-          sum.set(f_.ir.CreateFAdd(sum.get(), f_.load(f_.vector(dtype_, lanes_), place)));
+          const std::array parts{sum.get(), f_.load(f_.vector(dtype_, lanes_), place)};
+          sum.set(emit_primitive(f_, ScalarOp::Add, parts, dtype_, dtype_));
         });
       });
       if (spec_.epilogue) return finish(*spec_.epilogue, first_column);
@@ -74,12 +79,14 @@ class TileGenerator {
                              integer(offsetof(TileArguments, a_offset)));
       }
       f_.loop(f_.number(0), unrolled, kUnroll, [&](Val k) {
+        if (!is_float(dtype_)) return integer_steps(rows, k, b, ahead, panel_stride);
         for (int u = 0; u < kUnroll; ++u) {
           if (u % 2 == 0) prefetch(ahead, panel_stride);
           step(rows, f_.add(k, f_.number(u)), b, panel_stride);
         }
       });
-      f_.loop(unrolled, depth, 1, [&](Val k) { step(rows, k, b, panel_stride); });
+      if (is_float(dtype_))
+        f_.loop(unrolled, depth, 1, [&](Val k) { step(rows, k, b, panel_stride); });
       table.set(f_.advance(table.get(), integer(offsetof(TileArguments, a_stride))));
       blocks.set(f_.sub(blocks.get(), f_.number(1)));
       return ir.CreateIsNotNull(blocks.get());
@@ -92,11 +99,21 @@ class TileGenerator {
     ahead.set(f_.advance(ahead.get(), integer(offsetof(TileArguments, prefetch_step))));
   }
 
-  // Whichever operand has fewer vectors stays in registers, while the other passes through one.
+  void integer_steps(std::vector<Val> rows, Val k, const Variable& b, const Variable& ahead,
+                     Val panel_stride) {
+    for (Val& row : rows) row = f_.ir.CreateGEP(f_.type(dtype_), row, k);
+    std::vector<Val> panels(spec_.panels);
+    for (int i = 0; i < spec_.panels; ++i)
+      panels[i] = f_.advance(b.get(), f_.mul(panel_stride, f_.number(i)));
+    for (int u = 0; u < kUnroll; u += 2) prefetch(ahead, panel_stride);
+    add_integer_run(f_, rows, panels, integer(offsetof(TileArguments, bounds)), sums_);
+    b.set(f_.advance(b.get(), kUnroll * f_.target.panel_bytes()));
+  }
+
   void step(const std::vector<Val>& rows, Val k, const Variable& b, Val panel_stride) {
     const int64_t vector_bytes = lanes_ * size_of(spec_.weights);
     std::vector<Val> left(spec_.rows), right(vectors_);
-    const auto product = [&](int r, int v) {
+    for_each_tile_place(spec_.rows, vectors_, [&](int64_t r, int64_t v) {
       if (right[v] == nullptr) {
         const Val panel = f_.advance(b.get(), f_.mul(panel_stride, f_.number(v / 2)));
         right[v] = read_widened(f_, f_.advance(panel, v % 2 * vector_bytes), spec_.weights, lanes_);
@@ -107,14 +124,7 @@ class TileGenerator {
       }
       const Variable& sum = sums_[r * vectors_ + v];
       sum.set(emit_mul_add(f_, left[r], right[v], sum.get()));
-    };
-    for (int i = 0; i < spec_.rows * vectors_; ++i) {
-      if (vectors_ <= spec_.rows) {
-        product(i / vectors_, i % vectors_);
-      } else {
-        product(i % spec_.rows, i / spec_.rows);
-      }
-    }
+    });
     b.set(f_.advance(b.get(), 2 * vector_bytes));
   }
 

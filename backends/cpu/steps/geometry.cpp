@@ -1,24 +1,33 @@
 #include "backends/cpu/steps/geometry.h"
 
+#include "torch_glow/passes/integer_panels.h"
+
 namespace glow::cpu {
 namespace {
 
 int64_t packed_bytes(const Target& target, DType weights, int64_t columns, int64_t depth) {
-  return round_up(columns, target.panel(widened_type(weights))) * depth * size_of(weights);
+  return round_up(columns, target.panel(sum_type(weights))) * depth * size_of(weights);
+}
+
+// The depth of a tap, in the elements of the tiles.
+int64_t tile_depth(const Kernel& kernel, int64_t depth) {
+  return is_integer_product(kernel.anchor.value()) ? round_up(depth, kRunDepth) / kWordDepth
+                                                   : depth;
 }
 
 Geometry matmul_geometry(const Kernel& kernel, const Target& target) {
   const Access &a = kernel.operands[0], &b = kernel.operands[1];
   const Shape& shape = kernel.anchor.value().type.shape;
   const Shape batch = batch_shape(shape);
-  const int64_t rows = shape.end()[-2], columns = shape.back(), depth = a.type.shape.back();
+  const int64_t rows = shape.end()[-2], columns = shape.back(),
+                depth = tile_depth(kernel, a.type.shape.back());
   return {numel(batch),
           rows,
           columns,
           depth,
           Windows({{rows, rows, byte_stride(a, -2)}}),
           BatchOffsets(batch, a),
-          BatchOffsets(batch, b, packed_bytes(target, b.type.dtype, columns, depth)),
+          BatchOffsets(batch, b, packed_bytes(target, tile_weights(kernel), columns, depth)),
           rows,
           0};
 }
@@ -30,22 +39,23 @@ Geometry conv_geometry(const Kernel& kernel, const Target& target) {
   const int64_t groups = filters[0], columns = filters[1];
   const int64_t rows = numel(kernel.anchor.value().type.shape) / (groups * columns);
   const Access by_group{0, {x.type.dtype, {groups, 1, 1}}, Strides{filters[2], 0, 0}};
-  const int64_t group_bytes =
-      packed_bytes(target, weights.type.dtype, columns, numel(filters) / (groups * columns));
 
   int64_t depth = filters[2];
   std::vector<Windows::Axis> axes = Windows::axes_of(kernel);
   Windows::Axis& last = axes.back();
   // Taps that lie side by side in memory are one deeper tap.
-  if (last.pad == 0 && last.dilation == 1 && last.byte_stride == depth * size_of(x.type.dtype) &&
-      (last.positions - 1) * last.stride + last.window <= last.extent) {
+  if (!last.pads() && last.dilation == 1 && last.byte_stride == depth * size_of(x.type.dtype)) {
     depth *= std::exchange(last.window, 1);
   }
+  depth = tile_depth(kernel, depth);
+  const Windows windows(axes);
+  const int64_t group_bytes =
+      packed_bytes(target, tile_weights(kernel), columns, windows.taps() * depth);
   return {groups,
           rows,
           columns,
           depth,
-          Windows(axes),
+          windows,
           BatchOffsets({groups}, by_group),
           BatchOffsets({groups}, by_group, group_bytes),
           0,
@@ -54,9 +64,13 @@ Geometry conv_geometry(const Kernel& kernel, const Target& target) {
 
 }  // namespace
 
+DType tile_weights(const Kernel& kernel) {
+  return is_integer_product(kernel.anchor.value()) ? DType::I32 : kernel.operands[1].type.dtype;
+}
+
 bool is_in_panels(const Kernel& kernel, const Target& target) {
   const Access& b = kernel.operands[1];
-  if (!b.strides) return true;
+  if (!b.strides || is_integer_product(kernel.anchor.value())) return true;
   // Of weights in panels, only a single panel or a single row has strides.
   const bool is_conv = kernel.anchor.value().is<op::Conv>();
   const int64_t depth = is_conv ? 2 : b.type.rank() - 2, columns = is_conv ? 1 : depth + 1;

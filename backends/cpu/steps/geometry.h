@@ -41,6 +41,8 @@ struct Geometry {
   }
 };
 
+// As in TileSpec.
+DType tile_weights(const Kernel& kernel);
 // Whether B has been packed, or is read in place.
 bool is_in_panels(const Kernel& kernel, const Target& target);
 Geometry geometry_of(const Kernel& kernel, Jit& jit);

@@ -1,9 +1,11 @@
 // Matmul and convolution. A block of the packed weights stays in the second-level cache while tiles
 // of rows, read in place, pass over it; meanwhile the next block is prefetched.
 #include <bit>
+#include <cstring>
 
 #include "backends/cpu/steps/chain_step.h"
 #include "backends/cpu/steps/geometry.h"
+#include "torch_glow/passes/integer_panels.h"
 
 namespace glow::cpu {
 namespace {
@@ -28,18 +30,18 @@ class ProductStep final : public LineStep {
       : shape_(std::move(geometry)),
         lines_(lines),
         tiles_{shape_.rows / lines},
-        weights_(kernel.operands[1].type.dtype),
-        element_bytes_(size_of(widened_type(weights_))),
-        panel_(context.jit.target.panel(widened_type(weights_))),
+        weights_(tile_weights(kernel)),
+        element_bytes_(size_of(sum_type(weights_))),
+        panel_(context.jit.target.panel(sum_type(weights_))),
         panels_(ceil_div(shape_.columns, panel_)),
         row_bytes_(panel_ * size_of(weights_)),
         panel_stride_(shape_.windows.taps() * shape_.depth * row_bytes_),
         blocks_(
             depth_blocks(shape_.windows.taps(), shape_.depth, kBlockDepthBytes / element_bytes_)),
-        padding_(kernel.anchor.value().is<op::Conv>() ? shape_.depth * element_bytes_ : 0),
+        padding_bytes_(shape_.windows.pads() ? shape_.depth * element_bytes_ : 0),
         widen_(context.jit, kernel.operands[0].type.dtype, shape_.depth),
         products_(context.jit, weights_, tiles_),
-        epilogue_(context, kernel.body, widened_type(weights_), shape_.columns) {
+        epilogue_(context, kernel.body, sum_type(weights_), shape_.columns) {
     const Target& target = context.jit.target;
     const int64_t taps = shape_.windows.taps();
     const int64_t block_bytes = blocks_[0].size() * row_bytes_;
@@ -48,7 +50,8 @@ class ProductStep final : public LineStep {
     const int64_t tile_bytes = kTileRows * taps * (8 + widen_.scratch_per_row());
     chunk_tiles_ =
         std::clamp<int64_t>(kMostTableBytes / tile_bytes, 1, std::min(kChunkTiles, tiles_.count()));
-    table_bytes_ = round_up(chunk_tiles_ * tile_bytes, 64);
+    table_bytes_ = round_up(chunk_tiles_ * tile_bytes + padding_bytes_, 64);
+    if (weights_ == DType::I32) bounds_slot_ = kernel.operands.back().slot;
     sums_stride_ = std::min(block_panels_, panels_) * target.panel_bytes();
     scratch_bytes =
         table_bytes_ + (blocks_.size() > 1 ? chunk_tiles_ : 1) * kTileRows * sums_stride_;
@@ -61,7 +64,7 @@ class ProductStep final : public LineStep {
       }
     }
     cycles =
-        shape_.batches * product_cycles(target, widened_type(weights_), shape_.rows, shape_.columns,
+        shape_.batches * product_cycles(target, sum_type(weights_), shape_.rows, shape_.columns,
                                         taps * shape_.depth + cost(kernel.body));
   }
 
@@ -84,6 +87,14 @@ class ProductStep final : public LineStep {
  private:
   int64_t offset_of(const DepthBlock& block) const { return shape_.start(block) * row_bytes_; }
 
+  int64_t bounds_of(const Worker& worker) const {
+    const auto address = [&](int64_t slot) {
+      return reinterpret_cast<int64_t>(worker.slots[slot]);
+    };
+    return address(bounds_slot_) -
+           (address(1) >> std::countr_zero<uint64_t>(kRunDepth / kWordDepth * row_bytes_));
+  }
+
   void run_chunk(const Worker& worker, int64_t line, Range tiles, Range panels,
                  int64_t ring_bytes) const {
     const int64_t batch = line / lines_, start = line % lines_ * tiles_.rows;
@@ -91,7 +102,11 @@ class ProductStep final : public LineStep {
     auto* table = reinterpret_cast<const std::byte**>(worker.scratch);
     // A ring holds a single line, in the place of the first.
     const int64_t skipped = ring_bytes > 0 ? start : 0;
-    shape_.windows.locate(worker.slots[0] + shape_.a[batch], padding_.data(),
+    std::byte* padding = worker.scratch + table_bytes_ - padding_bytes_;
+    if (padding_bytes_ > 0)
+      std::memset(padding, weights_ == DType::I32 ? static_cast<int>(*worker.slots[2]) : 0,
+                  padding_bytes_);
+    shape_.windows.locate(worker.slots[0] + shape_.a[batch], padding,
                           {rows.begin - skipped, rows.end - skipped}, table);
     const int64_t entries = rows.size() * shape_.windows.taps();
     widen_({table, table + entries}, worker.scratch + 8 * entries);
@@ -100,7 +115,8 @@ class ProductStep final : public LineStep {
     TileArguments arguments{.a_stride = rows.size() * 8,
                             .panel_stride = panel_stride_,
                             .sums_stride = sums_stride_,
-                            .bindings = epilogue_.bindings(worker.slots)};
+                            .bindings = epilogue_.bindings(worker.slots),
+                            .bounds = bounds_of(worker)};
     for (int64_t panel = panels.begin; panel < panels.end; panel += block_panels_) {
       const int64_t width = std::min(block_panels_, panels.end - panel);
       const int64_t origin = batch * shape_.batch_columns;
@@ -165,12 +181,12 @@ class ProductStep final : public LineStep {
   DType weights_;
   int64_t element_bytes_, panel_, panels_, row_bytes_, panel_stride_;
   std::vector<DepthBlock> blocks_;
-  std::vector<std::byte> padding_;
+  int64_t padding_bytes_;
   RowWidener widen_;
   TileProducts products_;
   Epilogue epilogue_;
   std::array<TileProduct, kTileRows> fused_;
-  int64_t block_panels_ = 0, chunk_tiles_ = 0, table_bytes_ = 0, sums_stride_ = 0;
+  int64_t block_panels_ = 0, chunk_tiles_ = 0, table_bytes_ = 0, sums_stride_ = 0, bounds_slot_ = 0;
 };
 
 }  // namespace

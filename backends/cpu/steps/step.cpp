@@ -13,7 +13,7 @@ StepContext::Bound StepContext::generalize(const Body& body, bool all_sizes) con
 
 bool is_narrow(const Kernel& kernel, const Target& target) {
   const Node& anchor = kernel.anchor.value();
-  return anchor.is<op::Conv>() &&
+  return anchor.is<op::Conv>() && !is_integer_product(anchor) &&
          has_narrow_groups(kernel.operands[1].type.shape, target.panel(anchor.type.dtype));
 }
 

@@ -39,7 +39,7 @@ TileProduct::TileProduct(Jit& jit, DType weights, int64_t rows,
                          const std::optional<BodySpec>& epilogue)
     : together_(std::clamp<int64_t>(
           std::bit_floor<uint64_t>((jit.target.vector_registers - 4) / (2 * rows)), 1, 4)),
-      panel_(jit.target.panel(widened_type(weights))),
+      panel_(jit.target.panel(sum_type(weights))),
       panel_bytes_(jit.target.panel_bytes()) {
   TileSpec spec{weights, static_cast<int>(rows), 1, epilogue};
   single_ = tile_function(jit, spec);

@@ -5,9 +5,7 @@
 namespace glow::cpu {
 namespace {
 
-bool is_plain(const Windows::Axis& axis) {
-  return axis.window == 1 && axis.pad == 0 && (axis.positions - 1) * axis.stride < axis.extent;
-}
+bool is_plain(const Windows::Axis& axis) { return axis.window == 1 && !axis.pads(); }
 
 }  // namespace
 
@@ -40,6 +38,8 @@ std::vector<Windows::Axis> Windows::axes_of(const Kernel& convolution) {
   }
   return axes;
 }
+
+bool Windows::pads() const { return std::ranges::any_of(axes_, &Axis::pads); }
 
 void Windows::locate(const std::byte* input, const std::byte* padding, Range positions,
                      const std::byte** table) const {

@@ -14,6 +14,10 @@ class Windows {
     int64_t positions = 1;
     int64_t extent = 1, byte_stride = 0;  // Of the input.
     int64_t window = 1, stride = 1, dilation = 1, pad = 0;
+
+    bool pads() const {
+      return pad > 0 || (positions - 1) * stride + (window - 1) * dilation >= extent;
+    }
   };
 
   Windows() = default;
@@ -23,6 +27,8 @@ class Windows {
   static std::vector<Axis> axes_of(const Kernel& convolution);
 
   int64_t taps() const { return taps_; }
+  // Whether some tap is outside the input.
+  bool pads() const;
   // Sets table[tap * positions.size() + i], to `padding` where the tap is outside the input.
   void locate(const std::byte* input, const std::byte* padding, Range positions,
               const std::byte** table) const;

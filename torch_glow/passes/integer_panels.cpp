@@ -1,0 +1,33 @@
+#include "torch_glow/passes/integer_panels.h"
+
+namespace glow {
+namespace {
+
+// Times 255, this is the most that 16 bits hold.
+constexpr int kMostWeight = 128;
+
+}  // namespace
+
+Value run_bounds(Value packed, int64_t panel) {
+  constexpr int64_t kSteps = kRunDepth / kWordDepth;
+  const int64_t runs = numel(packed.shape()) / (panel * kRunDepth);
+  const Value weights = reshape(packed, {runs, kSteps, 2 * panel, 2});
+  const Value zero = packed.builder->fill(int64_t{0}, DType::I16);
+  // The codes of one sign may all meet 255, and the others 0.
+  Value above = zero, below = zero, pairs = zero;
+  for (int64_t step = 0; step < kSteps; ++step) {
+    const Value words = slice(weights, 1, step, 1);
+    const Value a = cast(slice(words, 3, 0, 1), DType::I16),
+                b = cast(slice(words, 3, 1, 1), DType::I16);
+    const Value positive = maximum(a, 0) + maximum(b, 0), negative = positive - (a + b);
+    above = above + positive;
+    below = below + negative;
+    pairs = maximum(pairs, maximum(positive, negative));
+  }
+  const Value lanes = maximum(above, below);
+  const Value bounds =
+      cast(gt(lanes, kMostWeight), DType::U8) + cast(gt(pairs, kMostWeight), DType::U8);
+  return reshape(reduce(ScalarOp::Max, bounds, {2}), {runs});
+}
+
+}  // namespace glow
