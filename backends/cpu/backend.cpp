@@ -3,6 +3,7 @@
 #include <map>
 
 #include "backends/cpu/constants.h"
+#include "backends/cpu/sparse_store.h"
 #include "torch_glow/passes/fold_constants.h"
 #include "torch_glow/passes/passes.h"
 #include "torch_glow/runtime/mutex.h"
@@ -107,7 +108,7 @@ class Planner : public std::enable_shared_from_this<Planner> {
   Planner(const Host& host, Target target)
       : host_(host), target_(std::move(target)), arenas_(std::make_shared<ArenaPool>(host)) {}
 
-  std::shared_ptr<const Executable> plan(const Graph& graph, bool winograd) {
+  std::shared_ptr<const Executable> plan(const Graph& graph, bool winograd, FrozenInputs frozen) {
     const std::lock_guard lock(mutex_);
     constants_->start_plan();
     const PassOptions options{.panel_bytes = target_.panel_bytes(),
@@ -116,19 +117,21 @@ class Planner : public std::enable_shared_from_this<Planner> {
                               .bounds_runs = target_.integer_dot == IntegerDot::Pairs};
     Folded folded = fold_constants(optimize(graph, options),
                                    [&](const Graph& source) { return constants_->keeps(source); });
+    SparseOperands sparse = sparse_.take(host_, target_, frozen, folded);
     Jit jit(target_);
     std::vector<std::shared_ptr<Constant>> constants;
     constants.reserve(folded.constants.size());
     for (Graph& source : folded.constants)
       constants.push_back(constants_->find_or_add(std::move(source), jit));
     history_.start_plan();
-    Program program(folded.main, folded.strides, folded.first_constant, {jit, &history_});
+    Program program(folded.main, folded.strides, folded.first_constant,
+                    {jit, &history_, std::move(sparse)});
     jit.compile(host_);
 
     Direct direct;
     if (uses_winograd(folded.main)) {
       direct = {direct_forms_,
-                [self = shared_from_this(), graph] { return self->plan(graph, false); }};
+                [self = shared_from_this(), graph] { return self->plan(graph, false, {}); }};
     }
     return std::make_shared<CpuExecutable>(host_, arenas_, std::move(program), constants_,
                                            std::move(constants), std::move(direct));
@@ -141,6 +144,7 @@ class Planner : public std::enable_shared_from_this<Planner> {
   Mutex mutex_;
   NumberHistory history_;
   std::map<int64_t, Shape> tiles_;
+  SparseStore sparse_;
   std::shared_ptr<DirectForms> direct_forms_ = std::make_shared<DirectForms>();
   std::shared_ptr<ConstantStore> constants_ = std::make_shared<ConstantStore>();
 };
@@ -150,7 +154,12 @@ class CpuCompiler final : public Compiler {
   CpuCompiler(const Host& host, const Target& target)
       : planner_(std::make_shared<Planner>(host, target)) {}
   std::shared_ptr<const Executable> compile(const Graph& graph) override {
-    return planner_->plan(graph, true);
+    return compile_at(graph, {});
+  }
+  std::shared_ptr<const Executable> compile_at(const Graph& graph,
+                                               const Placement& placement) override {
+    decline_unless(placement.device == Placement::kHost, "a tensor is not on the CPU");
+    return planner_->plan(graph, true, placement.frozen);
   }
 
  private:

@@ -44,7 +44,10 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_
                  const StepContext& context)
     : timed_(should_dump("times") && context.history != nullptr) {
   Schedule schedule = make_schedule(graph, strides);
-  link_chains(schedule, context.jit.target);
+  link_chains(schedule, context);
+  for (Kernel& kernel : schedule.kernels) {
+    if (context.sparse_weights(kernel)) kernel.name.insert(0, "sparse ");
+  }
   if (should_dump("kernels")) dump("kernels", text(schedule));
   const MemoryPlan memory = plan_memory(schedule);
   shared_bytes_ = memory.bytes;

@@ -23,7 +23,8 @@ std::unique_ptr<Compiler> make_chaining(const Host& on) {
 int64_t links(const Graph& graph) {
   const Folded folded = fold_constants(optimize(graph, {small_cache().panel_bytes()}));
   Schedule schedule = make_schedule(folded.main, folded.strides);
-  cpu::link_chains(schedule, small_cache());
+  cpu::Jit jit(small_cache());
+  cpu::link_chains(schedule, {jit});
   return std::ranges::count_if(schedule.kernels, &Kernel::takes_lines);
 }
 

@@ -37,10 +37,52 @@ Graph every_kind_of_step() {
 int64_t functions_generated(const cpu::Target& target) {
   const int64_t before = counters.kernels_compiled;
   cpu::make_compiler_for(host(), target)->compile(every_kind_of_step());
+  // Planning a sparse product runs code, so its functions are asked for by name.
+  cpu::Jit jit(target);
+  cpu::transpose_function(jit, {DType::F16, true});
+  for (int vectors = 1; vectors <= cpu::kSparseVectors; ++vectors)
+    cpu::sparse_function(jit, vectors);
+  jit.compile(host());
   return counters.kernels_compiled - before;
 }
 
+// Their tiles have every height.
+void expect_sparse_products_are_right(const cpu::Target& target) {
+  Builder b;
+  const Value matrix = weights(b, {403, 131});
+  std::vector<Value> results;
+  for (int64_t vectors : {1, 2, 7}) {
+    const Value rows = floats(b, {vectors * target.lanes(DType::F32) - 1, 403});
+    results.push_back(gelu(matmul(rows, matrix)));
+  }
+  const Graph graph = finish(results);
+  Arrays inputs = random_inputs(graph);
+  Numbers values = numbers(inputs[0]);
+  std::ranges::replace_if(values, [](double value) { return std::abs(value) < 0.9; }, 0);
+  inputs[0] = array_of(graph[0].type, values);
+  const std::vector<float> stored(values.begin(), values.end());
+  const void* const frozen = stored.data();
+  const auto executable =
+      cpu::make_compiler_for(host(), target)->compile_at(graph, {.frozen = {&frozen, 1}});
+
+  for (const std::string& name : executable->kernels()) EXPECT_TRUE(name.starts_with("sparse"));
+  const Arrays expected = run(interpreter::make_compiler, graph, inputs).value();
+  for (int threads : {1, 3, 16}) {
+    const Arrays actual = run(*executable, graph, inputs, threads).value();
+    for (size_t i = 0; i < actual.size(); ++i) EXPECT_TRUE(close(actual[i], expected[i], 1e-5));
+  }
+}
+
+TEST(CpuTargets, SparseProductsAreRightOnAnyTeam) {
+  expect_sparse_products_are_right(cpu::host_target());
+}
+
 #ifdef __x86_64__
+TEST(CpuTargets, SparseProductsAreRightAtEveryWidth) {
+  expect_sparse_products_are_right({"x86-64", "", 16, 16});
+  expect_sparse_products_are_right({"x86-64", "", 64, 32});
+}
+
 TEST(CpuTargets, PlainSse2AndWideVectorsGiveTheSameAnswers) {
   EXPECT_TRUE(matches_interpreter(
       [](const Host& on) { return cpu::make_compiler_for(on, {"x86-64", "", 16, 16}); },

@@ -17,6 +17,7 @@ struct Pass {
 };
 
 bool is_empty(const Node& node) { return numel(node.type.shape) == 0; }
+bool has_half_type(const Node& node) { return is_half(node.type.dtype); }
 bool is_conv(const Node& node) { return node.is<op::Conv>(); }
 
 bool is_gather(const Node& node) { return node.is<op::Gather>(); }
@@ -30,6 +31,7 @@ constexpr std::array kPipeline{
     Pass{"merge_common_nodes", merge_common_nodes},
     Pass{"crop_unread", crop_unread, is_matmul},
     Pass{"gather_first", gather_first, is_gather},
+    Pass{"widen_rows", widen_rows, has_half_type},
     Pass{"fold_batch_norm", fold_batch_norm, is_conv},
     Pass{"scale_weights", scale_weights, is_conv},
     Pass{"expand_thin_products", expand_thin_products},

@@ -41,6 +41,10 @@ Graph crop_unread(const Graph& graph, const PassOptions& options = {});
 // stored: the log-probabilities behind a loss, say.
 Graph gather_first(const Graph& graph, const PassOptions& options = {});
 
+// Keeps in F32 the rows of a matmul or a convolution that have just been rounded to a half type.
+// Tiles broadcast their rows from memory, and would widen them again for each tap and each worker.
+Graph widen_rows(const Graph& graph, const PassOptions& options = {});
+
 // Moves a per-channel scale and shift that follow a convolution into its weights and bias. Does
 // nothing where the convolution has another user or any of them is not a weight.
 Graph fold_batch_norm(const Graph& graph, const PassOptions& options = {});

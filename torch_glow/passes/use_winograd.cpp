@@ -17,21 +17,23 @@ constexpr double kTransformCycles = 3;
 
 struct Layer {
   double inputs = 0, outputs = 0, lanes = 0;
+  double weight_bytes = 4;  // Until they are transformed.
 
   // For products of `rows` rows at each of `points` points, in core cycles.
   double cycles(double rows, double points, bool transformed) const {
     double compute = points * std::max(rows, 4.0) * (inputs + 4) * outputs / (2 * lanes);
     if (transformed) compute += points * rows * (inputs + outputs) / lanes * kTransformCycles;
-    const double memory = points * inputs * outputs * 4 / kBytesPerCycle;
+    const double memory =
+        points * inputs * outputs * (transformed ? 4 : weight_bytes) / kBytesPerCycle;
     return std::max(compute, memory) + std::min(compute, memory) / 4;
   }
 };
 
 // The cheapest tile, or none for the direct algorithm.
-Shape choose_tile(const Shape& result, int64_t inputs, int64_t lanes) {
-  const Layer layer{static_cast<double>(inputs),
-                    static_cast<double>(round_up(result[1], 2 * lanes)),
-                    static_cast<double>(lanes)};
+Shape choose_tile(const Shape& result, const TensorType& weights, int64_t lanes) {
+  const Layer layer{static_cast<double>(weights.shape[2]),
+                    static_cast<double>(round_up(result[1], 2 * lanes)), static_cast<double>(lanes),
+                    static_cast<double>(size_of(weights.dtype))};
   Shape best;
   // A small gain is not worth the larger weights and errors.
   double least =
@@ -98,9 +100,9 @@ Graph use_winograd(const Graph& graph, const PassOptions& options) {
           return std::nullopt;
         const TensorType& weights = graph[node.operands[1]].type;
         const int64_t inputs = weights.shape[2];
-        if (weights !=
-                TensorType{DType::F32,
-                           {1, node.type.shape[1], inputs, kWinogradWindow, kWinogradWindow}} ||
+        if (compute_type(weights.dtype) != DType::F32 ||
+            weights.shape !=
+                Shape{1, node.type.shape[1], inputs, kWinogradWindow, kWinogradWindow} ||
             operands[0].dtype() != DType::F32 || inputs < 2 * lanes ||
             bindings[node.operands[0]] != Binding::Activation ||
             bindings[node.operands[1]] == Binding::Activation) {
@@ -108,9 +110,10 @@ Graph use_winograd(const Graph& graph, const PassOptions& options) {
         }
         op::Conv fast = *conv;
         fast.tile = settled_tile(graph, node.operands[1],
-                                 choose_tile(node.type.shape, inputs, lanes), options);
+                                 choose_tile(node.type.shape, weights, lanes), options);
         if (fast.tile.empty()) return std::nullopt;
-        return builder.add(fast, {operands[0], transformed(operands[1], fast.tile)});
+        return builder.add(fast,
+                           {operands[0], transformed(cast(operands[1], DType::F32), fast.tile)});
       });
 }
 

@@ -118,6 +118,61 @@ struct PanelArguments {
 inline int64_t least_transposed_depth(DType dtype) { return 16 / size_of(dtype); }
 Function<PanelArguments> panel_function(Jit& jit, DType dtype);
 
+// Copies rows of a panel of narrow weights into F32.
+struct WidenArguments {
+  const std::byte* source = nullptr;
+  int64_t depth = 0;
+  std::byte* panel = nullptr;
+};
+
+Function<WidenArguments> widen_function(Jit& jit, DType dtype);
+
+// Element k of row r becomes the F32 at into + k * stride + 4 * r.
+struct TransposeSpec {
+  DType dtype = DType::F32;
+  bool finds_wild = false;
+};
+
+struct TransposeArguments {
+  const std::byte* const* rows = nullptr;
+  int64_t count = 0;  // Whole vectors.
+  int64_t offset = 0;
+  int64_t depth = 0;  // At least `least_transposed_depth` of F32.
+  std::byte* into = nullptr;
+  int64_t stride = 0;
+  uint32_t* wild = nullptr;  // For each row, 0 if all its elements are finite.
+};
+
+Function<TransposeArguments> transpose_function(Jit& jit, const TransposeSpec& spec);
+
+// ---- Sparse products: up to kSparseVectors vectors of F32 rows times pairs of pruned columns.
+//
+// The block and the sums are in lines, each of which holds one element of every row, in a power of
+// two of vectors. Offsets are those that lines of one vector would have.
+
+inline constexpr int kSparseVectors = 4;
+
+struct SparsePair {
+  std::array<uint16_t, 2> offsets;  // Of the two columns' sums.
+  uint32_t entries;                 // At least 1.
+};
+
+// Two weights of each column, in turn. Padding is a zero with offset 0.
+struct SparseEntry {
+  std::array<float, 4> values;
+  std::array<uint16_t, 4> offsets;
+};
+
+struct SparseArguments {
+  const std::byte* weights = nullptr;  // Each pair is followed by its entries.
+  int64_t pairs = 0;
+  const std::byte* block = nullptr;  // Its first line is zeros.
+  std::byte* sums = nullptr;
+  int64_t resume = 0;  // If not 0, what is stored is added to the sums.
+};
+
+Function<SparseArguments> sparse_function(Jit& jit, int vectors);
+
 // ---- Dot products: a few F32 rows times columns whose elements lie side by side too.
 
 inline constexpr int kDotRows = 3, kDotColumns = 4;

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/codegen/function_builder.h"
 #include "backends/cpu/codegen/functions.h"
+#include "backends/cpu/codegen/primitives.h"
 #include "torch_glow/ir/error.h"
 
 namespace glow::cpu {
@@ -16,16 +17,17 @@ Val zip(FunctionBuilder& f, Val a, Val b, int lanes, int side, int half) {
 }
 
 // Shuffles are cheap within 16 bytes, and loads can put each 16 bytes in their place.
-std::vector<Val> load_transposed(FunctionBuilder& f, DType dtype, const std::vector<Val>& columns,
-                                 Val k) {
-  const auto side = static_cast<int>(least_transposed_depth(dtype));
+std::vector<Val> load_transposed(FunctionBuilder& f, DType dtype, DType result,
+                                 const std::vector<Val>& columns, Val k) {
+  const auto side = static_cast<int>(least_transposed_depth(result));
   std::vector<Val> vectors(side);
   for (int i = 0; i < side; ++i) {
     std::vector<Val> parts;
     for (size_t column = i; column < columns.size(); column += side)
       parts.push_back(
           f.load(f.vector(dtype, side), f.ir.CreateGEP(f.type(dtype), columns[column], k)));
-    vectors[i] = parts.size() > 1 ? llvm::concatenateVectors(f.ir, parts) : parts[0];
+    vectors[i] = emit_cast(f, parts.size() > 1 ? llvm::concatenateVectors(f.ir, parts) : parts[0],
+                           dtype, result);
   }
   for (int done = 1; done < side; done *= 2) {
     std::vector<Val> zipped(side);
@@ -56,13 +58,69 @@ void generate_panel(FunctionBuilder& f, DType dtype) {
       const Val square =
           f.ir.CreateGEP(f.type(dtype), f.pointer_argument(offsetof(Arguments, panel)),
                          f.add(f.mul(k, f.number(panel)), first));
-      for (int64_t i = 0; Val row : load_transposed(f, dtype, columns, k))
+      for (int64_t i = 0; Val row : load_transposed(f, dtype, dtype, columns, k))
         f.store(row, f.advance(square, i++ * panel * size_of(dtype)));
     });
   });
 }
 
+void generate_widen(FunctionBuilder& f, DType dtype) {
+  const auto panel = static_cast<int>(f.target.panel(DType::F32));
+  f.loop(f.number(0), f.integer_argument(offsetof(WidenArguments, depth)), 1, [&](Val k) {
+    const auto row = [&](size_t argument, DType type) {
+      return f.advance(f.pointer_argument(argument), f.mul(k, f.number(panel * size_of(type))));
+    };
+    const Val narrow = f.load(f.vector(dtype, panel), row(offsetof(WidenArguments, source), dtype));
+    f.store(emit_cast(f, narrow, dtype, DType::F32),
+            row(offsetof(WidenArguments, panel), DType::F32));
+  });
+}
+
+void generate_transpose(FunctionBuilder& f, const TransposeSpec& spec) {
+  using Arguments = TransposeArguments;
+  auto& ir = f.ir;
+  const auto integer = [&](size_t offset) { return f.integer_argument(offset); };
+  const int lanes = f.target.lanes(DType::F32);
+  const int64_t side = least_transposed_depth(DType::F32);
+  const Val depth = integer(offsetof(Arguments, depth));
+  const Val stride = integer(offsetof(Arguments, stride));
+  llvm::Type* bits = f.vector(DType::I32, lanes);
+  f.loop(f.number(0), integer(offsetof(Arguments, count)), lanes, [&](Val first) {
+    const Val table =
+        ir.CreateGEP(ir.getPtrTy(), f.pointer_argument(offsetof(Arguments, rows)), first);
+    std::vector<Val> rows(lanes);
+    for (int64_t i = 0; i < lanes; ++i) {
+      rows[i] = f.advance(f.load(ir.getPtrTy(), f.advance(table, 8 * i)),
+                          integer(offsetof(Arguments, offset)));
+    }
+    const auto lanes_of = [&](size_t argument) {
+      return ir.CreateGEP(ir.getFloatTy(), f.pointer_argument(argument), first);
+    };
+    const Variable wild = f.variable(llvm::Constant::getNullValue(bits));
+    f.loop(f.number(0), depth, side, [&](Val next) {
+      const Val k = f.min(next, f.sub(depth, f.number(side)));
+      Val line = f.advance(lanes_of(offsetof(Arguments, into)), f.mul(k, stride));
+      for (Val vector : load_transposed(f, spec.dtype, DType::F32, rows, k)) {
+        f.store(vector, std::exchange(line, f.advance(line, stride)));
+        wild.set(ir.CreateOr(wild.get(), ir.CreateBitCast(ir.CreateFSub(vector, vector), bits)));
+      }
+    });
+    if (spec.finds_wild) f.store(wild.get(), lanes_of(offsetof(Arguments, wild)));
+  });
+}
+
 }  // namespace
+
+Function<WidenArguments> widen_function(Jit& jit, DType dtype) {
+  return Function<WidenArguments>(jit.request(
+      text("widen ", dtype), [dtype](FunctionBuilder& f) { generate_widen(f, dtype); }));
+}
+
+Function<TransposeArguments> transpose_function(Jit& jit, const TransposeSpec& spec) {
+  return Function<TransposeArguments>(
+      jit.request(text("transpose ", spec.dtype, spec.finds_wild),
+                  [spec](FunctionBuilder& f) { generate_transpose(f, spec); }));
+}
 
 Function<PanelArguments> panel_function(Jit& jit, DType dtype) {
   return Function<PanelArguments>(jit.request(

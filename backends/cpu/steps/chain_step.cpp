@@ -12,8 +12,10 @@ constexpr int64_t kLeastLines = 6, kMostWindows = 2;
 // A shorter line leaves tiles half empty.
 constexpr int64_t kLeastPixels = 4 * kTileRows;
 
-bool makes_lines(const Kernel& kernel, const Target& target) {
-  if (!kernel.anchor || !kernel.anchor->is<op::Conv>()) return false;
+bool makes_lines(const Kernel& kernel, const StepContext& context) {
+  if (!kernel.anchor || !kernel.anchor->is<op::Conv>() || context.sparse_weights(kernel))
+    return false;
+  const Target& target = context.jit.target;
   const TensorType &result = kernel.anchor->type, &weights = kernel.operands[1].type;
   return result.rank() == 4 && result.shape[3] >= kLeastPixels &&
          kernel.anchor->as<op::Conv>()->tile.empty() &&
@@ -132,7 +134,8 @@ class ChainStep final : public Step {
 
 }  // namespace
 
-void link_chains(Schedule& schedule, const Target& target) {
+void link_chains(Schedule& schedule, const StepContext& context) {
+  const Target& target = context.jit.target;
   std::vector<int> uses(schedule.buffers.size());
   for (const Kernel& kernel : schedule.kernels) {
     for (const Place& place : kernel.slots) ++uses[place.buffer];
@@ -141,7 +144,7 @@ void link_chains(Schedule& schedule, const Target& target) {
   for (size_t i = 1; i < schedule.kernels.size(); ++i) {
     const Kernel& producer = schedule.kernels[i - 1];
     Kernel& consumer = schedule.kernels[i];
-    if (!makes_lines(producer, target) || !makes_lines(consumer, target) ||
+    if (!makes_lines(producer, context) || !makes_lines(consumer, context) ||
         !feeds(producer, consumer)) {
       continue;
     }

@@ -18,7 +18,7 @@ std::unique_ptr<LineStep> make_product_lines(const Kernel& kernel, const StepCon
 std::unique_ptr<LineStep> make_depthwise_step(const Kernel& kernel, const StepContext& context);
 
 // Sets `takes_lines` and `joins_previous` where that pays.
-void link_chains(Schedule& schedule, const Target& target);
+void link_chains(Schedule& schedule, const StepContext& context);
 std::unique_ptr<Step> make_chain_step(std::span<const Kernel> kernels, const StepContext& context);
 
 }  // namespace glow::cpu

@@ -22,6 +22,8 @@ constexpr float kLeastSum = 0.25F;
 // Operands without any of these bits, such as integers, may be meant to give exact sums. With them,
 // a single product has more bits than a float.
 constexpr uint32_t kRowBits = 0xff, kColumnBits = 0x1ffff;
+// Beside narrow weights, a row may have been rounded to F16. These reach its last three bits.
+constexpr uint32_t kRoundedRowBits = 0xffff;
 
 constexpr int64_t kMostTaps = 64, kMostPanel = 32;
 using Table = std::array<const std::byte*, kMostTaps * kPairedRows>;
@@ -48,8 +50,9 @@ struct alignas(64) PairedProducts::Sorted {
   std::array<float, kMostRows> scales;  // By row.
 };
 
-PairedProducts::PairedProducts(Jit& jit)
+PairedProducts::PairedProducts(Jit& jit, DType weights)
     : panel_(jit.target.panel(DType::F32)),
+      weights_(weights),
       measure_rows_(measure_rows_function(jit)),
       scale_rows_(scale_rows_function(jit)),
       measure_columns_(measure_columns_function(jit)),
@@ -78,12 +81,13 @@ void PairedProducts::add_rows(const Block& block, int64_t first) const {
   measure_rows_({from.a + first, from.a_stride, from.a_offset, from.blocks, from.depth, &rows});
 
   const float wanted = block.mean_square * static_cast<float>(block.depth());
+  const uint32_t low_bits = weights_ == DType::F32 ? kRowBits : kRoundedRowBits;
   for (int64_t row = first; row < std::min(block.rows, first + kPairedRows); ++row) {
     const float squares = rows.squares[row - first], magnitude = rows.magnitudes[row - first];
     const float ratio = 2 * wanted / squares;
     if (ratio < kMostScale * kMostScale && ratio > 1 / (kMostScale * kMostScale) &&
         magnitude * magnitude >= kLeastSpread * squares &&
-        (rows.bits[row - first] & kRowBits) != 0) {
+        (rows.bits[row - first] & low_bits) != 0) {
       // The power of two nearest to the root of wanted / squares.
       sorted.scales[row] =
           std::bit_cast<float>(std::bit_cast<uint32_t>(std::sqrt(ratio)) & 0x7f800000);
@@ -125,8 +129,10 @@ bool PairedProducts::multiply(const Block& block, Ahead ahead) const {
   bool fit = true;
   for (int64_t i = 0; i < panel_; ++i) {
     fit &= columns.squares[i] < wanted * kMostImbalance &&
-           columns.squares[i] > wanted / kMostImbalance && columns.tiny[i] <= kMostTiny &&
-           (columns.bits[i] & kColumnBits) != 0;
+           columns.squares[i] > wanted / kMostImbalance;
+    // Codes are each uncertain by far more than what pairing adds, the zeros too.
+    fit &= weights_ == DType::I8 ||
+           (columns.tiny[i] <= kMostTiny && (columns.bits[i] & kColumnBits) != 0);
   }
   if (!fit) return false;
 

@@ -31,7 +31,8 @@ class PairedProducts {
     int64_t depth() const { return operands.blocks * operands.depth; }
   };
 
-  explicit PairedProducts(Jit& jit);
+  // For panels that have been widened to F32 from this type.
+  PairedProducts(Jit& jit, DType weights);
 
   static int64_t scratch_bytes(int64_t rows, int64_t depth);
   // The mean square of a typical column of a panel, or 0 if that is unfit for scaling rows to.
@@ -48,6 +49,7 @@ class PairedProducts {
   void multiply_plainly(const Block& block, std::span<const uint8_t> rows) const;
 
   int64_t panel_;
+  DType weights_;
   Function<PairedRowsArguments> measure_rows_, scale_rows_;
   Function<PairedColumnsArguments> measure_columns_;
   Function<PairedArguments> paired_;

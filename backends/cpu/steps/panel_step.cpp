@@ -1,6 +1,7 @@
-// Matmul and convolution in F32, one panel at a time. A block of the panel stays in the first-level
-// cache while a chunk of rows passes over it. That suits weights which are read in place, since
-// each block is packed just before it is used, and paired products, whose tiles are short.
+// Matmul and convolution of F32 rows, one panel at a time. A block of the panel stays in the
+// first-level cache while a chunk of rows passes over it. That suits weights which are read in
+// place, since each block is packed just before it is used, and paired products, whose tiles are
+// short.
 #include "backends/cpu/steps/geometry.h"
 #include "backends/cpu/steps/paired_products.h"
 
@@ -25,8 +26,10 @@ constexpr int64_t kLeastDepth = 128;
 
 // A product of two activations is left plain: its result may be expected to be symmetric, say.
 bool pays_to_pair(const Kernel& kernel, const Geometry& shape, const Target& target) {
-  return target.spare_adders && kernel.operands[1].is_weight && shape.rows >= kLeastPairedRows &&
-         shape.whole_depth() >= kLeastPairedDepth && shape.columns >= kLeastPairedColumns &&
+  const Access& b = kernel.operands[1];
+  return target.spare_adders && b.is_weight && b.type.dtype != DType::BF16 &&
+         shape.rows >= kLeastPairedRows && shape.whole_depth() >= kLeastPairedDepth &&
+         shape.columns >= kLeastPairedColumns &&
          (shape.windows.taps() == 1 || shape.depth % kPairedPeriod == 0);
 }
 
@@ -34,16 +37,19 @@ class PanelStep final : public Step {
  public:
   PanelStep(const Kernel& kernel, const StepContext& context, Geometry geometry)
       : shape_(std::move(geometry)),
+        weights_(kernel.operands[1].type.dtype),
         panel_(context.jit.target.panel(DType::F32)),
         panels_(ceil_div(shape_.columns, panel_)),
         row_bytes_(context.jit.target.panel_bytes()),
+        packed_row_bytes_(panel_ * size_of(weights_)),
         blocks_(depth_blocks(shape_.windows.taps(), shape_.depth, kBlockBytes / row_bytes_)),
         padding_(kernel.anchor.value().is<op::Conv>() ? 4 * shape_.depth : 0),
         tiles_{shape_.rows},
-        products_(context.jit, DType::F32, tiles_),
+        products_(context.jit, weights_, tiles_),
         epilogue_(context, kernel.body, DType::F32, shape_.columns) {
     Jit& jit = context.jit;
-    if (pays_to_pair(kernel, shape_, jit.target)) paired_.emplace(jit);
+    if (pays_to_pair(kernel, shape_, jit.target)) paired_.emplace(jit, weights_);
+    if (paired_ && weights_ != DType::F32) widen_ = widen_function(jit, weights_);
     const int64_t taps = shape_.windows.taps();
     const int64_t row_bytes = 8 * taps + (paired_ ? 4 * shape_.whole_depth() : 0);
     chunk_tiles_ = std::clamp<int64_t>(
@@ -87,13 +93,21 @@ class PanelStep final : public Step {
     return chunk.worker.slots[1] + shape_.b[chunk.batch];
   }
   int64_t packed_offset(int64_t panel, int64_t depth) const {
-    return (panel * shape_.whole_depth() + depth) * row_bytes_;
+    return (panel * shape_.whole_depth() + depth) * packed_row_bytes_;
   }
 
   const std::byte* fetch(const Chunk& chunk, int64_t panel, const DepthBlock& block) const {
     if (!shape_.packer) return weights(chunk) + packed_offset(panel, shape_.start(block));
     (*shape_.packer)(weights(chunk), panel, block.depth, chunk.worker.scratch);
     return chunk.worker.scratch;
+  }
+
+  // Plain tiles widen narrow weights in registers, but paired ones have no units to spare.
+  PairedProducts::Block widened(const Chunk& chunk, PairedProducts::Block part) const {
+    if (!widen_) return part;
+    widen_({part.operands.b, part.depth(), chunk.worker.scratch});
+    part.operands.b = chunk.worker.scratch;
+    return part;
   }
 
   // As much as a block, of what is wanted soon.
@@ -127,7 +141,7 @@ class PanelStep final : public Step {
           part.operands.b = fetch(chunk, panel, block);
           part.operands.sums = sums + (panel - first) * row_bytes_;
           const Ahead next = ahead(chunk, panel, block);
-          if (!paired_ || chunk.mean_square == 0 || !paired_->multiply(part, next))
+          if (!paired_ || chunk.mean_square == 0 || !paired_->multiply(widened(chunk, part), next))
             multiply(chunk, part.operands, next);
         }
       }
@@ -155,7 +169,7 @@ class PanelStep final : public Step {
   void multiply(const Chunk& chunk, TileArguments tile, Ahead next) const {
     tile.prefetch_offset = next.start - tile.b;
     tile.prefetch_step =
-        next.stride != 0 ? next.stride : prefetch_step(row_bytes_, chunk.tiles.size());
+        next.stride != 0 ? next.stride : prefetch_step(packed_row_bytes_, chunk.tiles.size());
     for (int64_t i = chunk.tiles.begin; i < chunk.tiles.end; ++i) {
       const int64_t height = tiles_.height(i);
       products_[height](tile, 1);
@@ -168,7 +182,9 @@ class PanelStep final : public Step {
   }
 
   void scale_rows(Chunk& chunk, const PairedProducts& paired) const {
-    chunk.mean_square = paired.mean_square(fetch(chunk, 0, blocks_[0]), blocks_[0].size());
+    PairedProducts::Block first = part_of_chunk(chunk, blocks_[0]);
+    first.operands.b = fetch(chunk, 0, blocks_[0]);
+    chunk.mean_square = paired.mean_square(widened(chunk, first).operands.b, first.depth());
     // A tile at a time, so that rows are read from end to end.
     for (int64_t row = 0; row < chunk.rows.size() && chunk.mean_square != 0; row += kPairedRows) {
       for (const DepthBlock& block : blocks_) paired.add_rows(part_of_chunk(chunk, block), row);
@@ -176,8 +192,8 @@ class PanelStep final : public Step {
   }
 
   Geometry shape_;
-
-  int64_t panel_, panels_, row_bytes_;
+  DType weights_;
+  int64_t panel_, panels_, row_bytes_, packed_row_bytes_;
   std::vector<DepthBlock> blocks_;
   std::vector<std::byte> padding_;
   RowTiles tiles_;
@@ -185,6 +201,7 @@ class PanelStep final : public Step {
   Epilogue epilogue_;
 
   std::optional<PairedProducts> paired_;
+  Function<WidenArguments> widen_;
   int64_t chunk_tiles_ = 0, sums_stride_ = 0;
   // The scratch memory holds a packed block, the sums, the rows' addresses and the scaled rows.
   int64_t table_start_ = 0;
@@ -194,10 +211,9 @@ class PanelStep final : public Step {
 }  // namespace
 
 bool suits_panel_step(const Kernel& kernel, const Geometry& shape, const Target& target) {
-  const auto is_f32 = [](const Access& operand) { return operand.type.dtype == DType::F32; };
   const bool few_rows = shape.rows >= kFewRows.begin && shape.rows < kFewRows.end &&
                         shape.whole_depth() >= kLeastDepth;
-  return std::ranges::all_of(kernel.operands, is_f32) &&
+  return kernel.operands[0].type.dtype == DType::F32 &&
          (shape.packer || few_rows || pays_to_pair(kernel, shape, target));
 }
 

@@ -1,6 +1,7 @@
 #include "backends/cpu/steps/step.h"
 
 #include "backends/cpu/steps/chain_step.h"
+#include "backends/cpu/steps/sparse_step.h"
 #include "torch_glow/passes/passes.h"
 
 namespace glow::cpu {
@@ -9,6 +10,12 @@ StepContext::Bound StepContext::generalize(const Body& body, bool all_sizes) con
   GeneralBody general =
       history != nullptr ? history->generalize(body, all_sizes) : generalize_sizes(body);
   return {{std::move(general.body), index_reach(body) < (1 << 30)}, std::move(general.parameters)};
+}
+
+std::shared_ptr<const SparseMatrix> StepContext::sparse_weights(const Kernel& kernel) const {
+  if (!kernel.anchor || !kernel.anchor->is<op::MatMul, op::Conv>()) return nullptr;
+  const auto found = sparse.find(kernel.anchor->operands[1]);
+  return found == sparse.end() ? nullptr : found->second;
 }
 
 bool is_narrow(const Kernel& kernel, const Target& target) {
@@ -23,6 +30,8 @@ std::unique_ptr<Step> make_step(std::span<const Kernel> kernels, const StepConte
   const Kernel& kernel = kernels.front();
   if (!kernel.anchor) return make_loop_step(kernel, context);
   const Node& anchor = *kernel.anchor;
+  if (auto weights = context.sparse_weights(kernel))
+    return make_sparse_step(kernel, context, std::move(weights));
   if (anchor.is<op::Attention>()) return make_attention_step(kernel, context);
   if (anchor.is<op::Recurrence>()) return make_recurrence_step(kernel, context);
   if (anchor.is<op::Scan>()) return make_scan_step(kernel);

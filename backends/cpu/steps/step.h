@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <memory>
 #include <utility>
 
@@ -46,11 +47,19 @@ class Step {
   int64_t most_shares = INT64_MAX;
 };
 
+struct SparseMatrix;
+// By the node that is a product's second operand.
+using SparseOperands = std::map<NodeId, std::shared_ptr<const SparseMatrix>>;
+
 // What steps are made with.
 struct StepContext {
   Jit& jit;
   // Null for kernels that run too seldom to be worth code of their own.
   NumberHistory* history = nullptr;
+  SparseOperands sparse;
+
+  // Null for a kernel that is not a product with sparse weights.
+  std::shared_ptr<const SparseMatrix> sparse_weights(const Kernel& kernel) const;
 
   struct Bound {
     BodySpec spec;
