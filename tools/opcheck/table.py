@@ -223,6 +223,56 @@ LAYERS = [
     row("rnn_tanh_cell rnn_relu_cell", x(2, 3), x(2, 4), *cell(1)),
 ]
 
+SCALES, ZERO_POINTS = torch.tensor([0.02, 0.5, 0.004]), torch.tensor([3, 0, 100], dtype=torch.int32)
+ON, OFF = torch.tensor([1]), torch.tensor([0])
+FAKE_QUANTIZATION = [
+    row(
+        "fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask",
+        M,
+        0.02,
+        3,
+        0,
+        255,
+    ),
+    row("fake_quantize_per_tensor_affine", M, SCALES[:1], ZERO_POINTS[:1], -128, 127),
+    row(
+        "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
+        M,
+        SCALES[:1],
+        ZERO_POINTS[:1],
+        ON,
+        0,
+        255,
+    ),
+    row(
+        "fake_quantize_per_channel_affine fake_quantize_per_channel_affine_cachemask",
+        M,
+        SCALES,
+        ZERO_POINTS,
+        0,
+        -128,
+        127,
+    ),
+    row("fake_quantize_per_channel_affine", BATCH, SCALES, ZERO_POINTS + 0.25, 1, 0, 255),
+    row("_fake_quantize_learnable_per_tensor_affine", M, SCALES[:1], torch.tensor([2.5]), 0, 15),
+    row("_fake_quantize_learnable_per_channel_affine", M, SCALES, ZERO_POINTS + 0.5, 0, 0, 15),
+    row(
+        "fused_moving_avg_obs_fake_quant",
+        M,
+        OFF,
+        ON,
+        -SCALES,
+        SCALES * 9,
+        torch.ones(3),
+        ZERO_POINTS * 0,
+        0.01,
+        0,
+        255,
+        0,
+        True,
+    ),
+]
+
 FAMILIES = {
     "Pointwise": POINTWISE,
     "Views and movement": MOVEMENT,
@@ -230,6 +280,7 @@ FAMILIES = {
     "Reductions and scans": REDUCTIONS,
     "Indexing": INDEXING,
     "Layers": LAYERS,
+    "Fake quantization": FAKE_QUANTIZATION,
 }
 CASES = [case for rows in FAMILIES.values() for cases in rows for case in cases]
 

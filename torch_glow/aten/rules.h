@@ -54,6 +54,7 @@ class Rules {
 #define GLOW_RULE_FAMILIES(X)                                                    \
   X(activation) X(arithmetic) X(attention) X(convolution) X(copy) X(einsum)      \
   X(embedding) X(factory) X(gather) X(logic) X(normalization) X(pooling)         \
+  X(fake_quantize)                                                               \
   X(product) X(rearrangement) X(recurrent) X(reduction) X(resampling) X(scatter) \
   X(size) X(unary) X(view)
 // clang-format on
