@@ -7,7 +7,8 @@ CPP_FILES = $(shell find backends fusion python quantization tests tools torch_g
               -name '*.cpp' -o -name '*.h')
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: demo test lint format bench bench-startup emulate fuzz families opcheck build configure clean
+.PHONY: demo test lint format bench bench-startup accuracy \
+  emulate fuzz families opcheck build configure clean
 
 demo: setup-demo build
 	$(PYTHON) examples/demo.py
@@ -35,6 +36,9 @@ bench: setup-bench build
 
 bench-startup: setup-bench build
 	$(PYTHON) -m tools.bench.startup $(ARGS)
+
+accuracy: setup-accuracy build
+	$(PYTHON) -m tools.accuracy $(ARGS)
 
 fuzz: setup-test build
 	$(PYTHON) -m tools.fuzz $(ARGS)

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Installs whatever is missing for one purpose: build, demo, test, lint or bench. System packages
-# come through apt, and Python's go into .venv. Leaves build/llvm pointing at the LLVM to use.
+# Installs whatever is missing for one purpose: build, demo, test, lint, bench or accuracy. System
+# packages come through apt, and Python's go into .venv. Leaves build/llvm pointing at the LLVM to
+# use.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-purpose=${1:?usage: tools/setup.sh build|demo|test|lint|bench}
+purpose=${1:?usage: tools/setup.sh build|demo|test|lint|bench|accuracy}
 python=${PYTHON3:-python3}
 readonly oldest_llvm=19 tested_llvm=22
 
@@ -47,6 +48,7 @@ install_with_apt() {
   local packages=("llvm-$llvm-dev" libzstd-dev zlib1g-dev libxxhash-dev libgtest-dev
     g++ cmake ninja-build ccache mold python3-venv python3-dev)
   [[ $purpose != lint ]] || packages+=("clang-format-$llvm" "clang-tidy-$llvm" "libomp-$llvm-dev")
+  [[ $purpose != accuracy ]] || packages+=(dataset-fashion-mnist)
   for package in "${packages[@]}"; do
     is_installed "$package" || missing+=("$package")
   done
@@ -82,7 +84,7 @@ install_python_packages() {
 import pathlib, sys, tomllib
 config = tomllib.loads(pathlib.Path("pyproject.toml").read_text())
 extras = config["project"]["optional-dependencies"].get(sys.argv[1], [])
-print(*config["build-system"]["requires"], *extras, sep="\n")
+print(*config["build-system"]["requires"], *config["project"]["dependencies"], *extras, sep="\n")
 PYTHON
   )
   # Python compiles what it imports; doing so for all of PyTorch here would double the time.

@@ -8,6 +8,8 @@ from torch_glow._explain import Explanation, explain
 from torch_glow._lower import lower
 from torch_glow._lowered import LoweredModule
 from torch_glow._native import stats
+from torch_glow._quantize import quantize
+from torch_glow._quantize.report import QuantizationReport
 from torch_glow._settings import Backend, Settings, get_settings, set_settings, settings
 from torch_glow._specs import (
     CompilationGroup,
@@ -69,6 +71,7 @@ __all__ = [
     "FuserSettings",
     "InputSpec",
     "LoweredModule",
+    "QuantizationReport",
     "Settings",
     "clearFusionBlacklist",
     "clearFusionBlocklist",
@@ -105,6 +108,7 @@ __all__ = [
     "is_node_supported",
     "jit",
     "lower",
+    "quantize",
     "setFusionBlacklist",
     "setFusionBlocklist",
     "setFusionEndIndex",
