@@ -148,9 +148,9 @@ class Conversion {
 
   Value zero_code(const Quantized& x) {
     const Value zero_point = first_element(x.zero_point);
-    const int least = is_signed(x.codes.dtype()) ? -128 : 0;
-    expect_within(zero_point, least, least + 255);
-    return cast(zero_point, x.codes.dtype());
+    const int64_t most = greatest_code(x.codes);
+    expect_within(zero_point, is_signed(x.codes.dtype()) ? -128 : 0, static_cast<double>(most));
+    return minimum(cast(zero_point, x.codes.dtype()), most);
   }
 
   // Where that is not known now, a call in which it fails is left to PyTorch.

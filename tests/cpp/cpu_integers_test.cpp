@@ -120,17 +120,19 @@ TEST(CpuIntegers, OtherInstructionSetsGiveTheSameSums) {
 #endif
 
 TEST(CpuIntegers, ARunIsBoundedExactlyWhereSixteenBitsHold) {
-  const auto bound = [](const Numbers& start) {
+  const auto bound = [](const Numbers& start, int64_t greatest = 255) {
     Numbers column = start;
     column.resize(kRunDepth);
     Builder b;
     const TensorType type{DType::I8, {kRunDepth / kWordDepth, 1, kWordDepth}};
     return static_cast<RunBound>(
-        interpret(run_bounds(add_input(b, type), 1), {array_of(type, column)}).at(0));
+        interpret(run_bounds(add_input(b, type), 1, greatest), {array_of(type, column)}).at(0));
   };
   EXPECT_EQ(bound({64, 32, -128, 0, 32, -128, 127, 1}), RunBound::Lanes);
   EXPECT_EQ(bound({64, 32, 0, 0, 33}), RunBound::Pairs);
   EXPECT_EQ(bound({0, 0, -128, 0, 0, 0, 0, -1}), RunBound::Pairs);
+  EXPECT_EQ(bound({127, 127, 0, 0, 4}, 127), RunBound::Lanes);
+  EXPECT_EQ(bound({127, 127, 0, 0, 5}, 127), RunBound::Pairs);
   EXPECT_EQ(bound({127, 2}), RunBound::None);
   EXPECT_EQ(bound({0, 0, -128, -1}), RunBound::None);
 }

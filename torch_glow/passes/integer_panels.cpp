@@ -1,19 +1,16 @@
 #include "torch_glow/passes/integer_panels.h"
 
+#include <algorithm>
+
 namespace glow {
-namespace {
 
-// Times 255, this is the most that 16 bits hold.
-constexpr int kMostWeight = 128;
-
-}  // namespace
-
-Value run_bounds(Value packed, int64_t panel) {
+Value run_bounds(Value packed, int64_t panel, int64_t greatest_code) {
+  const int64_t most = INT16_MAX / std::max<int64_t>(greatest_code, 1);
   constexpr int64_t kSteps = kRunDepth / kWordDepth;
   const int64_t runs = numel(packed.shape()) / (panel * kRunDepth);
   const Value weights = reshape(packed, {runs, kSteps, 2 * panel, 2});
   const Value zero = packed.builder->fill(int64_t{0}, DType::I16);
-  // The codes of one sign may all meet 255, and the others 0.
+  // The codes of one sign may all meet the greatest code, and the others 0.
   Value above = zero, below = zero, pairs = zero;
   for (int64_t step = 0; step < kSteps; ++step) {
     const Value words = slice(weights, 1, step, 1);
@@ -25,8 +22,7 @@ Value run_bounds(Value packed, int64_t panel) {
     pairs = maximum(pairs, maximum(positive, negative));
   }
   const Value lanes = maximum(above, below);
-  const Value bounds =
-      cast(gt(lanes, kMostWeight), DType::U8) + cast(gt(pairs, kMostWeight), DType::U8);
+  const Value bounds = cast(gt(lanes, most), DType::U8) + cast(gt(pairs, most), DType::U8);
   return reshape(reduce(ScalarOp::Max, bounds, {2}), {runs});
 }
 
