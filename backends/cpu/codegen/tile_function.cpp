@@ -20,7 +20,8 @@ class TileGenerator {
         spec_(spec),
         dtype_(sum_type(spec.weights)),
         lanes_(f.target.lanes(dtype_)),
-        vectors_(2 * spec.panels) {}
+        vectors_(2 * spec.panels),
+        prefetch_rows_(spec.weights == DType::I8 && f.target.vector_bytes < 64 ? 4 : 2) {}
 
   void generate() {
     f_.loop(f_.number(0), integer(offsetof(TileArguments, tiles)), 1, [&](Val tile) {
@@ -81,7 +82,7 @@ class TileGenerator {
       f_.loop(f_.number(0), unrolled, kUnroll, [&](Val k) {
         if (!is_float(dtype_)) return integer_steps(rows, k, b, ahead, panel_stride);
         for (int u = 0; u < kUnroll; ++u) {
-          if (u % 2 == 0) prefetch(ahead, panel_stride);
+          if (u % prefetch_rows_ == 0) prefetch(ahead, panel_stride);
           step(rows, f_.add(k, f_.number(u)), b, panel_stride);
         }
       });
@@ -96,7 +97,8 @@ class TileGenerator {
   void prefetch(const Variable& ahead, Val panel_stride) {
     for (int panel = 0; panel < spec_.panels; ++panel)
       f_.prefetch(f_.advance(ahead.get(), f_.mul(panel_stride, f_.number(panel))));
-    ahead.set(f_.advance(ahead.get(), integer(offsetof(TileArguments, prefetch_step))));
+    const Val step = integer(offsetof(TileArguments, prefetch_step));
+    ahead.set(f_.advance(ahead.get(), f_.mul(step, f_.number(prefetch_rows_ / 2))));
   }
 
   void integer_steps(std::vector<Val> rows, Val k, const Variable& b, const Variable& ahead,
@@ -145,6 +147,7 @@ class TileGenerator {
   const TileSpec& spec_;
   DType dtype_;
   int lanes_, vectors_;
+  int prefetch_rows_;  // Rows of codes are so short that every other prefetch would repeat a line.
   std::vector<Variable> sums_;
 };
 

@@ -149,7 +149,8 @@ bool PairedProducts::multiply(const Block& block, Ahead ahead) const {
       .sums = from.sums,
       .resume = from.resume,
       .prefetch = ahead.start,
-      .prefetch_step = std::min<int64_t>(64, ceil_div(4 * panel_ * kPairedPeriod, tiles))};
+      .prefetch_step =
+          std::min<int64_t>(64, ceil_div(size_of(weights_) * panel_ * kPairedPeriod, tiles))};
   if (ahead.stride != 0) {
     // A tile fetches a line for each period, so the first few fetch them all.
     product.tiles = std::min<int64_t>(tiles, kPairedPeriod);
