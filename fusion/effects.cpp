@@ -19,10 +19,18 @@ bool updates_statistics(const jit::Node* node, const c10::Argument& argument) {
   return true;
 }
 
+const Symbol kQuantizedRelu6 = Symbol::fromQualString("quantized::relu6");
+
+// Nor does quantized::relu6 say that it writes to its operand and returns it.
+bool may_work_in_place(const jit::Node* node) {
+  return node->kind() == kQuantizedRelu6 && jit::constant_as<bool>(node->input(1)).value_or(true);
+}
+
 std::vector<jit::Value*> written_inputs(jit::Node* node) {
   std::vector<jit::Value*> written;
   const c10::FunctionSchema* schema = node->maybeSchema();
   if (!schema) return written;
+  if (may_work_in_place(node)) return {node->input(0)};
   for (size_t i = 0; i < schema->arguments().size(); ++i) {
     const c10::Argument& argument = schema->arguments()[i];
     const c10::AliasInfo* alias = argument.alias_info();
@@ -58,6 +66,7 @@ constexpr auto kUndeclaredViews = std::to_array<std::string_view>({"dropout",
 
 // The operand that a node may return, or return views of, though its schema promises new tensors.
 jit::Value* undeclared_base(const jit::Node* node) {
+  if (may_work_in_place(node)) return node->input(0);
   if (!node->kind().is_aten() || node->outputs().size() != 1) return nullptr;
   if (node->kind() == c10::aten::einsum && node->inputs().size() > 1) {
     const jit::Node* operands = node->input(1)->node();

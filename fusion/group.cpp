@@ -1,5 +1,6 @@
 #include "fusion/group.h"
 
+#include <ATen/Context.h>
 #include <torch/csrc/jit/runtime/custom_operator.h>
 
 #include "fusion/backends.h"
@@ -31,6 +32,10 @@ void interpret(const Interpreted& code, Inputs inputs, Outputs& outputs) {
 // Loose enough for sums in another order and for half types, and tight enough for a wrong kernel.
 bool nearly_equal(const at::Tensor& ours, const at::Tensor& theirs) {
   if (ours.sizes() != theirs.sizes() || ours.scalar_type() != theirs.scalar_type()) return false;
+  if (ours.is_quantized()) {
+    // Eager's own loops round ties differently.
+    return ours.int_repr().to(at::kFloat).allclose(theirs.int_repr().to(at::kFloat), 0, 1);
+  }
   if (!ours.is_floating_point() || ours.numel() == 0) return ours.equal(theirs);
   const double tolerance = ours.itemsize() == 2 ? 2e-2 : 1e-4;
   const double scale = theirs.nan_to_num(0, 0, 0).abs().max().item<double>();
@@ -84,7 +89,8 @@ void Group::run(const SharedSettings& settings, Inputs inputs, Outputs& outputs,
     return fall_back(obstacle, true, nullptr, inputs, outputs);
   }
   operands.key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
-  const auto route = cache_for(settings, operands.module)->route_for(operands);
+  operands.key.push_back(static_cast<int64_t>(at::globalContext().qEngine()));
+  const auto route = cache_for(settings, operands)->route_for(operands);
   if (route->guard_fails) throw GuardFailed();
   if (!route->plan) {
     return fall_back(route->reason, !route->wanted, route->pieces.get(), inputs, outputs);
@@ -138,15 +144,15 @@ const Interpreted& Group::original() {
 }
 
 std::shared_ptr<PlanCache> Group::cache_for(const SharedSettings& settings,
-                                            const c10::ivalue::Object* module) {
+                                            const Operands& operands) {
   std::unique_lock lock(mutex_);
   for (const auto& cache : caches_) {
-    if (cache->serves(*settings, module)) return cache;
+    if (cache->serves(*settings, operands)) return cache;
   }
   const bool is_listed = !caches_.empty();
-  auto cache = caches_.emplace_back(std::make_shared<PlanCache>(body_, settings, module));
+  auto cache = caches_.emplace_back(std::make_shared<PlanCache>(body_, settings, operands));
   lock.unlock();
-  if (!module) return cache;
+  if (!operands.module && operands.packed.empty()) return cache;
   if (!is_listed) {
     const std::scoped_lock listing(registry.mutex);
     registry.groups.push_back(weak_from_this());
@@ -158,6 +164,7 @@ std::shared_ptr<PlanCache> Group::cache_for(const SharedSettings& settings,
 void Group::forget_dead_modules() {
   // A cache may have held the last reference to a submodule, which has caches of its own.
   for (bool found = true; found;) {
+    forget_dead_objects();
     // Freeing a tensor may take the GIL, so nothing is let go while a lock is held.
     std::vector<std::shared_ptr<Group>> groups;
     std::vector<std::shared_ptr<PlanCache>> dead;

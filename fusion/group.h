@@ -28,8 +28,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void fall_back(const std::string& reason, bool is_unwanted, const Interpreted* pieces,
                  Inputs inputs, Outputs& outputs);
   const Interpreted& original();
-  std::shared_ptr<PlanCache> cache_for(const SharedSettings& settings,
-                                       const c10::ivalue::Object* module);
+  std::shared_ptr<PlanCache> cache_for(const SharedSettings& settings, const Operands& operands);
   // Moves the caches of dropped modules to `dead`. Returns whether any cache may be left.
   bool take_dead_caches(std::vector<std::shared_ptr<PlanCache>>& dead);
 

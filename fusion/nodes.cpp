@@ -7,6 +7,7 @@
 #include <set>
 #include <sstream>
 
+#include "fusion/packed.h"
 #include "torch_glow/aten/lowering.h"
 
 namespace glow::fusion {
@@ -31,6 +32,12 @@ constexpr auto kMetadata = std::to_array<std::string_view>(
      "aten::is_complex", "prim::dtype", "prim::device", "prim::layout", "prim::shape",
      "prim::is_cuda", "prim::is_cpu", "prim::is_nested", "prim::is_sparse", "prim::is_quantized"});
 
+constexpr auto kToNumber = std::to_array<std::string_view>(
+    {"aten::Float", "aten::Int", "aten::FloatImplicit", "aten::IntImplicit"});
+
+constexpr auto kParameters = std::to_array<std::string_view>(
+    {"scale", "zero_point", "output_scale", "output_zero_point", "Y_scale_i", "Y_zero_point_i"});
+
 bool is_keyable_type(const c10::Type& type) {
   using Kind = c10::TypeKind;
   switch (type.kind()) {
@@ -42,6 +49,7 @@ bool is_keyable_type(const c10::Type& type) {
     case Kind::StringType:
     case Kind::DeviceObjType:
     case Kind::TensorType: return true;
+    case Kind::ClassType: return holds_packed(type);
     case Kind::ListType:
     case Kind::TupleType:
     case Kind::OptionalType:
@@ -93,6 +101,18 @@ bool reads_metadata(const jit::Node* node) {
 
 bool wraps_size(const jit::Node* node) {
   return node->kind() == c10::prim::NumToTensor || node->kind() == c10::aten::_shape_as_tensor;
+}
+
+bool gives_parameter(const jit::Node* node) {
+  const auto takes_parameter = [](const jit::Use& use) {
+    const c10::FunctionSchema* schema = use.user->maybeSchema();
+    return schema &&
+           (schema->name().starts_with("quantized::") ||
+            use.user->kind() == c10::aten::quantize_per_tensor) &&
+           std::ranges::count(kParameters, schema->arguments().at(use.offset).name()) > 0;
+  };
+  return is_among(node, kToNumber) && is_tensor(node->input(0)) && node->output()->hasUses() &&
+         std::ranges::all_of(node->output()->uses(), takes_parameter);
 }
 
 std::optional<c10::Device> upload_target(const jit::Node* node) {

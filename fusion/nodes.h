@@ -18,7 +18,8 @@ inline const Symbol kGuard = Symbol::fromQualString("glow::guard");
 bool is_tensor(const jit::Value* value);
 // Whether it is a tensor or a container that may hold one.
 bool holds_tensor(const c10::Type& type);
-// Whether a plan can be keyed by it: it is made of numbers, strings, devices, tensors and None.
+// Whether a plan can be keyed by it: it is made of numbers, strings, devices, tensors, packed
+// weights and None.
 bool is_keyable(const jit::Value* value);
 
 // Whether its operator is declared to take or give tensors, and not just items of any type.
@@ -27,6 +28,9 @@ bool speaks_of_tensors(const jit::Node* node);
 bool reads_metadata(const jit::Node* node);
 // It turns a number or a shape into a tensor, as a trace does for its size arithmetic.
 bool wraps_size(const jit::Node* node);
+// It turns a tensor into a number that is only used as a scale or a zero point, and so may stay a
+// tensor inside a group.
+bool gives_parameter(const jit::Node* node);
 // The GPU to which it moves a CPU constant that is more than a number. The tracer records
 // `torch.tensor([...], device=gpu)` and an index that is a list in this way.
 std::optional<c10::Device> upload_target(const jit::Node* node);

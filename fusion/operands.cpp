@@ -8,7 +8,9 @@
 #include <array>
 #include <bit>
 
+#include "fusion/modes.h"
 #include "fusion/pass.h"
+#include "fusion/quantized_tensors.h"
 
 namespace glow::fusion {
 namespace {
@@ -20,12 +22,15 @@ constexpr std::array kScalarTypes = {at::kBool, at::kByte, at::kChar,     at::kS
 constexpr c10::DispatchKeySet kPlainTensor{
     c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU, c10::DispatchKey::ADInplaceOrView,
     c10::DispatchKey::AutocastCPU, c10::DispatchKey::Negative};
+constexpr c10::DispatchKeySet kQuantizedTensor{
+    c10::DispatchKey::QuantizedCPU, c10::DispatchKey::AutogradCPU,
+    c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::AutocastCPU};
 constexpr c10::DispatchKeySet kPlainCudaTensor{
     c10::DispatchKey::CUDA, c10::DispatchKey::AutogradCUDA, c10::DispatchKey::ADInplaceOrView,
     c10::DispatchKey::AutocastCUDA, c10::DispatchKey::Negative};
 
 // Starts each item of a key, so that different sequences of values never give the same key.
-enum Mark : int64_t { kNone, kBool, kInt, kDouble, kString, kDevice, kSequence, kTensor };
+enum Mark : int64_t { kNone, kBool, kInt, kDouble, kString, kDevice, kSequence, kPacked, kTensor };
 
 bool is_subset(c10::DispatchKeySet part, c10::DispatchKeySet whole) {
   return (part.raw_repr() & ~whole.raw_repr()) == 0;
@@ -33,13 +38,16 @@ bool is_subset(c10::DispatchKeySet part, c10::DispatchKeySet whole) {
 
 const char* tensor_obstacle(const at::Tensor& tensor) {
   if (!tensor.defined()) return "a tensor is undefined";
-  if (!is_subset(tensor.key_set(), kPlainTensor) &&
-      !is_subset(tensor.key_set(), kPlainCudaTensor)) {
+  if (tensor.is_quantized()) {
+    if (!is_subset(tensor.key_set(), kQuantizedTensor))
+      return "a quantized tensor is not on the CPU, or is of a special kind";
+    if (const char* obstacle = quantization_obstacle(tensor)) return obstacle;
+  } else if (!is_subset(tensor.key_set(), kPlainTensor) &&
+             !is_subset(tensor.key_set(), kPlainCudaTensor)) {
     if (tensor.is_nested()) return "a tensor is nested";
     if (tensor.layout() != at::kStrided) return "a tensor is sparse, or has another special layout";
     if (!tensor.is_cpu() && !tensor.is_cuda()) return "a tensor is not on the CPU";
     if (tensor.is_complex()) return "a tensor is complex";
-    if (tensor.is_quantized()) return "a tensor is quantized";
     return "a tensor is a subclass, or is wrapped by a transform such as vmap";
   }
   if (!dtype_of(tensor.scalar_type())) {
@@ -64,6 +72,8 @@ const char* tensor_obstacle(const at::Tensor& tensor) {
 
 std::optional<DType> dtype_of(at::ScalarType type) {
   if (type == at::kFloat) return DType::F32;
+  if (type == at::kQUInt8) return DType::U8;
+  if (type == at::kQInt8) return DType::I8;
   const auto* found = std::ranges::find(kScalarTypes, type);
   if (found == kScalarTypes.end()) return std::nullopt;
   return static_cast<DType>(found - kScalarTypes.begin());
@@ -74,29 +84,67 @@ at::ScalarType scalar_type_of(DType dtype) { return kScalarTypes[static_cast<siz
 bool is_number(const at::Tensor& tensor, bool source_is_number) {
   return ((source_is_number && tensor.dim() == 0) ||
           tensor.unsafeGetTensorImpl()->is_wrapped_number()) &&
-         tensor.is_cpu();
+         tensor.is_cpu() && !tensor.is_quantized();
 }
 
-Operands::Operands(std::span<const Source> sources, Inputs inputs) {
+Operands::Operands(std::span<const Source> sources, Inputs inputs, bool is_snapshot) {
   attributes_.reserve(sources.size() - inputs.size());
   for (const Source& source : sources) {
     const IValue* value = &source.constant;
     if (source.kind == Source::Kind::Input) {
       value = inputs[values.size()];
-      if (!module && value->isObject()) module = &value->toObjectRef();
+      if (!module && value->isObject() && !is_packed(*value)) module = &value->toObjectRef();
     } else if (source.kind == Source::Kind::Attribute) {
       value = &attributes_.emplace_back(values[source.owner]->toObjectRef().getSlot(source.slot));
     }
     values.push_back(value);
     add(*value, source.is_number);
   }
+  if (!packed.empty()) add_packed_tensors(is_snapshot);
+}
+
+void Operands::add_packed(const IValue& object) {
+  std::shared_ptr<const Unpacked> contents = unpack(object);
+  if (!contents) {
+    obstacle =
+        "PyTorch cannot give back the weights of a packed object, or they are of an old kind";
+    return;
+  }
+  for (const Unpacked::Field& field : contents->fields) {
+    if (field.value.isObject()) add_packed(field.value);
+  }
+  key.push_back(kPacked);
+  packed.push_back(std::move(contents));
+}
+
+void Operands::add_packed_tensors(bool is_snapshot) {
+  const int64_t others = std::ssize(tensors);
+  for (const auto& contents : packed) {
+    for (const Unpacked::Field& field : contents->fields) {
+      if (!field.value.isTensor()) continue;
+      const at::Tensor* tensor = &field.value.toTensor();
+      if (is_snapshot && field.is_live) {
+        const LastingMode lasting;
+        tensor = &made_.emplace_front(tensor->clone());
+      }
+      add_tensor(*tensor, false);
+    }
+  }
+  std::rotate(tensors.begin(), tensors.begin() + others, tensors.end());
+}
+
+void Operands::add_parameters(const at::Tensor& quantized) {
+  auto [scale, zero_point, axis] = parameters_of(quantized);
+  key.push_back(axis.value_or(-1));
+  add_tensor(made_.emplace_front(std::move(scale).toTensor()), false);
+  add_tensor(made_.emplace_front(std::move(zero_point).toTensor()), false);
 }
 
 void Operands::add(const IValue& value, bool is_number) {
   if (value.isTensor()) {
     add_tensor(value.toTensor(), is_number);
   } else if (value.isObject()) {
-    return;
+    if (is_packed(value)) add_packed(value);
   } else if (value.isNone()) {
     key.push_back(kNone);
   } else if (value.isBool()) {
@@ -140,6 +188,7 @@ void Operands::add_tensor(const at::Tensor& tensor, bool source_is_number) {
   } else if (std::exchange(device, impl.device()).value_or(impl.device()) != impl.device()) {
     obstacle = kSeveralDevices;
   }
+  if (impl.is_quantized()) add_parameters(tensor);
 }
 
 Sources::Sources(jit::Graph& graph) {
@@ -156,7 +205,8 @@ Sources::Sources(jit::Graph& graph) {
       const auto& type = node->input()->type()->expectRef<c10::ClassType>();
       add_varying({node->output(), Source::Kind::Attribute, owner->second,
                    type.getAttributeSlot(node->s(c10::attr::name))});
-    } else if (node->kind() == c10::prim::Constant && holds_tensor(*node->output()->type())) {
+    } else if (node->kind() == c10::prim::Constant &&
+               (holds_tensor(*node->output()->type()) || holds_packed(*node->output()->type()))) {
       Source source{.value = node->output(),
                     .kind = Source::Kind::Constant,
                     .constant = *jit::toIValue(node->output())};

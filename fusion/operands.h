@@ -3,10 +3,12 @@
 
 #include <c10/util/SmallVector.h>
 
+#include <forward_list>
 #include <optional>
 #include <span>
 
 #include "fusion/nodes.h"
+#include "fusion/packed.h"
 #include "torch_glow/ir/types.h"
 
 namespace glow::fusion {
@@ -17,6 +19,7 @@ using Outputs = c10::SmallVector<at::Tensor, 4>;
 // Two calls with equal keys are served by one plan.
 using Key = c10::SmallVector<int64_t, 64>;
 
+// For a quantized type, that of its codes.
 std::optional<DType> dtype_of(at::ScalarType type);
 at::ScalarType scalar_type_of(DType dtype);
 
@@ -36,13 +39,18 @@ struct Source {
 class Operands {
  public:
   Operands() = default;
-  Operands(std::span<const Source> sources, Inputs inputs);
+  // If `is_snapshot`, it copies what the user could still change in a packed object.
+  Operands(std::span<const Source> sources, Inputs inputs, bool is_snapshot = false);
   Operands(const Operands&) = delete;
 
-  c10::SmallVector<const IValue*, 16> values;       // One for each source.
-  c10::SmallVector<const at::Tensor*, 16> tensors;  // All that are in those, in order.
+  c10::SmallVector<const IValue*, 16> values;  // One for each source.
+  // The packed objects in those, each after any that it holds.
+  std::vector<std::shared_ptr<const Unpacked>> packed;
+  // The objects' tensors, whose places are then the same for all calls with these objects, and then
+  // the values' in order. A quantized tensor is followed by its scale and its zero point.
+  c10::SmallVector<const at::Tensor*, 16> tensors;
   Key key;
-  const c10::ivalue::Object* module = nullptr;  // The first object among the inputs.
+  const c10::ivalue::Object* module = nullptr;  // The first other object among the inputs.
   const char* obstacle = nullptr;               // Why no backend can take them.
   bool needs_gradient = false;
   std::optional<c10::Device> device;  // Of all the tensors but the numbers.
@@ -50,9 +58,13 @@ class Operands {
  private:
   void add(const IValue& value, bool is_number);
   void add_tensor(const at::Tensor& tensor, bool is_number);
+  void add_parameters(const at::Tensor& quantized);
+  void add_packed(const IValue& object);
+  void add_packed_tensors(bool is_snapshot);
 
   // Held, because another thread may assign to an attribute during the call.
   c10::SmallVector<IValue, 16> attributes_;
+  std::forward_list<at::Tensor> made_;
 };
 
 struct Sources {

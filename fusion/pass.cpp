@@ -1,11 +1,13 @@
 #include "fusion/pass.h"
 
-#include <c10/core/InferenceMode.h>
+#include <torch/csrc/jit/passes/remove_mutation.h>
 #include <torch/csrc/jit/runtime/custom_operator.h>
 
 #include <algorithm>
 #include <ranges>
 
+#include "fusion/modes.h"
+#include "fusion/packed.h"
 #include "fusion/partition.h"
 
 namespace glow::fusion {
@@ -121,11 +123,8 @@ void rewrite(const BlockSteps& plan, const Roles& roles, const FuseOptions& opti
   }
 }
 
-// A copy that outlives this call, so that none of the call's modes may touch it.
 at::Tensor lasting_copy(const at::Tensor& tensor, c10::Device device) {
-  const c10::InferenceMode lasting(false);
-  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
-                                               c10::default_excluded_set);
+  const LastingMode lasting;
   return tensor.to(device, tensor.scalar_type(), false, true);
 }
 
@@ -159,19 +158,32 @@ void own_constant(jit::Node* constant) {
 // A group sees only its own nodes, so the whole graph's knowledge is left on the constants.
 void flag_constants(jit::Graph& graph, const Effects& effects, const FuseOptions& options) {
   for_each_node(graph.block(), [&](jit::Node* node) {
-    if (node->kind() != c10::prim::Constant || !holds_tensor(*node->output()->type()) ||
-        effects.is_written(node->output())) {
-      return;
-    }
+    if (node->kind() != c10::prim::Constant) return;
+    // A frozen module shares its packed objects, and so their biases, with the one that it was
+    // given.
+    const c10::Type& type = *node->output()->type();
+    const bool is_weight = holds_tensor(type) || (options.pinned && holds_packed(type));
+    if (!is_weight || effects.is_written(node->output())) return;
     node->i_(options.frozen ? kFrozen : kReadOnly, 1);
     if (options.frozen && !options.pinned) own_constant(node);
   });
+}
+
+// Scripted recurrent layers list their packed weights one by one, and a group takes no list that
+// is changed.
+void settle_packed_lists(const std::shared_ptr<jit::Graph>& graph) {
+  bool found = false;
+  for_each_node(graph->block(), [&](const jit::Node* node) {
+    found |= node->kind() == c10::aten::append && holds_packed(*node->output()->type());
+  });
+  if (found) jit::RemoveListMutation(graph);
 }
 
 }  // namespace
 
 std::vector<Leftover> fuse(const std::shared_ptr<jit::Graph>& graph, const FuseOptions& options) {
   if (options.frozen) upload_constants(*graph);
+  settle_packed_lists(graph);
   const Effects effects(graph);
   Roles roles(*graph, effects, options);
   if (options.depth == 0) flag_constants(*graph, effects, options);

@@ -7,6 +7,7 @@
 
 #include "fusion/devices.h"
 #include "fusion/guard.h"
+#include "fusion/quantized_tensors.h"
 #include "torch_glow/ir/error.h"
 
 namespace glow::fusion {
@@ -51,6 +52,7 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
       device_(placement.device),
       sizes_(std::move(translation.sizes)),
       results_(std::move(translation.lowered.results)),
+      quantized_(std::move(translation.lowered.quantized)),
       write_backs_(std::move(translation.lowered.write_backs)),
       kinds_(std::move(translation.kinds)),
       tensor_operators_(translation.tensor_operators) {
@@ -149,6 +151,13 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
     const at::Tensor held = tensor_of(verdict);
     if (!dry && !*(held.is_cpu() ? held : held.cpu()).const_data_ptr<bool>()) throw GuardFailed();
   }
+  const auto parameter = [&](const aten::QuantizedOutput::Parameter& source) -> IValue {
+    if (const auto* result = std::get_if<aten::Result>(&source)) return tensor_of(*result);
+    return std::visit([](auto number) { return IValue(number); }, std::get<Scalar>(source));
+  };
+  for (const auto& [output, scale, zero_point, axis] : quantized_)
+    buffers[output] =
+        as_quantized(buffers[output], {parameter(scale), parameter(zero_point), axis});
   if (extent == Extent::All) {
     for (const auto& write : write_backs_)
       input(operands, write.input).copy_(buffers[write.output]);

@@ -39,6 +39,7 @@ class Plan {
   std::vector<SizeOutput> sizes_;
   std::vector<Buffer> buffers_;
   std::vector<aten::Result> results_, verdicts_;
+  std::vector<aten::QuantizedOutput> quantized_;
   std::vector<aten::WriteBack> write_backs_;
   std::vector<int64_t> detached_;  // Inputs that may come back through aten::detach.
   std::vector<Symbol> kinds_;

@@ -2,6 +2,7 @@
 
 #include <c10/util/hash.h>
 
+#include "fusion/backends.h"
 #include "fusion/devices.h"
 #include "fusion/guard.h"
 #include "fusion/shared_compiler.h"
@@ -24,26 +25,29 @@ Body::Body(const jit::Node* group)
     : graph(group->g(c10::attr::Subgraph)->copy()),
       context(context_of(group)),
       sources(*graph),
-      frozen(sources.frozen, {}) {}
+      frozen(sources.frozen, {}, true) {}
 
 std::span<const at::Tensor* const> Body::weights() const {
   return {frozen.tensors.data(), frozen.tensors.size() - sources.frozen_numbers};
 }
 
-PlanCache::PlanCache(const Body& body, SharedSettings settings, const c10::ivalue::Object* module)
-    : body_(body), settings_(std::move(settings)) {
-  if (module) {
+PlanCache::PlanCache(const Body& body, SharedSettings settings, const Operands& operands)
+    : body_(body), settings_(std::move(settings)), packed_(operands.packed) {
+  if (operands.module) {
     module_.emplace(c10::intrusive_ptr<c10::ivalue::Object>::reclaim_copy(
-        const_cast<c10::ivalue::Object*>(module)));
+        const_cast<c10::ivalue::Object*>(operands.module)));
   }
 }
 
-bool PlanCache::serves(const Settings& settings, const c10::ivalue::Object* module) const {
-  return module == (module_ ? module_->_unsafe_get_target() : nullptr) &&
-         same_code(settings, *settings_);
+bool PlanCache::serves(const Settings& settings, const Operands& operands) const {
+  return operands.module == (module_ ? module_->_unsafe_get_target() : nullptr) &&
+         operands.packed == packed_ && same_code(settings, *settings_);
 }
 
-bool PlanCache::outlived_module() const { return module_ && module_->expired(); }
+bool PlanCache::outlived_module() const {
+  return (module_ && module_->expired()) ||
+         std::ranges::any_of(packed_, [](const auto& each) { return each->object.expired(); });
+}
 
 size_t PlanCache::KeyHash::operator()(const Key& key) const {
   return c10::hash<c10::IntArrayRef>()(key);
@@ -89,8 +93,11 @@ void PlanCache::decide(const Operands& operands, Route& route) {
   }
   try {
     const Recycler recycler;
-    if (!compiler_) compiler_ = shared_compiler(*settings_, body_.weights());
-    auto outcome = translate(body_.graph, body_.sources, body_.frozen, operands);
+    if (!compiler_) {
+      compiler_ = packed_.empty() ? shared_compiler(*settings_, body_.weights())
+                                  : make_compiler(*settings_);
+    }
+    auto outcome = translate(body_.graph, body_.sources, body_.frozen, operands, *settings_);
     if (auto* translation = std::get_if<Translation>(&outcome)) {
       route.plan.emplace(std::move(*translation), body_.graph->outputs().size(), body_.frozen,
                          *compiler_, placement_of(operands));

@@ -1,4 +1,5 @@
-// All that one group has compiled for one module instance under one set of settings.
+// All that one group has compiled for one module instance and its packed objects, under one set of
+// settings.
 #pragma once
 
 #include <list>
@@ -36,9 +37,10 @@ struct Route {
 
 class PlanCache {
  public:
-  PlanCache(const Body& body, SharedSettings settings, const c10::ivalue::Object* module);
+  PlanCache(const Body& body, SharedSettings settings, const Operands& operands);
 
-  bool serves(const Settings& settings, const c10::ivalue::Object* module) const;
+  bool serves(const Settings& settings, const Operands& operands) const;
+  // Whether the module or one of the objects has been dropped.
   bool outlived_module() const;
 
   std::shared_ptr<const Route> route_for(const Operands& operands);
@@ -58,6 +60,8 @@ class PlanCache {
   // A weak reference keeps the address from being given to another module. It also keeps the
   // module's attributes, so the cache has to go soon after the module does.
   std::optional<c10::weak_intrusive_ptr<c10::ivalue::Object>> module_;
+  // Plans take their weights for constants, so a replaced object needs another cache.
+  std::vector<std::shared_ptr<const Unpacked>> packed_;
 
   Mutex routes_mutex_;
   Routes routes_;  // The most recently used first.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iostream>
 
+#include "fusion/packed.h"
+
 namespace glow::fusion {
 namespace {
 
@@ -124,6 +126,8 @@ Role Roles::classify_bookkeeping(jit::Node* node) const {
 
 Role Roles::classify_tensor_operator(jit::Node* node) const {
   if (node->kind() == kGuard) return {.member = true};
+  if (std::ranges::any_of(node->inputs(), [&](auto* input) { return is_repacked(input); }))
+    return left_because("its weights are packed anew on each call");
   if (reads_metadata(node)) {
     return {.member = effects_.resizes(), .copied = !effects_.resizes(), .known = true};
   }
@@ -139,26 +143,35 @@ Role Roles::classify_tensor_operator(jit::Node* node) const {
                         !effects_.of(node).random;
     return {.member = !stable, .copied = stable, .known = true};
   }
-  return gives_tensors(node) ? Role{.member = true}
-                             : left_because("it turns data into a Python value");
+  return gives_tensors(node) || gives_parameter(node)
+             ? Role{.member = true}
+             : left_because("it turns data into a Python value");
 }
 
 // A plan takes one side of a branch whose condition it knows. Scripted modules are full of checks
 // and of tests of `training`, which would otherwise cut them into a group per layer.
 Role Roles::classify_branch(jit::Node* node) const {
+  const bool by_attributes = (*this)[node->input()->node()].from_attributes;
   bool fits = true, computes = false, all_copied = true;
   for (jit::Block* block : node->blocks()) {
     for_each_node(block, [&](jit::Node* inner) {
       const Role& role = (*this)[inner];
       const bool complains = inner->kind() == c10::prim::RaiseException ||
                              inner->kind() == c10::aten::warn || inner->kind() == c10::aten::format;
+      // A plan that took this side would decline, but most modules never do: the padding modes of
+      // quantized convolutions are such sides.
+      const bool fills_own_list =
+          by_attributes && std::ranges::any_of(inner->inputs(), [&](auto* input) {
+            return is_list(input) && input->node()->owningBlock() == block &&
+                   effects_.is_written(input);
+          });
       fits &= !is_blocklisted(inner, options_.settings->blocklist) &&
-              (role.fusible() || complains || !inner->blocks().empty() || is_bookkeeping(inner));
+              (role.fusible() || complains || fills_own_list || !inner->blocks().empty() ||
+               is_bookkeeping(inner));
       computes |= role.member && is_tensor_operator(inner);
       all_copied &= role.copied;
     });
   }
-  const bool by_attributes = (*this)[node->input()->node()].from_attributes;
   if (!fits || !is_known(node->input())) return {};
   if (all_copied) return {.copied = true, .known = !gives_tensors(node)};
   return {.member = !computes || by_attributes || options_.pinned};
@@ -166,6 +179,11 @@ Role Roles::classify_branch(jit::Node* node) const {
 
 bool Roles::is_known(const jit::Value* value) const {
   return (*this)[value->node()].known || value->node() == value->owningGraph()->param_node();
+}
+
+// A plan serves one packed object, so it would serve one call.
+bool Roles::is_repacked(const jit::Value* value) const {
+  return holds_packed(*value->type()) && !is_known(value);
 }
 
 bool Roles::is_size_tensor(const jit::Value* value) const {

@@ -38,6 +38,7 @@ class Roles {
   Role classify_tensor_operator(jit::Node* node) const;
   Role classify_branch(jit::Node* node) const;
   bool is_known(const jit::Value* value) const;
+  bool is_repacked(const jit::Value* value) const;
   bool is_size_tensor(const jit::Value* value) const;
   bool touches_written(jit::Node* node, bool (*matters)(const jit::Value*)) const;
   bool leaves_groups(const jit::Value* value) const;

@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/passes/constant_propagation.h>
 
 #include "fusion/effects.h"
+#include "fusion/packed.h"
 
 namespace glow::fusion {
 namespace {
@@ -18,7 +19,7 @@ Reads stable_reads(const std::shared_ptr<jit::Graph>& graph, const IValue& modul
     const auto owner = objects.find(node->input());
     if (owner == objects.end() || effects.is_assigned(node->s(c10::attr::name))) return;
     IValue value = owner->second.toObjectRef().getAttr(node->s(c10::attr::name));
-    if (value.isObject()) {
+    if (value.isObject() && !is_packed(value)) {
       objects.emplace(node->output(), std::move(value));
     } else if (is_keyable(node->output()) &&
                (value.isTensor() || !effects.is_written(node->output()))) {

@@ -1,8 +1,11 @@
 #include "fusion/translate.h"
 
+#include <ATen/Context.h>
 #include <torch/csrc/jit/ir/alias_analysis.h>
 
 #include "fusion/guard.h"
+#include "fusion/pass.h"
+#include "fusion/quantized_tensors.h"
 #include "torch_glow/ir/error.h"
 
 namespace glow::fusion {
@@ -40,7 +43,10 @@ IValue list_of(const c10::TypePtr& item_type, c10::ArrayRef<IValue> items) {
   return list;
 }
 
-aten::Argument to_argument(const IValue& value) {
+using Records = std::unordered_map<const torch::CustomClassHolder*, aten::Record>;
+
+aten::Argument to_argument(const IValue& value, const Records& records = {}) {
+  if (is_packed(value)) return {records.at(identity_of(value))};
   if (value.isTensor()) return {placeholder_in(value).handle};
   if (value.isNone()) return {};
   if (value.isBool()) return {value.toBool()};
@@ -53,7 +59,7 @@ aten::Argument to_argument(const IValue& value) {
   }
   decline_unless(value.isList() || value.isTuple(), "an argument is a ", value.tagKind());
   std::vector<aten::Argument> items;
-  for (const IValue& item : items_of(value)) items.push_back(to_argument(item));
+  for (const IValue& item : items_of(value)) items.push_back(to_argument(item, records));
   return {std::move(items)};
 }
 
@@ -74,6 +80,7 @@ IValue from_argument(const aten::Argument& argument, const c10::TypePtr& type, b
                    }
                    return list_of(item_type, items);
                  },
+                 [](const aten::Record&) -> IValue { fail("a rule gave a packed object"); },
                  [](const auto& plain) { return IValue(plain); }},
       argument.held);
 }
@@ -84,15 +91,25 @@ Scalar number_in(const at::Tensor& tensor) {
   return number.isFloatingPoint() ? Scalar(number.toDouble()) : Scalar(number.toLong());
 }
 
+// The tensor, if nothing can ever change it.
+std::optional<at::Tensor> frozen_tensor(const jit::Value* value) {
+  if (!is_tensor(value) || !value->node()->hasAttribute(kFrozen)) return std::nullopt;
+  return value->node()->t(c10::attr::value);
+}
+
 class Translator {
  public:
-  Translator(const std::shared_ptr<jit::Graph>& graph, c10::Device device)
+  Translator(const std::shared_ptr<jit::Graph>& graph, c10::Device device, const Settings& settings)
       : graph_(graph),
         is_on_cpu_(device.is_cpu()),
         lowering_({*dtype_of(c10::get_default_dtype_as_scalartype()),
-                   std::get<aten::Device>(to_argument(device).held)}) {}
+                   std::get<aten::Device>(to_argument(device).held),
+                   at::globalContext().qEngine() == at::QEngine::QNNPACK,
+                   settings.convert_fused_to_fp16, settings.clip_fp16, shifts_before_rounding}) {}
 
   void import(std::span<const Source> sources, const Operands& operands, bool frozen) {
+    tensors_ = operands.tensors.begin();
+    for (const auto& contents : operands.packed) import(*contents, frozen);
     for (size_t i = 0; i < sources.size(); ++i) {
       const bool is_input = sources[i].kind == Source::Kind::Input;
       const Binding binding = frozen     ? Binding::Frozen
@@ -132,7 +149,29 @@ class Translator {
   }
 
  private:
-  // Visits tensors in the order in which Operands lists them.
+  // These visit tensors in the order in which Operands lists them.
+  aten::Tensor next_input(Binding binding) {
+    const at::Tensor& tensor = **tensors_++;
+    return lowering_.input(next_input_++, {*dtype_of(tensor.scalar_type()), tensor.sizes().vec()},
+                           tensor.strides().vec(), binding);
+  }
+
+  void import(const Unpacked& contents, bool frozen) {
+    aten::Call record;
+    for (const auto& [name, value, is_live] : contents.fields) {
+      record.names.push_back(name);
+      if (value.isTensor()) {
+        decline_unless(!value.toTensor().is_neg(), "a bias is lazily negated");
+        record.arguments.push_back(
+            {next_input(is_live && !frozen ? Binding::Live : Binding::Frozen)});
+      } else {
+        record.arguments.push_back(to_argument(value, records_));
+      }
+    }
+    records_[contents.object._unsafe_get_target()] =
+        std::make_shared<aten::Call>(std::move(record));
+  }
+
   IValue import(const IValue& value, const Source& source, Binding binding) {
     if (value.isTensor()) return import(value.toTensor(), source, binding);
     if (!value.isList() && !value.isTuple()) return value;
@@ -143,14 +182,18 @@ class Translator {
   }
 
   IValue import(const at::Tensor& tensor, const Source& source, Binding binding) {
-    const int64_t index = next_input_++;
-    const DType dtype = *dtype_of(tensor.scalar_type());
     if (is_number(tensor, source.is_number)) {
+      ++next_input_;
+      ++tensors_;
+      const DType dtype = *dtype_of(tensor.scalar_type());
       const bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
       return placeholder(lowering_.known(number_in(tensor), dtype, wrapped), true);
     }
-    const aten::Tensor stored =
-        lowering_.input(index, {dtype, tensor.sizes().vec()}, tensor.strides().vec(), binding);
+    const aten::Tensor stored = next_input(binding);
+    if (tensor.is_quantized()) {
+      const aten::Tensor scale = next_input(binding), zero_point = next_input(binding);
+      lowering_.set_quantization(stored, scale, zero_point, channel_axis(tensor));
+    }
     if (!tensor.is_neg()) return placeholder(stored, false);
     // The negated copy will do as long as nobody can tell that it is a copy.
     const jit::AliasDb aliases(graph_);
@@ -163,7 +206,10 @@ class Translator {
 
   jit::Stack evaluate(const jit::Node* node, jit::Stack stack) {
     if (node->kind() == kGuard) {
-      guard(to_argument(stack[0]), to_argument(stack[1]));
+      const auto actual = frozen_tensor(node->input(0)), expected = frozen_tensor(node->input(1));
+      if (!actual || !expected || !actual->is_cpu() || !expected->is_cpu() ||
+          !actual->equal(*expected))
+        guard(to_argument(stack[0]), to_argument(stack[1]));
       return {};
     }
     switch (node->kind()) {
@@ -178,8 +224,13 @@ class Translator {
       case c10::prim::ConstantChunk: return chunk(node, stack[0]);
       default: break;
     }
-    if (speaks_of_tensors(node)) return apply(node, stack);
-    decline_unless(is_bookkeeping(node), node->kind().toQualString(), " cannot be compiled");
+    if (const auto fixed = gives_parameter(node) ? frozen_tensor(node->input(0)) : std::nullopt) {
+      stack[0] = *fixed;
+    } else if (speaks_of_tensors(node)) {
+      return apply(node, stack);
+    } else {
+      decline_unless(is_bookkeeping(node), node->kind().toQualString(), " cannot be compiled");
+    }
     try {
       node->getOperation()(stack);
     } catch (const std::exception&) {
@@ -203,11 +254,15 @@ class Translator {
     call.names.reserve(stack.size());
     bool on_sizes = false, on_data = false;
     for (size_t i = 0; i < stack.size(); ++i) {
-      call.arguments.push_back(to_argument(stack[i]));
+      call.arguments.push_back(to_argument(stack[i], records_));
       call.names.push_back(schema.arguments()[i].name());
       const bool is_size = stack[i].isTensor() && placeholder_in(stack[i]).is_size;
       on_sizes |= is_size;
       on_data |= !is_size && (stack[i].isTensor() || stack[i].isTensorList());
+    }
+    if (gives_parameter(node)) {
+      call.arguments.push_back({true});
+      call.names.emplace_back("is_parameter");
     }
     bool is_size = wraps_size(node) || (on_sizes && !on_data);
     // Beside CUDA tensors, sizes stay on the CPU, and so does what is made with no device named.
@@ -268,6 +323,8 @@ class Translator {
   aten::Lowering lowering_;
   std::unordered_map<const jit::Value*, IValue> values_;
   std::vector<aten::Tensor> verdicts_;
+  Records records_;
+  const at::Tensor* const* tensors_ = nullptr;  // The next to be imported.
   int64_t next_input_ = 0;
   Translation result_;
 };
@@ -276,10 +333,10 @@ class Translator {
 
 std::variant<Translation, Refusal> translate(const std::shared_ptr<jit::Graph>& graph,
                                              const Sources& sources, const Operands& frozen,
-                                             const Operands& operands) {
+                                             const Operands& operands, const Settings& settings) {
   const jit::Node* current = nullptr;
   try {
-    Translator translator(graph, operands.device.value_or(at::kCPU));
+    Translator translator(graph, operands.device.value_or(at::kCPU), settings);
     translator.import(sources.frozen, frozen, true);
     translator.import(sources.varying, operands, false);
     for (const jit::Node* node : graph->nodes()) translator.walk(current = node);

@@ -6,6 +6,7 @@
 
 #include "fusion/operands.h"
 #include "torch_glow/aten/lowering.h"
+#include "torch_glow/runtime/settings.h"
 
 namespace glow::fusion {
 
@@ -32,6 +33,6 @@ struct Refusal {
 // Throws GuardFailed if shapes and arguments alone show that a guard fails.
 std::variant<Translation, Refusal> translate(const std::shared_ptr<jit::Graph>& graph,
                                              const Sources& sources, const Operands& frozen,
-                                             const Operands& operands);
+                                             const Operands& operands, const Settings& settings);
 
 }  // namespace glow::fusion

@@ -15,7 +15,13 @@ from torch_glow import _native
 from torch_glow._reads import Reads, tracing_paused
 from torch_glow._settings import Settings
 from torch_glow._sizes import are_sizes, departs_from_python
-from torch_glow._snapshot import held_tensors, own_constants, storages_of, tensor_constants
+from torch_glow._snapshot import (
+    held_objects,
+    held_tensors,
+    own_constants,
+    storages_of,
+    tensor_constants,
+)
 from torch_glow._structure import Structure, split
 
 _C: Any = torch._C
@@ -35,7 +41,7 @@ class CaptureError(RuntimeError):
 def _differs(tensor: Tensor, earlier: Tensor | None) -> bool:
     if earlier is None or not _is_dense(tensor) or tensor.is_meta or torch.equal(tensor, earlier):
         return False
-    return not torch.allclose(tensor, earlier, 0, 0, equal_nan=True)
+    return tensor.is_quantized or not torch.allclose(tensor, earlier, 0, 0, equal_nan=True)
 
 
 @contextlib.contextmanager
@@ -110,6 +116,8 @@ def _agree(ours: Tensor, eager: Tensor) -> bool:
         return ours.dtype == eager.dtype
     if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
         return False
+    if eager.is_quantized:
+        return _agree(ours.dequantize(), eager.dequantize())
     if not eager.is_floating_point() or eager.numel() == 0:
         return torch.allclose(ours, eager, equal_nan=True)
     tolerance = max(1e-3, 8 * torch.finfo(eager.dtype).eps)
@@ -129,13 +137,15 @@ def _scripted_parts(module: nn.Module) -> list[nn.Module]:
 
 
 def _script_owner(model: nn.Module) -> Any:
-    """The tracer can call a ScriptModule only as part of the module that it is tracing."""
-    parts = _scripted_parts(model)
-    if not parts:
+    """The tracer knows ScriptModules and objects only as parts of the module that it traces."""
+    parts, objects = _scripted_parts(model), list(held_objects(model))
+    if not parts and not objects:
         return None
     holder = nn.Module()
     for number, part in enumerate(parts):
         holder.add_module(f"part{number}", part)
+    for number, item in enumerate(objects):
+        setattr(holder, f"object{number}", item)
     return torch.jit._recursive.create_script_module(holder, lambda _: [], share_types=False)._c  # type: ignore[no-untyped-call]
 
 

@@ -13,6 +13,8 @@ from torch_glow._snapshot import snapshot
 from torch_glow._structure import split
 
 _TRAINING_LAYERS = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
+# PyTorch's `convert` leaves these in training mode, which they ignore.
+_QUANTIZED_LAYERS = ("torch.ao.nn.quantized.modules", "torch.ao.nn.intrinsic.quantized.modules")
 
 
 def as_arguments(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -32,6 +34,8 @@ def refuse_training(model: object) -> None:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         return
     for path, module in model.named_modules():
+        if type(module).__module__.startswith(_QUANTIZED_LAYERS):
+            continue
         rate = getattr(module, "dropout", None) if module.training else None
         drops = isinstance(rate, float) and rate > 0
         if drops or (module.training and isinstance(module, _TRAINING_LAYERS)):

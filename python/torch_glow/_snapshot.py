@@ -24,6 +24,12 @@ def held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield from _tensors_in(value, f"{path}.{name}".lstrip("."), _MAX_NESTING)
 
 
+def held_objects(model: nn.Module) -> Iterator[torch.ScriptObject]:
+    """Such as the packed weights of quantized layers. A ScriptModule's are not among them."""
+    for module in model.modules():
+        yield from (item for item in vars(module).values() if type(item) is torch.ScriptObject)
+
+
 def _tensors_in(value: object, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value

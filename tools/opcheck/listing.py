@@ -12,6 +12,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 SCRIPT_ONLY = """size sym_size dim numel sym_numel len is_floating_point item Int Float Bool
 IntImplicit FloatImplicit ScalarImplicit tensor prim::NumToTensor prim::data
 prim::device prim::dtype"""
+QUANTIZED = "^(?!.*fake_).*quantize|int_repr"
 
 
 def names_with_rules() -> set[str]:
@@ -20,7 +21,9 @@ def names_with_rules() -> set[str]:
 
 def names_by_family() -> dict[str, set[str]]:
     rows = {family: {case[0] for row in rows for case in row} for family, rows in FAMILIES.items()}
-    return rows | {"Sizes and TorchScript's own": set(SCRIPT_ONLY.split())}
+    # These are tested in tests/quantized.
+    quantized = {name for name in names_with_rules() if re.search(QUANTIZED, name)}
+    return rows | {"Sizes and TorchScript's own": set(SCRIPT_ONLY.split()), "Quantized": quantized}
 
 
 def table() -> str:

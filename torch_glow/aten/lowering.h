@@ -27,9 +27,14 @@ struct Device {
   int64_t index = -1;
 };
 
+struct Call;
+// The contents of one of PyTorch's packed objects, read like a call's arguments. See packed.h.
+using Record = std::shared_ptr<const Call>;
+
 // ScalarType, Layout and MemoryFormat arguments are c10's integers. Lists and tuples are vectors.
 struct Argument {
-  std::variant<None, bool, int64_t, double, std::string, Device, Tensor, std::vector<Argument>>
+  std::variant<None, bool, int64_t, double, std::string, Device, Tensor, std::vector<Argument>,
+               Record>
       held;
 };
 
@@ -63,8 +68,19 @@ struct WriteBack {
   int64_t input = 0, output = 0;
 };
 
+// A graph output that holds the codes of a quantized tensor.
+struct QuantizedOutput {
+  // A number, or else a tensor: of F64 for the scale and of I64 for the zero point.
+  using Parameter = std::variant<Scalar, Result>;
+
+  int64_t output = 0;
+  Parameter scale, zero_point;
+  std::optional<int64_t> axis;  // If there are parameters for each channel.
+};
+
 struct Lowered {
   Graph graph;
+  std::vector<QuantizedOutput> quantized;
   std::vector<Result> results;
   // The graph takes inputs to be disjoint in memory. When there are write-backs, the caller checks
   // on each call that no written input overlaps another input, or itself.
@@ -75,6 +91,11 @@ struct Lowered {
 struct Environment {
   DType default_dtype = DType::F32;
   Device device{"cpu"};
+  bool qnnpack = false;  // It is the engine of the quantized operators.
+  // The scales and biases of row-wise quantized tables are rounded to F16, and saturate there.
+  bool fused_to_fp16 = false, clip_fp16 = false;
+  // Whether `quantize_per_tensor` adds the zero point first, in which PyTorch's builds differ.
+  bool (*shifts_before_rounding)() = nullptr;
 };
 
 class Lowering {
@@ -87,6 +108,9 @@ class Lowering {
   // A 0-dim tensor whose value is known now, so that sizes may depend on it. `wrapped` marks a
   // Python number that PyTorch wrapped in a tensor, which promotes as the number does.
   Tensor known(Scalar value, DType dtype, bool wrapped);
+
+  // Makes `codes` a quantized tensor, with parameters as in QuantizedOutput.
+  void set_quantization(Tensor codes, Tensor scale, Tensor zero_point, std::optional<int64_t> axis);
 
   // The call's results, one for each that its schema returns. Throws Unsupported with the reason,
   // also for every call that eager answers with an exception.

@@ -37,6 +37,19 @@ Returns in_place(const Site& call, const Rule& rule, bool elementwise) {
   return self;
 }
 
+using Table = std::unordered_map<std::string, Rule>;
+
+void insert(Table& table, const std::string& op, std::string_view overloads, const Rule& rule) {
+  for (const std::string& overload : words(overloads)) {
+    ensure(table.emplace(key(op, overload), rule).second, key(op, overload), " has two rules");
+  }
+}
+
+const Rule* look_up(const Table& table, std::string_view op, std::string_view overload) {
+  const auto found = table.find(key(op, overload));
+  return found == table.end() ? nullptr : &found->second;
+}
+
 }  // namespace
 
 Returns::Returns(Ref tensor) : values{{tensor.handle}} {}
@@ -64,11 +77,7 @@ Rules::Rules() {
 }
 
 void Rules::add(std::string_view ops, std::string_view overloads, const Rule& rule) {
-  for (const std::string& op : words(ops)) {
-    for (const std::string& overload : words(overloads)) {
-      ensure(rules_.emplace(key(op, overload), rule).second, key(op, overload), " has two rules");
-    }
-  }
+  for (const std::string& op : words(ops)) insert(rules_, op, overloads, rule);
 }
 
 void Rules::add_in_place(std::string_view ops, std::string_view overloads, const Rule& rule,
@@ -89,11 +98,24 @@ void Rules::add_elementwise(std::string_view ops, std::string_view overloads, co
   add_in_place(ops, overloads, rule, true);
 }
 
-const Rule* Rules::find(std::string_view op, std::string_view overload) {
+void Rules::add_quantized(std::string_view ops, std::string_view overloads, const Rule& rule) {
+  const Rule writing = [rule](const Site& call) { return in_place(call, rule, true); };
+  for (const std::string& op : words(ops))
+    insert(quantized_rules_, op, overloads, op.ends_with('_') ? writing : rule);
+}
+
+const Rules& Rules::all() {
   // Never destroyed, since a daemon thread may still lower a group while the process exits.
-  static const Rules& all = *new Rules;
-  const auto found = all.rules_.find(key(op, overload));
-  return found == all.rules_.end() ? nullptr : &found->second;
+  static const Rules& rules = *new Rules;
+  return rules;
+}
+
+const Rule* Rules::find(std::string_view op, std::string_view overload) {
+  return look_up(all().rules_, op, overload);
+}
+
+const Rule* Rules::find_quantized(std::string_view op, std::string_view overload) {
+  return look_up(all().quantized_rules_, op, overload);
 }
 
 }  // namespace glow::aten

@@ -40,23 +40,29 @@ class Rules {
   // Likewise, but an argument may also be the very elements that are written.
   void add_elementwise(std::string_view ops, std::string_view overloads, const Rule& rule);
 
+  // A call with a quantized tensor is served by these rules alone. A name that ends in an
+  // underscore is the elementwise in-place form.
+  void add_quantized(std::string_view ops, std::string_view overloads, const Rule& rule);
+
   static const Rule* find(std::string_view op, std::string_view overload);
+  static const Rule* find_quantized(std::string_view op, std::string_view overload);
 
  private:
   Rules();
+  static const Rules& all();
   void add_in_place(std::string_view ops, std::string_view overloads, const Rule& rule,
                     bool elementwise);
 
-  std::unordered_map<std::string, Rule> rules_;
+  std::unordered_map<std::string, Rule> rules_, quantized_rules_;
 };
 
 // clang-format off
-#define GLOW_RULE_FAMILIES(X)                                                    \
-  X(activation) X(arithmetic) X(attention) X(convolution) X(copy) X(einsum)      \
-  X(embedding) X(factory) X(gather) X(logic) X(normalization) X(pooling)         \
-  X(fake_quantize)                                                               \
-  X(product) X(rearrangement) X(recurrent) X(reduction) X(resampling) X(scatter) \
-  X(size) X(unary) X(view)
+#define GLOW_RULE_FAMILIES(X)                                                                \
+  X(activation) X(arithmetic) X(attention) X(convolution) X(copy) X(einsum) X(embedding)     \
+  X(factory) X(fake_quantize) X(gather) X(logic) X(normalization) X(pooling) X(product)      \
+  X(quantized_conversion) X(quantized_embedding) X(quantized_movement)                       \
+  X(quantized_pointwise) X(quantized_product) X(quantized_recurrent) X(rearrangement)        \
+  X(recurrent) X(reduction) X(resampling) X(scatter) X(size) X(unary) X(view)
 // clang-format on
 
 #define GLOW_DECLARE(family) void add_##family##_rules(Rules& rules);

@@ -16,7 +16,7 @@ const T& held_as(const Argument& argument, std::string_view name) {
   return *held;
 }
 
-int64_t whole(Scalar value, std::string_view name) {
+int64_t as_integer(Scalar value, std::string_view name) {
   decline_unless(!std::holds_alternative<double>(value), "the argument ", name, " is no integer");
   return Literal::of(value, DType::I64).bits;
 }
@@ -109,6 +109,12 @@ std::vector<Ref> Site::other_tensors() const {
   return tensors;
 }
 
+std::vector<Site> Site::records(Name name) const {
+  std::vector<Site> records;
+  for (const Argument& item : list(name)) records.push_back(at(*held_as<Record>(item, name)));
+  return records;
+}
+
 Scalar Site::scalar(Name name, std::optional<Scalar> otherwise) const {
   return otherwise && !has(name) ? *otherwise : number(get(name), name);
 }
@@ -129,7 +135,7 @@ Value Site::filler(Name name, DType dtype) const {
 }
 
 int64_t Site::integer(Name name, std::optional<int64_t> otherwise) const {
-  return whole(scalar(name, otherwise), name);
+  return as_integer(scalar(name, otherwise), name);
 }
 
 double Site::real(Name name, std::optional<double> otherwise) const {
@@ -144,7 +150,7 @@ std::string Site::string(Name name, Name otherwise) const {
 
 std::vector<int64_t> Site::integers(Name name) const {
   std::vector<int64_t> values;
-  for (const Argument& item : list(name)) values.push_back(whole(number(item, name), name));
+  for (const Argument& item : list(name)) values.push_back(as_integer(number(item, name), name));
   return values;
 }
 

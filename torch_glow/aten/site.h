@@ -27,6 +27,10 @@ class Site {
   // The N of a name such as conv2d.
   int64_t spatial_rank() const;
   const Environment& environment() const { return environment_; }
+  const Call& whole() const { return call_; }
+  // Another call among the same tensors, which must outlive the result.
+  Site at(const Call& call) const { return {call, table_, environment_}; }
+  Ref ref(const Argument& tensor) const { return {&table_, std::get<Tensor>(tensor.held)}; }
   Builder& builder() const { return table_.builder(); }
 
   bool has(Name name) const { return find(name) != nullptr; }
@@ -41,6 +45,10 @@ class Site {
   std::vector<std::optional<Ref>> optional_tensors(Name name) const;
   // Every tensor but the first argument, those in lists too.
   std::vector<Ref> other_tensors() const;
+
+  // A packed object, or each in a list of them.
+  Site record(Name name) const { return records(name).at(0); }
+  std::vector<Site> records(Name name) const;
 
   // A tensor whose one element is known counts as a number.
   Scalar scalar(Name name, std::optional<Scalar> otherwise = std::nullopt) const;

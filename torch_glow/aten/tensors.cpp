@@ -63,6 +63,14 @@ bool Ref::wrapped() const { return table->entry(handle).wrapped; }
 Value Ref::value() const { return table->read(handle); }
 void Ref::write(Value value) const { table->write(handle, value); }
 
+const std::optional<Quantization>& Ref::quantization() const {
+  return table->storage(handle).quantization;
+}
+
+void Ref::set_quantization(const Quantization& parameters) const {
+  table->storage(handle).quantization = parameters;
+}
+
 int64_t Ref::extent(int64_t axis) const {
   decline_unless(axis >= -rank() && axis < rank(), "the shape ", Listed{shape()}, " has no axis ",
                  axis);
@@ -199,16 +207,28 @@ Lowered TensorTable::finish(std::span<const Tensor> results) {
     if (added) builder_.output(held.value, preserved_strides(entry(held.base).geometry));
     return place->second;
   };
-  for (Tensor tensor : results) {
+  const auto result_of = [&](Tensor tensor) {
     const Storage& held = storage(tensor);
     Result result = held.input ? Result{Result::Storage::Input, *held.input}
                                : Result{Result::Storage::Output, output_of(held)};
     if (tensor != held.base) result.view = entry(tensor).geometry;
-    lowered.results.push_back(std::move(result));
-  }
+    return result;
+  };
+  for (Tensor tensor : results) lowered.results.push_back(result_of(tensor));
   for (const Storage& held : storages_) {
     if (held.input && held.version > 0)
       lowered.write_backs.push_back({*held.input, output_of(held)});
+  }
+  for (const Storage& held : storages_) {
+    if (!held.quantization || !outputs.contains(&held)) continue;
+    const Quantization& parameters = *held.quantization;
+    const auto parameter = [&](Ref source) -> QuantizedOutput::Parameter {
+      const std::optional<Scalar> known = known_element(source.value());
+      if (known && !parameters.axis) return *known;
+      return result_of(source.handle);
+    };
+    lowered.quantized.push_back({outputs.at(&held), parameter(parameters.scale),
+                                 parameter(parameters.zero_point), parameters.axis});
   }
   lowered.graph = builder_.finish();
   return lowered;

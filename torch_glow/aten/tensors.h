@@ -11,6 +11,7 @@
 namespace glow::aten {
 
 class TensorTable;
+struct Quantization;
 
 // A tensor as rules see it. References to its metadata last as long as the table.
 struct Ref {
@@ -26,6 +27,9 @@ struct Ref {
   bool empty() const { return numel(shape()) == 0; }
   // Whether it stands for a Python number.
   bool wrapped() const;
+  // A quantized tensor's elements are its codes. All views of a storage have the same parameters.
+  const std::optional<Quantization>& quantization() const;
+  void set_quantization(const Quantization& parameters) const;
 
   // The elements as they are now.
   Value value() const;
@@ -45,6 +49,13 @@ struct Ref {
   bool shares_storage(Ref other) const;
 
   bool operator==(const Ref&) const = default;
+};
+
+// The scale is F64 and the zero point I64, as PyTorch keeps them. They are 0-dim, or else vectors
+// along `axis`, and nothing writes to them.
+struct Quantization {
+  Ref scale, zero_point;
+  std::optional<int64_t> axis;
 };
 
 class TensorTable {
@@ -68,6 +79,7 @@ class TensorTable {
     int64_t version = 0;
     std::optional<int64_t> input;
     bool read_only = false;
+    std::optional<Quantization> quantization;
   };
 
   struct Entry {

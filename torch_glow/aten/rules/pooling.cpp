@@ -154,10 +154,11 @@ Value positions_of_maxima(Value x, Value best, const Grid& grid) {
 Returns max_pool(const Site& call) {
   const Ref x = operand_of(call, call.spatial_rank());
   const bool is_adaptive = call.has("output_size");
-  decline_unless(
-      is_float(x.dtype()) || (is_integer(x.dtype()) && !is_adaptive && call.op() != "max_pool1d"),
-      "it is not defined for ", x.dtype());
-  if (suggested_format(x.geometry()) != MemoryFormat::Contiguous && !is_adaptive) {
+  const bool is_plain = !x.quantization();
+  decline_unless(is_float(x.dtype()) || !is_plain ||
+                     (is_integer(x.dtype()) && !is_adaptive && call.op() != "max_pool1d"),
+                 "it is not defined for ", x.dtype());
+  if (suggested_format(x.geometry()) != MemoryFormat::Contiguous && !is_adaptive && is_plain) {
     // Eager's channels-last kernels hold positions in signed integers as wide as the elements.
     const int64_t plane = numel(without_axes(x.shape(), {0, 1}));
     decline_unless(x.rank() == call.spatial_rank() + 2 &&

@@ -110,7 +110,7 @@ Returns resized(const Site& call, const Resize& resize) {
       x.rank() == std::ssize(resize.sizes) + 2 && numel(without_axes(x.shape(), {0})) > 0,
       "the sizes ", Listed{resize.sizes}, " do not suit the shape ", Listed{x.shape()});
   const bool nearest = resize.filter <= Filter::NearestExact;
-  if (!nearest || x.dtype() != DType::U8) expect_float(x.dtype());
+  if (!nearest || (x.dtype() != DType::U8 && !x.quantization())) expect_float(x.dtype());
   decline_unless(!is_half(x.dtype()) || !resize.antialias, "it is not defined for ", x.dtype());
   Value result = nearest ? x.value() : x.computed();
   for (int64_t axis = x.rank() - 1; axis >= 2; --axis) {

@@ -19,9 +19,13 @@ Returns element(const Site& call) {
   const Ref x = call.self();
   const std::string_view op = call.op();
   const std::optional<Scalar> known = known_element(x.value());
-  decline_unless(known.has_value(), "the number depends on a tensor's data");
+  // A scale or a zero point may stay a tensor, since the rules that take it read it as one.
+  decline_unless(known || (call.flag("is_parameter") && numel(x.shape()) == 1),
+                 "the number depends on a tensor's data");
   decline_unless(!op.ends_with("Implicit") || x.rank() == 0, "the tensor is not 0-dim");
   decline_unless(op != "IntImplicit" || is_integer(x.dtype()), "the tensor holds no integer");
+  if (!known)
+    return call.fresh(reshape(x.value(), {}), op.starts_with("Int") ? DType::I64 : DType::F64);
   if (op == "item" || op == "ScalarImplicit") return *known;
   const DType dtype = op.starts_with("Int")     ? DType::I64
                       : op.starts_with("Float") ? DType::F64
@@ -51,6 +55,8 @@ void add_size_rules(Rules& rules) {
   add("len", "Tensor", [](Ref x) -> Scalar { return x.extent(0); });
   add("prim::dtype", "default", [](Ref x) -> Scalar { return code_of(x.dtype()); });
   add("is_floating_point", "default", [](Ref x) -> Scalar { return is_float(x.dtype()); });
+  add("prim::is_quantized", "default",
+      [](Ref x) -> Scalar { return x.quantization().has_value(); });
   rules.add("prim::device", "default",
             [](const Site& call) { return Returns(Argument{call.environment().device}); });
   rules.add("Int Float Bool", "Tensor", element);
