@@ -17,6 +17,11 @@ bool gives_tensors(const jit::Node* node) {
 
 bool is_list(const jit::Value* value) { return value->type()->kind() == c10::TypeKind::ListType; }
 
+bool is_within(const jit::Node* node, const jit::Node* outer) {
+  while (node != nullptr && node != outer) node = node->owningBlock()->owningNode();
+  return node != nullptr;
+}
+
 bool is_numeric(const jit::Value* value) {
   return value->type()->isSubtypeOf(*c10::NumberType::get());
 }
@@ -162,8 +167,7 @@ Role Roles::classify_branch(jit::Node* node) const {
       // quantized convolutions are such sides.
       const bool fills_own_list =
           by_attributes && std::ranges::any_of(inner->inputs(), [&](auto* input) {
-            return is_list(input) && input->node()->owningBlock() == block &&
-                   effects_.is_written(input);
+            return is_list(input) && is_within(input->node(), node) && effects_.is_written(input);
           });
       fits &= !is_blocklisted(inner, options_.settings->blocklist) &&
               (role.fusible() || complains || fills_own_list || !inner->blocks().empty() ||

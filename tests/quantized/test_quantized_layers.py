@@ -164,9 +164,11 @@ def bag_of(bits):
     return getattr(Q, f"embedding_bag_{'byte' if bits == 8 else '4bit'}_rowwise_offsets")
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_bags_of_rowwise_tables(bits, dtype, backend):
+@pytest.mark.parametrize(("bits", "dtype"), [(8, torch.int32), (8, torch.int64), (4, torch.int64)])
+@pytest.mark.parametrize(
+    "offsets", [[0, 40], [0, 3, 3, 16, 40, 40], [0, 0, 1, 2, 5, 9, 17, 30, 40]], ids=str
+)
+def test_bags_of_rowwise_tables(bits, dtype, offsets, backend):
     def bags(rows, indices, offsets, weights):
         bag = bag_of(bits)
         return (
@@ -175,7 +177,7 @@ def test_bags_of_rowwise_tables(bits, dtype, backend):
             bag(rows, indices.view(8, 5)),
         )
 
-    offsets = torch.tensor([0, 3, 3, 4, 30, 40], dtype=dtype)
+    offsets = torch.tensor(offsets, dtype=dtype)
     inputs = table(bits), torch.randint(50, [40], dtype=dtype), offsets, torch.randn(40)
     script = like_eager(bags, *inputs)
     inputs[1][-1] = 50

@@ -52,9 +52,9 @@ Quantized quantize_over_range(Value x, int64_t most) {
   const Value exact = (cast(maximum(greatest, 0), DType::F64) - low) / most;
   const Value step = where(eq(1 / cast(exact, DType::F32), kInfinity), kFallback, exact);
   const Value zero_point = cast(apply(ScalarOp::Round, -low / step), DType::I32);
-  // A narrower range does not narrow the clamp.
-  return quantize(x, maximum(cast(step, DType::F32), kLeastScale), zero_point, 0, 255,
-                  Rounding::ThenShift);
+  // Eager clamps at 255 even for 7 bits, where two ties can add up to one code more than `most`.
+  return quantize(x, maximum(cast(step, DType::F32), kLeastScale), zero_point, 0,
+                  std::min<int64_t>(most + 1, 255), Rounding::ThenShift);
 }
 
 }  // namespace

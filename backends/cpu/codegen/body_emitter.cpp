@@ -101,6 +101,9 @@ Val BodyEmitter::compute(Point& point, InstrId id) {
         operands.push_back(varies_[id] ? vector(point, use) : value(point, use));
         last = body[use].dtype;
       });
+      // LLVM would spread one test over a vector of bytes lane by lane.
+      if (instr.is_apply(ScalarOp::Select) && size_of(instr.dtype) == 1)
+        operands[0] = value(point, instr.operands[0]);
       return emit_primitive(f_, instr.op, operands, last, instr.dtype);
     }
     case Kind::Variable:

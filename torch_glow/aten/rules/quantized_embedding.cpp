@@ -40,16 +40,26 @@ class Table {
 
   int64_t height() const { return bytes_.extent(0); }
 
-  // [count] -> [count, width], times any `weights`. Rows of 4 bits have their even columns first.
-  Value rows(Value places, std::optional<Value> weights) const {
+  // [count] -> [count, width], times any `weights`, and 0 where not `counted`. Rows of 4 bits have
+  // their even columns first.
+  Value rows(Value places, std::optional<Value> weights = {},
+             std::optional<Value> counted = {}) const {
     Value scale = number(places, code_bytes()),
           bias = number(places, code_bytes() + number_bytes());
     if (weights) {
       scale = scale * *weights;
       bias = bias * *weights;
     }
+    if (counted) {
+      scale = where(*counted, scale, 0);
+      bias = where(*counted, bias, 0);
+    }
     Value codes = cast(columns(places, 0, code_bytes()), I32);
-    if (is_narrow_) codes = concat({masked(codes, 15), apply(ScalarOp::Shr, {codes, 4})}, 1);
+    if (is_narrow_) {
+      const Value shifts = unsqueeze(cast(places.builder->iota(2) * 4, I32), 1);
+      const Value halves = masked(apply(ScalarOp::Shr, {unsqueeze(codes, 1), shifts}), 15);
+      codes = regroup(halves, 1, 2, {2 * code_bytes()});
+    }
     return mul_add(cast(codes, F32), scale, bias);
   }
 
@@ -97,7 +107,7 @@ Returns embedding(const Site& call) {
   const Table table(call);
   const Ref indices = call.tensor("indices");
   decline_unless(indices.rank() == 1 || indices.rank() == 2, "expected indices of rank 1 or 2");
-  const Value rows = table.ordered(table.rows(places_in(call, table), std::nullopt));
+  const Value rows = table.ordered(table.rows(places_in(call, table)));
   return call.fresh(regroup(rows, 0, 1, indices.shape()), F32);
 }
 
@@ -124,8 +134,15 @@ Returns embedding_bag(const Site& call) {
                    "expected one float32 weight for each index");
     weights = reshape(given->value(), {places.extent(0), 1});
   }
-  return call.fresh(table.ordered(bags_of(call).fold(ScalarOp::Add, table.rows(places, weights))),
-                    F32);
+  const Bags bags = bags_of(call);
+  const auto rows_at = [&](Value positions, Value counted) {
+    return table.rows(take(places, 0, positions),
+                      weights ? std::optional(take(*weights, 0, positions)) : std::nullopt,
+                      unsqueeze(counted, 1));
+  };
+  const Value sums = bags.are_long() ? bags.sum_in_pieces(rows_at)
+                                     : bags.fold(ScalarOp::Add, table.rows(places, weights));
+  return call.fresh(table.ordered(sums), F32);
 }
 
 }  // namespace
