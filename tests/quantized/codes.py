@@ -1,11 +1,11 @@
 """Makes quantized tensors, and compares what fused graphs and eager make of them."""
 
 import torch
-from observing import compiled, kinds, traced
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import torch_glow
+from observing import compiled, kinds, traced
 
 Q = torch.ops.quantized
 KINDS = ["quint8", "qint8"]

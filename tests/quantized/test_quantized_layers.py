@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from codes import Holding, Q, expect_same, fused_whole, like_eager, random_codes
-from observing import compiled, counting, falling_back, scripted, traced
 from torch import nn
 from torch.ao.nn import quantized as nnq
 from torch.ao.nn.quantized import dynamic as nnqd
@@ -14,6 +13,7 @@ from torch.ao.quantization import quantize_dynamic
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_glow
+from observing import compiled, counting, falling_back, scripted, traced
 
 
 def random_weights(*shape, per_channel=True, centred=True, most=127):

@@ -5,11 +5,12 @@ import functools
 import pytest
 import torch
 from codes import fused_whole
-from observing import compiled, traced
 from torch import nn
 from torch.ao import quantization
+from torch.ao.nn import quantized
 
 import torch_glow
+from observing import compiled, traced
 
 WAYS = ["traced", "scripted", "frozen", "lowered", "lowered_script"]
 
@@ -90,8 +91,6 @@ def test_dynamically_quantized_bert(way, backend):
 
 
 def test_a_scripted_modules_parameters_are_live(backend):
-    from torch.ao.nn import quantized
-
     model = nn.Sequential(
         quantized.Quantize(0.05, 100, torch.quint8),
         quantized.Hardswish(0.031, 20),
@@ -102,6 +101,28 @@ def test_a_scripted_modules_parameters_are_live(backend):
         assert torch.equal(fused_whole(script, x), model(x))
         model[0].scale.mul_(0.77)
         model[1].zero_point.add_(9)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)
+        self.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 50))
+        self.leaky, self.last = nn.LeakyReLU(), nn.LayerNorm(50)
+
+    def forward(self, x):
+        y = torch.relu(self.conv(x) + x)
+        return self.last(self.head(torch.cat([self.norm(y), self.leaky(x) * y.sigmoid()], 1)))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_model_from_fx_graph_mode(way, backend):
+    fx = pytest.importorskip("torch.ao.quantization.quantize_fx")
+    x = torch.randn(2, 4, 8, 8)
+    model = fx.prepare_fx(Mixed().eval(), quantization.get_default_qconfig_mapping(), (x,))
+    model(x)
+    model = fx.convert_fx(model).eval()
+    expect_close(run_whole(way, model, x), model(x), 0.02)
 
 
 def test_a_lowered_model_takes_and_gives_quantized_tensors(backend):

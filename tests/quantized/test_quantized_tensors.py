@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from codes import KINDS, Q, expect_same, fused_whole, like_eager, random_codes
-from observing import compiled, counting, executed_graph, falling_back, kinds, scripted, traced
 
 import torch_glow
+from observing import compiled, counting, executed_graph, falling_back, kinds, scripted, traced
 
 SCALE, ZERO = 0.0611, 77
 
@@ -29,7 +29,8 @@ EXACT = {
     "clamp": lambda x: (x.clamp(-1, 2), x.clamp(min=1), x.clamp(max=1), Q.clamp(x, 0, 1)),
     "max_pool2d": lambda x: (F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True)),
     "quantized_max_pool2d": lambda x: Q.max_pool2d(x, [2, 2], [1, 1], [0, 0], [2, 2], False),
-    "max_pool1d": lambda x: F.max_pool1d(x[0], 3),
+    "max_pool1d": lambda x: (F.max_pool1d(x[0], 3), F.max_pool1d(x.flatten(2), 4)),
+    "max_pool_of_slice": lambda x: F.max_pool2d(x[:, :, :9, :9], 3),
     "max_pool3d": lambda x: F.max_pool3d(x.unsqueeze(0), 2),
     "reshape": lambda x: (x.reshape(x.size(0), -1), x.flatten(1), x.unflatten(1, (2, 4))),
     "transpose": lambda x: (x.transpose(1, 3), x.permute(2, 0, 3, 1), x[0, 0].t(), x.movedim(1, 3)),
@@ -56,7 +57,10 @@ ROUNDED = {
     "hardsigmoid": lambda x, y: F.hardsigmoid(x),
     "tanh": lambda x, y: x.tanh(),
     "hardswish": lambda x, y: Q.hardswish(x, SCALE, ZERO),
-    "leaky_relu": lambda x, y: (Q.leaky_relu(x, 0.2, False, SCALE, ZERO), F.leaky_relu(y, 0.317)),
+    "leaky_relu": lambda x, y: (
+        Q.leaky_relu(x, 0.2, False, SCALE, ZERO),
+        F.leaky_relu_(y.clone(), 0.317),
+    ),
     "layer_norm": lambda x, y: Q.layer_norm(
         x, [13], torch.linspace(-1, 2, 13), torch.linspace(1, 0, 13), 1e-5, 0.03, ZERO
     ),
@@ -108,7 +112,11 @@ def test_each_engine_gives_its_own_layouts(engine, cpu_backend):
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_pools_round_ties_as_eager_does(channels_last, backend):
     def pools(x):
-        return F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x[:, :, :4, :4], 2), F.avg_pool1d(x[0], 2)
+        return (
+            F.avg_pool2d(x, 2),
+            F.adaptive_avg_pool2d(x[:, :, :4, :4], 2),
+            F.avg_pool1d(x.flatten(2), 2),
+        )
 
     like_eager(pools, image("quint8", channels_last))
 

@@ -91,6 +91,10 @@ Ref plain_result(const Site& call, std::string_view op, Argument first, Site::Na
   other.op = op;
   other.arguments[0] = std::move(first);
   other.names[0] = name;
+  for (size_t i = 0; i < other.names.size(); ++i) {
+    if (other.names[i] == "output_scale" || other.names[i] == "output_zero_point")
+      other.arguments[i] = {};
+  }
   const Rule* rule = Rules::find(op, other.overload);
   ensure(rule != nullptr, op, " has no plain rule");
   return call.ref((*rule)(call.at(other)).values.at(0));

@@ -1,5 +1,7 @@
 // Views, copies, joins and pools of quantized tensors, by way of the plain rules.
 #include "torch_glow/aten/quantization.h"
+#include "torch_glow/aten/views.h"
+#include "torch_glow/kernels/layouts.h"
 
 namespace glow::aten {
 namespace {
@@ -51,34 +53,44 @@ Returns cat(const Site& call) {
   return result;
 }
 
-Returns max_pool(const Site& call) {
+// Eager's pools have vector loops for dense channels-last batches, and plain ones for the rest.
+bool takes_vector_loops(const Site& call) {
   const Ref x = call.self();
-  const Quantization parameters = per_tensor(x);
-  const Ref result = plain_result(call, text("max_pool", call.spatial_rank(), "d"), {x.handle});
-  result.set_quantization(parameters);
-  return result;
+  if (x.rank() != call.spatial_rank() + 2) return false;
+  return call.op() == "avg_pool3d" ||
+         is_contiguous(permuted(x, channels_last(x.rank())).geometry());
 }
 
-// Pools and means keep the parameters, so the scale plays no part.
-Returns average(const Site& call) {
+Ref pool_result(const Site& call, Value codes) {
+  const Axes order =
+      takes_vector_loops(call) ? channels_last(codes.rank()) : all_axes(codes.rank());
+  return fresh_quantized(call, codes, per_tensor(call.self()), dense_strides(codes.shape(), order));
+}
+
+Returns max_pool(const Site& call) {
+  const std::string op = text("max_pool", call.spatial_rank(), "d");
+  return pool_result(call, plain_result(call, op, {call.self().handle}).value());
+}
+
+// Averages keep the parameters, so the scale plays no part.
+Value average_codes(const Site& call, Rounding rounding) {
   const Ref x = call.self();
-  const bool is_volume = call.op() == "avg_pool3d";
-  decline_unless(!call.has("dtype"), "it is given a dtype");
   const Ref steps = float_result(call, call.op(), centred(parts_of(x)));
-  // Eager has vector loops for dense channels-last tensors, and plain ones that round otherwise.
-  const MemoryFormat last =
-      is_volume || x.rank() == 5 ? MemoryFormat::ChannelsLast3d : MemoryFormat::ChannelsLast;
-  const bool is_pool = call.op() != "mean", has_batch = x.rank() >= 4 && !call.op().ends_with("1d");
-  const bool is_vectorized =
-      is_volume || (is_pool && has_batch && is_contiguous(x.geometry(), last));
-  const bool is_qnnpack = call.environment().qnnpack && x.dtype() == DType::U8 && x.rank() < 5;
-  const bool is_plain = is_pool && !is_vectorized && !is_qnnpack;
-  const Value codes = rounded(call, steps.value(), per_tensor(x), x.dtype(),
-                              is_plain ? Rounding::AfterShift : Rounding::ThenShift);
-  const Strides strides = is_vectorized           ? strides_in(last, codes.shape())
-                          : is_plain && has_batch ? contiguous_strides(codes.shape())
-                                                  : steps.strides();
-  return fresh_quantized(call, codes, per_tensor(x), strides);
+  return rounded(call, steps.value(), per_tensor(x), x.dtype(), rounding);
+}
+
+Returns average_pool(const Site& call) {
+  const bool is_qnnpack =
+      call.environment().qnnpack && call.self().dtype() == DType::U8 && call.spatial_rank() < 3;
+  const bool shifts_last = is_qnnpack || takes_vector_loops(call);
+  return pool_result(call,
+                     average_codes(call, shifts_last ? Rounding::ThenShift : Rounding::AfterShift));
+}
+
+Returns mean_rule(const Site& call) {
+  decline_unless(!call.has("dtype"), "it is given a dtype");
+  const Value codes = average_codes(call, Rounding::ThenShift);
+  return fresh_quantized(call, codes, per_tensor(call.self()), contiguous_strides(codes.shape()));
 }
 
 Returns channel_shuffle(const Site& call) {
@@ -117,8 +129,8 @@ void add_quantized_movement_rules(Rules& rules) {
   rules.add_quantized(
       "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d "
       "adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d",
-      "default", average);
-  rules.add_quantized("mean", "default dim", average);
+      "default", average_pool);
+  rules.add_quantized("mean", "default dim", mean_rule);
 }
 
 }  // namespace glow::aten

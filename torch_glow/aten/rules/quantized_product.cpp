@@ -1,6 +1,7 @@
 // Linear layers and convolutions with packed weights.
 #include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/packed.h"
+#include "torch_glow/kernels/layouts.h"
 
 namespace glow::aten {
 namespace {
@@ -39,9 +40,8 @@ Returns convolution(const Site& call) {
   const Quantization target = requested(call, DType::U8);
   Value codes = result_codes(call, packed, packed_conv(packed, x), target);
   if (is_line) codes = regroup(codes, 2, 1, {});
-  Axes order = without_axes(all_axes(codes.rank()), {1});
-  order.push_back(1);
-  return fresh_quantized(call, codes, target, dense_strides(codes.shape(), order));
+  return fresh_quantized(call, codes, target,
+                         dense_strides(codes.shape(), channels_last(codes.rank())));
 }
 
 Returns dynamic_linear_rule(const Site& call) {
