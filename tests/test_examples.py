@@ -6,26 +6,18 @@ import runpy
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import timm
 import torch
 import transformers
-from huggingface_hub.errors import LocalEntryNotFoundError
 
 import torch_glow
+from tests.hub import need_model
 from tests.observing import compiled, traced
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 pytestmark = pytest.mark.usefixtures("cpu_backend")
-
-
-def need_model(name):
-    try:
-        huggingface_hub.hf_hub_download(name, "model.safetensors")
-    except LocalEntryNotFoundError:
-        pytest.skip("the model hub cannot be reached")
 
 
 @pytest.fixture

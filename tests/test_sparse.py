@@ -75,6 +75,17 @@ def test_a_freshly_pruned_module_is_left_as_it_was(cpu_backend):
     check(lowered, model, x, sparse=2)
 
 
+@pytest.mark.parametrize("stripped", [False, True])
+def test_models_that_nncf_pruned(stripped, cpu_backend):
+    import nncf
+
+    x, mode = torch.randn(32, 197), nncf.PruneMode.UNSTRUCTURED_MAGNITUDE_LOCAL
+    model = nncf.prune(Block().eval(), mode=mode, ratio=0.85, examples_inputs=x).eval()
+    if stripped:
+        model = nncf.strip(model, do_copy=False, strip_format=nncf.StripFormat.IN_PLACE)
+    check(lower(model, x), model, x, sparse=2)
+
+
 def test_a_boolean_mask_is_found(cpu_backend):
     class Masked(nn.Linear):
         def forward(self, x):
@@ -115,6 +126,23 @@ def test_infinity_or_nan_times_a_pruned_weight_is_nan(rows, backend):
     expected = model(x)
     assert expected[1].isinf().any()
     assert expected[1].isnan().any()
+    check(lower(model, x), model, x, sparse=1)
+
+
+def test_a_call_that_starts_again_without_winograd_keeps_the_sparse_weights(cpu_backend):
+    model = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), pruned(nn.Conv2d(64, 256, 1)))
+    x = torch.randn(1, 64, 28, 28)
+    lowered = lower(model, x)
+    lowered(x)
+    x[0, 0, 5, 5] = math.inf
+    with counting() as growth:
+        check(lowered, model, x, sparse=1)
+    assert growth["weights_prepared"] == 1  # The 3x3 layer's direct form.
+
+
+def test_int8_weights_may_be_sparse_too(cpu_backend):
+    model = torch_glow.quantize(pruned(nn.Linear(515, 130)), weights_only=True, progress=False)
+    x = torch.randn(32, 515)
     check(lower(model, x), model, x, sparse=1)
 
 
