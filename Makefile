@@ -7,7 +7,7 @@ CPP_FILES = $(shell find backends fusion python quantization tests tools torch_g
               -name '*.cpp' -o -name '*.h')
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: demo test lint format bench bench-startup accuracy \
+.PHONY: demo test lint format bench bench-int8 bench-startup accuracy \
   emulate fuzz families opcheck build configure clean
 
 demo: setup-demo build
@@ -33,6 +33,9 @@ format: setup-lint
 # These pass ARGS to the program: `make bench ARGS=--help`.
 bench: setup-bench build
 	$(PYTHON) -m tools.bench $(ARGS)
+
+bench-int8: setup-bench build
+	$(PYTHON) -m tools.bench.int8 $(ARGS)
 
 bench-startup: setup-bench build
 	$(PYTHON) -m tools.bench.startup $(ARGS)

@@ -20,6 +20,20 @@ from tools.bench.report import Result, Row, Table
 from tools.bench.worker import Worker
 
 
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def add_method_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-t", "--threads", type=count, default=len(os.sched_getaffinity(0)))
+    add("--rounds", type=count, default=5)
+    add("--seconds", type=float, default=0.2, help="the length of one engine's round")
+    add("--json", type=Path, help="also write every measurement to this file")
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
     add = parser.add_argument
@@ -39,11 +53,8 @@ def make_parser() -> argparse.ArgumentParser:
         default=[*PEERS, "lower", "pass"],
         help="`loaded` is the pass on a model that was saved and loaded",
     )
-    add("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("--rounds", type=int, default=5)
-    add("--seconds", type=float, default=0.2, help="the length of one engine's round")
+    add_method_options(parser)
     add("--mapped-weights", action="store_true", help="map them from a file, as a model hub does")
-    add("--json", type=Path, help="also write every measurement to this file")
     add("--chart", type=Path, help="also draw the gains in this SVG or PNG file")
     return parser
 
@@ -65,14 +76,20 @@ def measure(case: Case, workers: list[Worker], rounds: int, seconds: float) -> d
     return results
 
 
+def report_failures(rows: list[Row]) -> set[str]:
+    """Prints them, and returns the engines that failed."""
+    failed = [(row, e) for row in rows for e, result in row.results.items() if result.failure]
+    for row, engine in failed:
+        print(f"\n{engine} on {row.workload}: {row.results[engine].failure}", file=sys.stderr)
+    return {engine for _, engine in failed}
+
+
 def main() -> int:
     # Each worker imports this module again, and not all of them want PyTorch.
     from tools.bench import catalog
 
     parser = make_parser()
     options = parser.parse_args()
-    if min(options.threads, options.rounds) < 1:
-        parser.error("--threads and --rounds must be at least 1")
     try:
         workloads = catalog.select(options.workloads)
     except ValueError as error:
@@ -104,10 +121,7 @@ def main() -> int:
         measured = [dataclasses.asdict(row) for row in rows]
         summary = {"threads": options.threads, "peak_flops": peak, "rows": measured}
         options.json.write_text(json.dumps(summary, indent=1))
-    failed = [(row, engine) for row in rows for engine in engines if row.results[engine].failure]
-    for row, engine in failed:
-        print(f"\n{engine} on {row.workload}: {row.results[engine].failure}", file=sys.stderr)
-    return int(any(engine in OURS for _, engine in failed))
+    return int(not report_failures(rows).isdisjoint(OURS))
 
 
 if __name__ == "__main__":

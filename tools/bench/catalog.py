@@ -14,19 +14,22 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from tools.bench import odd, operators, workloads
+from tools.bench import odd, operators, pretrained, workloads
 from tools.bench.case import CACHE, Case, Reference, as_arrays
 
-ALL = workloads.WORKLOADS | odd.WORKLOADS | operators.WORKLOADS
+ALL = workloads.WORKLOADS | odd.WORKLOADS | operators.WORKLOADS | pretrained.WORKLOADS
 
 
-def select(names: list[str]) -> list[workloads.Workload]:
+def select(
+    names: list[str], among: dict[str, workloads.Workload] = ALL
+) -> list[workloads.Workload]:
     """The workloads that belong to one of the named suites, or whose name matches a pattern."""
     chosen = {}
     for name in names:
-        found = [w for w in ALL.values() if name == w.suite or fnmatch(w.name, name)]
+        found = [w for w in among.values() if name == w.suite or fnmatch(w.name, name)]
         if not found:
-            raise ValueError(f"no workload or suite is named {name!r}; there are {', '.join(ALL)}")
+            known = ", ".join(among)
+            raise ValueError(f"no workload or suite is named {name!r}; there are {known}")
         chosen |= {workload.name: workload for workload in found}
     return list(chosen.values())
 
@@ -34,7 +37,7 @@ def select(names: list[str]) -> list[workloads.Workload]:
 def folder_of(workload: workloads.Workload) -> Path:
     """A folder that is emptied when the workloads' source or a library that builds them changes."""
     key = hashlib.sha256()
-    for module in (workloads, odd, operators):
+    for module in (workloads, odd, operators, pretrained):
         if module is workloads or workload.name in module.WORKLOADS:
             key.update(Path(module.__file__).read_bytes())
     for package in ("torch", "torchvision", "transformers"):

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tools.bench.case import CACHE, Case
@@ -67,20 +68,20 @@ def inductor(case: Case) -> Call:
     return partial(torch.compile(module, dynamic=False), *inputs)
 
 
-def onnxruntime(case: Case) -> Call:
+def onnxruntime(case: Case, file: Path | None = None) -> Call:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = case.threads
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-    session = ort.InferenceSession(case.onnx, options, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(file or case.onnx, options, providers=["CPUExecutionProvider"])
     names = [port.name for port in session.get_inputs()]
     feed = dict(zip(names, case.reference().inputs, strict=True))
     return partial(session.run, [port.name for port in session.get_outputs()], feed)
 
 
-def openvino(case: Case) -> Call:
+def openvino(case: Case, file: Path | None = None) -> Call:
     # When this import fails, OpenVINO uses a stub that sends nothing.
     sys.modules["openvino_telemetry"] = None
     import openvino as ov
@@ -90,7 +91,7 @@ def openvino(case: Case) -> Call:
         "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": case.threads,
     }
-    request = ov.Core().compile_model(case.onnx, "CPU", options).create_infer_request()
+    request = ov.Core().compile_model(file or case.onnx, "CPU", options).create_infer_request()
     for index, array in enumerate(case.reference().inputs):
         request.set_input_tensor(index, ov.Tensor(array))
     return partial(request.infer, share_outputs=True)
@@ -141,4 +142,4 @@ OURS = {"lower": lower, "pass": fusion_pass, "loaded": partial(fusion_pass, relo
 ENGINES: dict[str, Callable[[Case], Call]] = PEERS | OURS
 READ_ONNX = {"onnxruntime", "openvino"}
 # These skip autograd's bookkeeping on each operator in inference mode.
-PREFER_INFERENCE_MODE = {"eager", "frozen"}
+PREFER_INFERENCE_MODE = {"eager", "frozen", "x86"}

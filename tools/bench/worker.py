@@ -24,13 +24,15 @@ BATCH_SECONDS = 1e-3  # Short calls are timed in batches this long, to hide the 
 class Worker:
     """The parent's handle. A process that crashed is replaced for the next workload."""
 
-    def __init__(self, engine: str) -> None:
-        self.engine = engine
+    def __init__(
+        self, engine: str, make: Callable[[Case], Call] | None = None, tolerance: float = TOLERANCE
+    ) -> None:
+        self.engine, self._make, self._tolerance = engine, make or ENGINES[engine], tolerance
         self._pool: ProcessPoolExecutor | None = None
 
     def load(self, case: Case) -> tuple[float, float]:
         """Compiles the case. Returns the seconds to its first result, and its error."""
-        return self._ask(_load, self.engine, case)
+        return self._ask(_load, self.engine, self._make, case, self._tolerance)
 
     def time(self, seconds: float) -> float:
         """The median time of a call, over a round of about this length."""
@@ -73,7 +75,9 @@ def _wait_until_idle() -> None:
     raise RuntimeError("the engine's threads do not go to sleep, and would slow the others")
 
 
-def _load(engine: str, case: Case) -> tuple[float, float]:
+def _load(
+    engine: str, make: Callable[[Case], Call], case: Case, tolerance: float
+) -> tuple[float, float]:
     global _call, _mode
     warnings.simplefilter("ignore")
     if engine in PREFER_INFERENCE_MODE:
@@ -81,14 +85,14 @@ def _load(engine: str, case: Case) -> tuple[float, float]:
 
         _mode = torch.inference_mode
     start = time.perf_counter()
-    _call = ENGINES[engine](case)
+    _call = make(case)
     with _mode():
         _call()
         first_result = time.perf_counter() - start
         for _ in range(WARM_UP_CALLS):
             outputs = as_arrays(_call())
     errors = [_distance(*pair) for pair in zip(outputs, case.reference().outputs, strict=True)]
-    if not all(error <= TOLERANCE for error in errors):
+    if not all(error <= tolerance for error in errors):
         raise RuntimeError(f"the answer is wrong: its distances from eager are {errors}")
     gc.collect()
     _wait_until_idle()
