@@ -118,15 +118,6 @@ struct PanelArguments {
 inline int64_t least_transposed_depth(DType dtype) { return 16 / size_of(dtype); }
 Function<PanelArguments> panel_function(Jit& jit, DType dtype);
 
-// Copies rows of a panel of narrow weights into F32.
-struct WidenArguments {
-  const std::byte* source = nullptr;
-  int64_t depth = 0;
-  std::byte* panel = nullptr;
-};
-
-Function<WidenArguments> widen_function(Jit& jit, DType dtype);
-
 // Element k of row r becomes the F32 at into + k * stride + 4 * r.
 struct TransposeSpec {
   DType dtype = DType::F32;
@@ -235,6 +226,7 @@ struct PairedColumnsArguments {
   int64_t depth = 0;
   float tiny = 0;
   PairedColumns* columns = nullptr;
+  std::byte* widened = nullptr;  // Gets the panel in F32, if that is narrower.
 };
 
 // Multiplies tiles with one panel.
@@ -258,7 +250,8 @@ struct PairedArguments {
 Function<PairedRowsArguments> measure_rows_function(Jit& jit);
 // Sets the tile's elements and surplus, from the scales.
 Function<PairedRowsArguments> scale_rows_function(Jit& jit);
-Function<PairedColumnsArguments> measure_columns_function(Jit& jit);
+// No I8 code counts as tiny.
+Function<PairedColumnsArguments> measure_columns_function(Jit& jit, DType weights);
 Function<PairedArguments> paired_function(Jit& jit);
 
 // ---- Convolution with narrow groups: a few neighbouring pixels of one output row, for all

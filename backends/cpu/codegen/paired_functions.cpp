@@ -8,6 +8,7 @@
 // steps/paired_products.h says when no digits are lost.
 #include "backends/cpu/codegen/functions.h"
 #include "backends/cpu/codegen/primitives.h"
+#include "torch_glow/ir/error.h"
 
 namespace glow::cpu {
 namespace {
@@ -136,7 +137,24 @@ std::array<Val, 2> panel_row(FunctionBuilder& f, Val panel, Val k, int ahead) {
   return {first, f.load(type, f.advance(row, bytes / 2))};
 }
 
-void generate_columns(FunctionBuilder& f) {
+std::array<Val, 2> widened_row(FunctionBuilder& f, DType weights, Val k, int i) {
+  const Val b = f.pointer_argument(offsetof(PairedColumnsArguments, b));
+  if (weights == DType::F32) return panel_row(f, b, k, i);
+  const int lanes = f.target.lanes(DType::F32);
+  const Val start = f.mul(k, f.number(int64_t{2} * lanes));
+  const Val from = f.ir.CreateGEP(f.type(weights), b, start);
+  const Val into = element(f, f.pointer_argument(offsetof(PairedColumnsArguments, widened)), start);
+  std::array<Val, 2> row{};
+  for (int v = 0; v < 2; ++v) {
+    const int64_t place = int64_t{2 * i + v} * lanes;
+    const Val narrow = f.load(f.vector(weights, lanes), f.advance(from, place * size_of(weights)));
+    row[v] = emit_cast(f, narrow, weights, DType::F32);
+    f.store(row[v], f.advance(into, 4 * place));
+  }
+  return row;
+}
+
+void generate_columns(FunctionBuilder& f, DType weights) {
   using Arguments = PairedColumnsArguments;
   auto& ir = f.ir;
   const int lanes = f.target.lanes(DType::F32);
@@ -155,11 +173,13 @@ void generate_columns(FunctionBuilder& f) {
   walk(f, f.integer_argument(offsetof(Arguments, depth)), [&](Val k, int width) {
     std::array<Val, 2> before{};
     for (int i = 0; i < width; ++i) {
-      const auto row = panel_row(f, f.pointer_argument(offsetof(Arguments, b)), k, i);
+      const auto row = widened_row(f, weights, k, i);
       for (int v = 0; v < 2; ++v) {
         add_product(f, squares[v * kChains + i % kChains], row[v], row[v]);
-        const Val is_tiny = ir.CreateFCmpOLT(magnitude(f, row[v]), bound);
-        tiny[v].set(f.pinned(f.sub(tiny[v].get(), ir.CreateSExt(is_tiny, integers))));
+        if (weights != DType::I8) {
+          const Val is_tiny = ir.CreateFCmpOLT(magnitude(f, row[v]), bound);
+          tiny[v].set(f.pinned(f.sub(tiny[v].get(), ir.CreateSExt(is_tiny, integers))));
+        }
         if (i == 0) bits[v].set(ir.CreateOr(bits[v].get(), ir.CreateBitCast(row[v], integers)));
         if (i > 0 && kSigns[i - 1] != 0)
           add_product(f, surplus[v], before[v], row[v], kSigns[i - 1]);
@@ -293,8 +313,10 @@ Function<PairedRowsArguments> scale_rows_function(Jit& jit) {
   return Function<PairedRowsArguments>(jit.request("scale rows", generate_scale_rows));
 }
 
-Function<PairedColumnsArguments> measure_columns_function(Jit& jit) {
-  return Function<PairedColumnsArguments>(jit.request("measure columns", generate_columns));
+Function<PairedColumnsArguments> measure_columns_function(Jit& jit, DType weights) {
+  return Function<PairedColumnsArguments>(
+      jit.request(text("measure columns ", weights),
+                  [weights](FunctionBuilder& f) { generate_columns(f, weights); }));
 }
 
 Function<PairedArguments> paired_function(Jit& jit) {

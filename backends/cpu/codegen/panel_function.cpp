@@ -64,18 +64,6 @@ void generate_panel(FunctionBuilder& f, DType dtype) {
   });
 }
 
-void generate_widen(FunctionBuilder& f, DType dtype) {
-  const auto panel = static_cast<int>(f.target.panel(DType::F32));
-  f.loop(f.number(0), f.integer_argument(offsetof(WidenArguments, depth)), 1, [&](Val k) {
-    const auto row = [&](size_t argument, DType type) {
-      return f.advance(f.pointer_argument(argument), f.mul(k, f.number(panel * size_of(type))));
-    };
-    const Val narrow = f.load(f.vector(dtype, panel), row(offsetof(WidenArguments, source), dtype));
-    f.store(emit_cast(f, narrow, dtype, DType::F32),
-            row(offsetof(WidenArguments, panel), DType::F32));
-  });
-}
-
 void generate_transpose(FunctionBuilder& f, const TransposeSpec& spec) {
   using Arguments = TransposeArguments;
   auto& ir = f.ir;
@@ -110,11 +98,6 @@ void generate_transpose(FunctionBuilder& f, const TransposeSpec& spec) {
 }
 
 }  // namespace
-
-Function<WidenArguments> widen_function(Jit& jit, DType dtype) {
-  return Function<WidenArguments>(jit.request(
-      text("widen ", dtype), [dtype](FunctionBuilder& f) { generate_widen(f, dtype); }));
-}
 
 Function<TransposeArguments> transpose_function(Jit& jit, const TransposeSpec& spec) {
   return Function<TransposeArguments>(

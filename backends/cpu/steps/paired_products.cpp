@@ -55,17 +55,17 @@ PairedProducts::PairedProducts(Jit& jit, DType weights)
       weights_(weights),
       measure_rows_(measure_rows_function(jit)),
       scale_rows_(scale_rows_function(jit)),
-      measure_columns_(measure_columns_function(jit)),
+      measure_columns_(measure_columns_function(jit, weights)),
       paired_(paired_function(jit)),
-      plain_(jit, DType::F32, kPairedRows) {}
+      plain_(jit, weights, kPairedRows) {}
 
 int64_t PairedProducts::scratch_bytes(int64_t rows, int64_t depth) {
   return int64_t{sizeof(Sorted)} + ceil_div(rows, kPairedRows) * tile_bytes(depth);
 }
 
-float PairedProducts::mean_square(const std::byte* panel, int64_t depth) const {
+float PairedProducts::mean_square(const std::byte* panel, int64_t depth, std::byte* widened) const {
   PairedColumns columns;
-  measure_columns_({panel, depth, 0, &columns});
+  measure_columns_({panel, depth, 0, &columns, widened});
   const auto squares = std::span(columns.squares).first(panel_);
   if (!std::ranges::all_of(squares, [](float sum) { return sum < kMostSquares; })) return 0;
   const auto median = squares.begin() + panel_ / 2;
@@ -118,13 +118,13 @@ void PairedProducts::pack_tile(const Block& block, const Sorted& sorted, int64_t
                &scaled, head});
 }
 
-bool PairedProducts::multiply(const Block& block, Ahead ahead) const {
+bool PairedProducts::multiply(const Block& block, std::byte* widened, Ahead ahead) const {
   const Sorted& sorted = *reinterpret_cast<const Sorted*>(block.scratch);
   if (sorted.paired_count == 0) return false;
   const TileArguments& from = block.operands;
   const int64_t depth = block.depth(), tiles = ceil_div(sorted.paired_count, kPairedRows);
   PairedColumns columns;
-  measure_columns_({from.b, depth, kTiny * std::sqrt(block.mean_square), &columns});
+  measure_columns_({from.b, depth, kTiny * std::sqrt(block.mean_square), &columns, widened});
   const float wanted = block.mean_square * static_cast<float>(depth);
   bool fit = true;
   for (int64_t i = 0; i < panel_; ++i) {
@@ -142,7 +142,7 @@ bool PairedProducts::multiply(const Block& block, Ahead ahead) const {
       .tiles = tiles,
       .tile_bytes = tile_bytes(depth),
       .depth = depth,
-      .b = from.b,
+      .b = weights_ == DType::F32 ? from.b : widened,
       .columns = &columns,
       .least = kLeastSum * block.mean_square * std::sqrt(static_cast<float>(depth)),
       .sound = sound.data(),

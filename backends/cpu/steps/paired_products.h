@@ -31,16 +31,16 @@ class PairedProducts {
     int64_t depth() const { return operands.blocks * operands.depth; }
   };
 
-  // For panels that have been widened to F32 from this type.
+  // Weights that are narrower than F32 are copied to `widened`, a block at a time.
   PairedProducts(Jit& jit, DType weights);
 
   static int64_t scratch_bytes(int64_t rows, int64_t depth);
   // The mean square of a typical column of a panel, or 0 if that is unfit for scaling rows to.
-  float mean_square(const std::byte* panel, int64_t depth) const;
+  float mean_square(const std::byte* panel, int64_t depth, std::byte* widened) const;
   // Takes kPairedRows rows into the scratch memory. Called for all rows in order.
   void add_rows(const Block& block, int64_t first) const;
   // Returns false, having done nothing, if the panel's columns are not fit for it.
-  bool multiply(const Block& block, Ahead ahead) const;
+  bool multiply(const Block& block, std::byte* widened, Ahead ahead) const;
 
  private:
   struct Sorted;

@@ -49,7 +49,6 @@ class PanelStep final : public Step {
         epilogue_(context, kernel.body, DType::F32, shape_.columns) {
     Jit& jit = context.jit;
     if (pays_to_pair(kernel, shape_, jit.target)) paired_.emplace(jit, weights_);
-    if (paired_ && weights_ != DType::F32) widen_ = widen_function(jit, weights_);
     const int64_t taps = shape_.windows.taps();
     const int64_t row_bytes = 8 * taps + (paired_ ? 4 * shape_.whole_depth() : 0);
     chunk_tiles_ = std::clamp<int64_t>(
@@ -102,14 +101,6 @@ class PanelStep final : public Step {
     return chunk.worker.scratch;
   }
 
-  // Plain tiles widen narrow weights in registers, but paired ones have no units to spare.
-  PairedProducts::Block widened(const Chunk& chunk, PairedProducts::Block part) const {
-    if (!widen_) return part;
-    widen_({part.operands.b, part.depth(), chunk.worker.scratch});
-    part.operands.b = chunk.worker.scratch;
-    return part;
-  }
-
   // As much as a block, of what is wanted soon.
   Ahead ahead(const Chunk& chunk, int64_t panel, const DepthBlock& block) const {
     if (!shape_.packer)
@@ -141,7 +132,8 @@ class PanelStep final : public Step {
           part.operands.b = fetch(chunk, panel, block);
           part.operands.sums = sums + (panel - first) * row_bytes_;
           const Ahead next = ahead(chunk, panel, block);
-          if (!paired_ || chunk.mean_square == 0 || !paired_->multiply(widened(chunk, part), next))
+          if (!paired_ || chunk.mean_square == 0 ||
+              !paired_->multiply(part, chunk.worker.scratch, next))
             multiply(chunk, part.operands, next);
         }
       }
@@ -182,9 +174,8 @@ class PanelStep final : public Step {
   }
 
   void scale_rows(Chunk& chunk, const PairedProducts& paired) const {
-    PairedProducts::Block first = part_of_chunk(chunk, blocks_[0]);
-    first.operands.b = fetch(chunk, 0, blocks_[0]);
-    chunk.mean_square = paired.mean_square(widened(chunk, first).operands.b, first.depth());
+    chunk.mean_square =
+        paired.mean_square(fetch(chunk, 0, blocks_[0]), blocks_[0].size(), chunk.worker.scratch);
     // A tile at a time, so that rows are read from end to end.
     for (int64_t row = 0; row < chunk.rows.size() && chunk.mean_square != 0; row += kPairedRows) {
       for (const DepthBlock& block : blocks_) paired.add_rows(part_of_chunk(chunk, block), row);
@@ -201,9 +192,9 @@ class PanelStep final : public Step {
   Epilogue epilogue_;
 
   std::optional<PairedProducts> paired_;
-  Function<WidenArguments> widen_;
   int64_t chunk_tiles_ = 0, sums_stride_ = 0;
-  // The scratch memory holds a packed block, the sums, the rows' addresses and the scaled rows.
+  // The scratch memory holds a packed or widened block, the sums, the rows' addresses and the
+  // scaled rows.
   int64_t table_start_ = 0;
   std::vector<int64_t> scaled_starts_;  // For each block.
 };
