@@ -7,7 +7,7 @@ CPP_FILES = $(shell find backends fusion python quantization tests tools torch_g
               -name '*.cpp' -o -name '*.h')
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: demo test lint format bench bench-int8 bench-startup accuracy \
+.PHONY: demo test lint format bench bench-int8 bench-narrow bench-startup accuracy \
   emulate fuzz families opcheck build configure clean
 
 demo: setup-demo build
@@ -39,6 +39,9 @@ bench-int8: setup-bench build
 
 bench-startup: setup-bench build
 	$(PYTHON) -m tools.bench.startup $(ARGS)
+
+bench-narrow: setup-bench build
+	$(PYTHON) -m tools.bench.narrow $(ARGS)
 
 accuracy: setup-accuracy build
 	$(PYTHON) -m tools.accuracy $(ARGS)

@@ -14,10 +14,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from tools.bench import odd, operators, pretrained, workloads
+from tools.bench import odd, operators, pretrained, variants, workloads
 from tools.bench.case import CACHE, Case, Reference, as_arrays
 
-ALL = workloads.WORKLOADS | odd.WORKLOADS | operators.WORKLOADS | pretrained.WORKLOADS
+MODULES = (workloads, odd, operators, pretrained, variants)
+ALL = {name: workload for module in MODULES for name, workload in module.WORKLOADS.items()}
 
 
 def select(
@@ -37,7 +38,7 @@ def select(
 def folder_of(workload: workloads.Workload) -> Path:
     """A folder that is emptied when the workloads' source or a library that builds them changes."""
     key = hashlib.sha256()
-    for module in (workloads, odd, operators, pretrained):
+    for module in MODULES:
         if module is workloads or workload.name in module.WORKLOADS:
             key.update(Path(module.__file__).read_bytes())
     for package in ("torch", "torchvision", "transformers"):

@@ -110,11 +110,13 @@ def compiled_only(call: Call) -> Call:
     return call
 
 
-def lower(case: Case) -> Call:
+def lower(case: Case, fp16: bool = False, int8_weights: bool = False) -> Call:
     import torch_glow
 
     module, inputs = build(case)
-    lowered = torch_glow.lower(module, examples_for(inputs), backend="CPU")
+    if int8_weights:
+        module = torch_glow.quantize(module, weights_only=True, progress=False)
+    lowered = torch_glow.lower(module, examples_for(inputs), "CPU", convert_to_fp16=fp16)
     return compiled_only(partial(lowered, *inputs))
 
 
