@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_glow._lowered import LoweredModule
+from torch_glow._observers import settle_observers
 from torch_glow._runners import CaptureRunner, Runner, ScriptRunner, refuse_gradients
 from torch_glow._settings import Backend, Settings, changed, checked_count, get_settings
 from torch_glow._snapshot import snapshot
@@ -73,7 +74,9 @@ def runner_for(model: object, settings: Settings, method: str = "forward") -> Ru
         return ScriptRunner(snapshot(model), settings, method)
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected an nn.Module or a ScriptModule, not {type(model).__name__}")
-    return CaptureRunner(snapshot(model), settings)
+    twin = snapshot(model)
+    settle_observers(twin)
+    return CaptureRunner(twin, settings)
 
 
 def lower(

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from observing import compiled, falling_back, traced
 
 import torch_glow
+from tests.observing import compiled, falling_back, traced
 
 T = torch.tensor
 RANGES = [(0, 255), (0, 127), (-128, 127), (-8, 7), (0, 65535)]

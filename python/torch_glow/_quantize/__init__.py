@@ -20,7 +20,7 @@ from torch_glow._quantize.modules import Quantizer
 from torch_glow._quantize.norms import fold_norm
 from torch_glow._quantize.progress import Progress
 from torch_glow._quantize.report import LayerReport, QuantizationReport
-from torch_glow._quantize.search import reach_score
+from torch_glow._quantize.search import Search, ladder_of
 from torch_glow._quantize.statistics import Recorder, Statistics
 from torch_glow._snapshot import snapshot
 
@@ -189,7 +189,9 @@ def _within(
     least = float_score - max_drop
     if first_score >= least:
         return first_score
-    reached = reach_score(model, layers, calls, score, least, bar)
+    ladder = ladder_of(model, layers, calls, bar)
+    with bar(None, "Searching", "trial") as trials:
+        reached = Search(layers, score, least, trials).run(ladder)
     if reached is None:
         raise ValueError(
             f"max_drop={max_drop} cannot be met with any layer quantized. The metric is "

@@ -1,5 +1,7 @@
 """`nn.MultiheadAttention` with its four projections as layers that can be quantized."""
 
+from typing import TYPE_CHECKING
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,9 +22,10 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
 
 
 class ProjectedAttention(nn.MultiheadAttention):
-    q_proj: nn.Linear
-    k_proj: nn.Linear
-    v_proj: nn.Linear
+    if TYPE_CHECKING:
+        q_proj: nn.Linear
+        k_proj: nn.Linear
+        v_proj: nn.Linear
 
     def forward(
         self,
@@ -44,7 +47,7 @@ class ProjectedAttention(nn.MultiheadAttention):
         if attn_mask is not None:
             mask = _additive(attn_mask, q)
             if mask.dim() == 3:
-                mask = mask.unflatten(0, (-1, self.num_heads))
+                mask = torch.unflatten(mask, 0, (-1, self.num_heads))
         if key_padding_mask is not None:
             padding = _additive(key_padding_mask, q).reshape(-1, 1, 1, k.size(2))
             mask = padding if mask is None else mask + padding
@@ -72,7 +75,7 @@ class ProjectedAttention(nn.MultiheadAttention):
             x = x[None]
         elif not self.batch_first:
             x = x.transpose(0, 1)
-        return x.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
+        return torch.unflatten(x, 2, (self.num_heads, self.head_dim)).transpose(1, 2)
 
 
 def _is_plain_attention(module: nn.Module) -> bool:
@@ -95,8 +98,12 @@ def expose_projections(model: nn.Module) -> None:
         for part, weight, part_bias in zip("qkv", weights, biases, strict=True):
             layer = _linear(weight, part_bias).requires_grad_(module.out_proj.weight.requires_grad)
             module.add_module(f"{part}_proj", layer)
-        for name in ("in_proj_weight", "in_proj_bias", *apart):
+        for name in apart:
             module.register_parameter(name, None)
+        # The encoder layers can be scripted only if these are tensors.
+        for name in ("in_proj_weight", "in_proj_bias"):
+            delattr(module, name)
+            module.register_buffer(name, weights[0].new_empty(0), persistent=False)
         # This keeps the encoder layers off their fused operator, which would skip the layers.
         module._qkv_same_embed_dim = False
         module.__class__ = ProjectedAttention

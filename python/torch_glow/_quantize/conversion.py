@@ -1,5 +1,6 @@
 """Gives a model its quantizers, and sets each layer to a precision as often as a search asks."""
 
+import copy
 import enum
 from dataclasses import dataclass
 
@@ -17,6 +18,9 @@ from torch_glow._quantize.statistics import Statistics
 _MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 # The most noise, 30 dB, with which a tensor is rounded for all its readers and so not smoothed.
 _MOST_SHARED_NOISE = 1e-3
+# Other runtimes add the bias to the integer sums. To get the same answers it is a whole number of
+# their steps, and at most so many.
+_MOST_BIAS_STEPS = 1 << 22
 
 
 class Precision(enum.IntEnum):
@@ -29,7 +33,7 @@ class Precision(enum.IntEnum):
 class _Rounded:
     codes: Tensor
     scales: Tensor
-    correction: Tensor | None  # Of the bias.
+    bias: Tensor | None
     noise: float  # Relative to the signal, in the result.
 
 
@@ -42,31 +46,19 @@ class SharedInput:
         first = layers[0]
         shape, device = (first.channels, *[1] * len(first.kernel)), first.weight.device
         self.quantizer = Quantizer(shape).to(device).eval()
+        self.encoding, self.noise = Encoding(), 0.0
         self._at_source: Quantizer | None = None
-        source = None if weights_only or not seen else flow.source(x.module for x in layers)
-        is_pool = type(source) in _MAX_POOLS
-        is_skipped = first.conv is not None and any(flow.is_skipped(x.module) for x in layers)
-        if (
-            source
-            and first.conv
-            and (is_pool or is_skipped)
-            and not hasattr(source, "result_quantizer")
-        ):
-            source.result_quantizer = self._at_source = Quantizer(()).to(device).eval()
-            if is_pool:
-                source.register_forward_pre_hook(quantize_before_pool)
-            else:
-                source.register_forward_hook(quantize_output)
-
-        self.encoding, self.noise, self._suits_all = Encoding(), 0.0, False
+        self._suits_all = False
         if seen:
+            is_skipped = any(flow.is_skipped(x.module) for x in layers)
+            if first.conv and (source := flow.source(x.module for x in layers)):
+                self._at_source = _attach(source, copy.deepcopy(self.quantizer), is_skipped)
             ranges = Ranges([seen[x] for x in layers], [x.filters() for x in layers], weights_only)
-            if self._at_source is not None:
-                self.encoding = ranges.plain()
-                self._suits_all = ranges.noise_of(self.encoding) <= _MOST_SHARED_NOISE
-            if not self._suits_all:
-                self.encoding = ranges.best()
-                self._suits_all = self.encoding.factors is None and not is_skipped
+            plain = ranges.plain() if self._at_source is not None and is_skipped else None
+            if plain and ranges.noise_of(plain) <= _MOST_SHARED_NOISE:
+                self.encoding, self._suits_all = plain, True
+            else:
+                self.encoding, self._suits_all = ranges.best(), not is_skipped
             self.noise = ranges.noise_of(self.encoding)
         self.layers = [ConvertedLayer(x, self, seen.get(x), weights_only) for x in layers]
 
@@ -75,16 +67,26 @@ class SharedInput:
         return self._at_source is not None and self._at_source.rounds
 
     def place_quantizer(self) -> None:
-        self.quantizer.configure(
-            self.encoding.factors, self.encoding.scale, self.encoding.zero_point
-        )
-        if self._at_source is None:
-            return
-        if self._suits_all and all(x.precision != Precision.FLOAT for x in self.layers):
-            self._at_source.configure(None, self.encoding.scale, self.encoding.zero_point)
-            self.quantizer.configure()
-        else:
+        chosen = self.quantizer
+        if self._at_source is not None:
             self._at_source.configure()
+            self.quantizer.configure()
+            if self._suits_all and all(x.precision != Precision.FLOAT for x in self.layers):
+                chosen = self._at_source
+        chosen.configure(self.encoding.factors, self.encoding.scale, self.encoding.zero_point)
+
+
+def _attach(source: nn.Module, quantizer: Quantizer, is_skipped: bool) -> Quantizer | None:
+    """Puts the quantizer where a tensor is made, if that can save storing it in float."""
+    is_pool = type(source) in _MAX_POOLS
+    if not (is_pool or is_skipped) or hasattr(source, "result_quantizer"):
+        return None
+    source.result_quantizer = quantizer
+    if is_pool:
+        source.register_forward_pre_hook(quantize_before_pool)
+    else:
+        source.register_forward_hook(quantize_output)
+    return quantizer
 
 
 class ConvertedLayer:
@@ -96,7 +98,7 @@ class ConvertedLayer:
         self.layer, self.precision = layer, Precision.FLOAT
         self._input, self._seen, self._weights_only = shared, seen, weights_only
         self._filters = layer.filters()
-        self._bias = None if layer.bias is None else layer.bias.clone()
+        self._bias = None if layer.bias is None else layer.bias.to("cpu", copy=True)
         self._rounded: dict[Precision, _Rounded] = {}
         shape = [1] * layer.weight.dim()
         shape[1 - layer.output_axis] = layer.channels // layer.groups
@@ -116,22 +118,20 @@ class ConvertedLayer:
         if precision == self.precision:
             return
         self.precision = precision
-        filters, correction = self._filters, None
+        filters, bias = self._filters, self._bias
         if precision == Precision.FLOAT:
             self._quantizer.configure()
         else:
             if precision not in self._rounded:
                 self._rounded[precision] = self._round(fast=precision == Precision.FAST)
             rounded, factors = self._rounded[precision], self._input.encoding.factors
-            filters, correction = self._values(rounded.codes, rounded.scales), rounded.correction
+            filters, bias = self._values(rounded.codes, rounded.scales), rounded.bias
             self._quantizer.configure(
                 None if factors is None else 1 / factors, rounded.scales.flatten()
             )
         self.layer.set_filters(filters)
-        if self._bias is not None and self.layer.bias is not None:
-            self.layer.bias.copy_(self._bias)
-            if correction is not None:
-                self.layer.bias.add_(correction.to(self._bias.device))
+        if bias is not None and self.layer.bias is not None:
+            self.layer.bias.copy_(bias)
         self._input.place_quantizer()
 
     def report(self, notes: list[str]) -> LayerReport:
@@ -157,14 +157,18 @@ class ConvertedLayer:
         return codes * scales[..., None, None] * self._factors
 
     def _round(self, fast: bool) -> _Rounded:
-        filters, seen = self._filters, self._seen
+        filters, bias, seen = self._filters, self._bias, self._seen
+        input_scale = self._input.encoding.scale
+        least: Tensor | float = 0
+        if bias is not None and input_scale is not None:
+            least = bias.abs().view(len(filters), -1) / input_scale / _MOST_BIAS_STEPS
         steps = filters / self._factors
-        scales = scales_of(steps, fast)
+        scales = scales_of(steps, fast, least)
         steps /= scales[..., None, None]
         if seen is None:
             codes = steps.round_()
             noise = torch.dist(self._values(codes, scales), filters) / filters.norm()
-            return _Rounded(codes.to(torch.int8), scales, None, float(noise.nan_to_num(0)) ** 2)
+            return _Rounded(codes.to(torch.int8), scales, bias, float(noise.nan_to_num(0)) ** 2)
 
         shape = (len(filters), 1, *filters.shape[2:])
         means, covariance = (seen.sums / seen.patches).view(shape), seen.products / seen.patches
@@ -179,9 +183,10 @@ class ConvertedLayer:
             return (blocks @ covariance * blocks).sum()
 
         noise = float((power(values - filters) / power(filters)).nan_to_num(0, 0, 0))
-        correction = None
-        if not self._weights_only:
+        if bias is not None and input_scale is not None:
             drift = (self._input.encoding.round_trip(seen.rows) - seen.rows).mean(0)
             shifted = means + drift.view(len(filters), 1, -1, 1)
-            correction = (filters * means - values * shifted).sum((2, 3)).flatten()
-        return _Rounded(codes.to(torch.int8), scales, correction, noise)
+            bias = bias + (filters * means - values * shifted).sum((2, 3)).flatten()
+            step = scales.flatten() * input_scale
+            bias = (bias / step).nan_to_num(0).round() * step
+        return _Rounded(codes.to(torch.int8), scales, bias, noise)

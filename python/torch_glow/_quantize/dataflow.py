@@ -50,7 +50,7 @@ class _Run(TorchFunctionMode):
 
     def flow(self, tensor: Tensor) -> Flow:
         version = 0 if tensor.is_inference() else tensor._version
-        versions: dict[int, Flow] = self._flows.setdefault(tensor, {})  # type: ignore[no-untyped-call]
+        versions: dict[int, Flow] = self._flows.setdefault(tensor, {})
         return versions.setdefault(version, Flow())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

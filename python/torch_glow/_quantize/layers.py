@@ -66,7 +66,7 @@ def _make_weights_plain(module: nn.Module) -> None:
     """Makes pruning, weight norm and other parametrizations permanent."""
     for hook in list(module._forward_pre_hooks.values()):
         if isinstance(hook, prune.BasePruningMethod):
-            prune.remove(module, hook._tensor_name)
+            prune.remove(module, hook._tensor_name)  # type: ignore[no-untyped-call]
         elif isinstance(hook, WeightNorm):
             nn.utils.remove_weight_norm(module, hook.name)
         elif isinstance(hook, SpectralNorm):

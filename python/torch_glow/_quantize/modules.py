@@ -1,7 +1,7 @@
 """The modules that a quantized model is made of. They use only PyTorch's own operators."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -57,7 +57,7 @@ class Quantizer(nn.Module):
         return f"smooths={self.smooths}, rounds={self.rounds}"
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(*args, **kwargs)
         self.smooths, self.rounds = map(bool, self.switches.tolist())
 
 
@@ -65,8 +65,9 @@ class QuantizedLayer(nn.Module):
     """Layers that read one tensor share their input's quantizer. One in float passes it by."""
 
     weight: Tensor
-    input_quantizer: Quantizer
-    weight_quantizer: Quantizer
+    if TYPE_CHECKING:  # TorchScript takes an annotated submodule for an interface.
+        input_quantizer: Quantizer
+        weight_quantizer: Quantizer
 
     def _operands(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if not self.weight_quantizer.rounds:

@@ -1,6 +1,6 @@
 """Chooses how a tensor is smoothed and clipped, by the error that reaches the layers' results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,9 +10,16 @@ from torch_glow._quantize.statistics import Statistics
 
 _STEPS = 255
 _CLIPS = torch.tensor([1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3])
+# Clipped errors all have one sign, and other data has longer tails. At face value, clipping added a
+# tenth to MobileNetV2's error.
+_CLIP_COST = 8
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8)
-# Smoothing costs a multiplication, so it has to leave at most this share of the noise.
-_WORTHWHILE = 0.8
+# Smoothing costs a multiplication, and clips channels that calibration saw only quiet. So it is for
+# tensors with more noise than this, 38 dB, and has to leave at most this share of it.
+_QUIET, _WORTHWHILE = 1.6e-4, 0.8
+# Few rows miss the extremes: MobileNetV2's pooled features passed those of 24 images 2.6 times. A
+# range grows by this over the root of their number, while its noise stays under 36 dB.
+_HEADROOM, _MOST_ROOMY_NOISE = 10, 2.5e-4
 _FEEDBACK_GAIN = 0.5  # About the share of the weights' noise that error feedback leaves.
 _JUDGED_FILTERS = 256
 
@@ -50,29 +57,41 @@ class Ranges:
         self._powers = self._rows.square().mean(0)
         if not weights_only:
             self._powers = (self._powers - self._rows.mean(0).square()).clamp(min=0)
+        self._signal = float(self._powers @ self._gains)
+        self._headroom = 1 + _HEADROOM / max(s.count for s in seen) ** 0.5
         self._filters = filters
 
     def plain(self) -> Encoding:
-        return self._clipped(None)[1]
+        return self._with_headroom(*self._clipped(None))
 
     def best(self) -> Encoding:
-        least, best = self._clipped(None)
-        if any(len(filters) > 1 for filters in self._filters):
-            return best
-        least = (least + self._weight_noise(torch.ones(1))) * _WORTHWHILE
+        best = self._clipped(None)
+        is_quiet = not self._weights_only and best[0] <= _QUIET * self._signal
+        if is_quiet or any(len(filters) > 1 for filters in self._filters):
+            return self._with_headroom(*best)
+        least = (best[0] + self._weight_noise(torch.ones(1))) * _WORTHWHILE
         reach = self._powers.sqrt() if self._weights_only else self._high.maximum(-self._low)
         for strength in _STRENGTHS:
             factors = _tamed(self._gains.sqrt()) ** (1 - strength) / _tamed(reach) ** strength
-            noise, encoding = self._clipped(factors)
-            noise += self._weight_noise(factors)
+            smoothed = self._clipped(factors)
+            noise = smoothed[0] + self._weight_noise(factors)
             if noise < least:
-                least, best = noise, encoding
-        return best
+                least, best = noise, smoothed
+        return self._with_headroom(*best)
 
     def noise_of(self, encoding: Encoding) -> float:
         """Relative to the signal, as both reach the results."""
         noise = (encoding.round_trip(self._rows) - self._rows).square().mean(0)
-        return float((noise @ self._gains / (self._powers @ self._gains)).nan_to_num(0, 0))
+        return float((noise @ self._gains / self._signal).nan_to_num(0, 0))
+
+    def _with_headroom(self, noise: float, encoding: Encoding) -> Encoding:
+        # Several channels reach the very same top only if something caps them, as ReLU6 does.
+        top = self._high.max()
+        is_capped = encoding.factors is None and top > 0 and (self._high == top).sum() > 1
+        if encoding.scale is None or noise <= 0 or is_capped:
+            return encoding
+        affordable = max(_MOST_ROOMY_NOISE * self._signal / noise, 1) ** 0.5
+        return replace(encoding, scale=encoding.scale * min(self._headroom, affordable))
 
     def _weight_noise(self, factors: Tensor) -> float:
         noise = 0.0
@@ -91,7 +110,7 @@ class Ranges:
         lows, highs = (self._low * by).min() * _CLIPS, (self._high * by).max() * _CLIPS
         scales = (highs - lows[:, None]) / _STEPS
         noise = scales**2 / 12 * (gains @ self._nonzero)
-        noise += _excess(rows, gains, highs) + _excess(-rows, gains, -lows)[:, None]
+        noise += _CLIP_COST * (_excess(rows, gains, highs) + _excess(-rows, gains, -lows)[:, None])
         below, above = divmod(int(noise.argmin()), len(_CLIPS))
         scale = scales[below, above]
         if scale < torch.finfo(torch.float32).tiny:

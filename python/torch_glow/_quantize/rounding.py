@@ -11,6 +11,7 @@ _RUN, _SET_BUDGET = 16, 128
 _LARGEST_CODE = 127
 # Errors are fed back within blocks of about so many columns, which bounds time and memory.
 _BLOCK_COLUMNS = 768
+_DAMPING = 0.03
 _LAZY_COLUMNS = 32  # The errors of so many columns reach the rest of the block in one product.
 
 
@@ -30,26 +31,35 @@ def _padded(x: Tensor, multiple: int) -> Tensor:
 def in_blocks(x: Tensor) -> Tensor:
     """[groups, rows, channels, taps] as [blocks, rows, columns]."""
     width = _block_channels(*x.shape[2:])
-    return _padded(x, width).unflatten(2, (-1, width)).flatten(3).transpose(1, 2).flatten(0, 1)
+    return (
+        torch.unflatten(_padded(x, width), 2, (-1, width)).flatten(3).transpose(1, 2).flatten(0, 1)
+    )
 
 
 def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
     groups, rows, channels, taps = shape
-    whole = blocks.unflatten(0, (groups, -1)).transpose(1, 2).reshape(groups, rows, -1, taps)
+    whole = torch.unflatten(blocks, 0, (groups, -1)).transpose(1, 2).reshape(groups, rows, -1, taps)
     return whole[:, :, :channels]
 
 
-def set_sums(filters: Tensor) -> Tensor:
+def _set_sums(filters: Tensor) -> Tensor:
     """For each filter, the most that the weights of one sign add up to in one set."""
-    sets = _padded(filters, _RUN).unflatten(2, (-1, _RUN // 4, 2, 2))
+    sets = torch.unflatten(_padded(filters, _RUN), 2, (-1, _RUN // 4, 2, 2))
     magnitude, total = sets.abs().sum((3, 5)), sets.sum((3, 5))
     return (magnitude + total.abs()).flatten(2).amax(2) / 2
 
 
-def scales_of(filters: Tensor, fast: bool) -> Tensor:
+def _largest_code(filters: Tensor, fast: bool) -> int:
+    """ONNX Runtime adds neighbours in 16 bits too, and after an odd channel pairs any two."""
+    channels, taps = filters.shape[2:]
+    return _SET_BUDGET // 2 if fast and channels % 2 and taps > 1 else _LARGEST_CODE
+
+
+def scales_of(filters: Tensor, fast: bool, least: Tensor | float = 0) -> Tensor:
     """[groups, outputs]"""
-    reach = set_sums(filters) if fast else filters.abs().flatten(2).amax(2)
-    scales = reach / _LARGEST_CODE
+    scales = (filters.abs().flatten(2).amax(2) / _largest_code(filters, fast)).clamp(min=least)
+    if fast:
+        scales = scales.maximum(_set_sums(filters) / _LARGEST_CODE)
     return scales.where(scales >= torch.finfo(torch.float32).tiny, 1)
 
 
@@ -59,8 +69,9 @@ def _feedback(covariance: Tensor, rows: int) -> Tensor:
     damped = covariance.flip(1, 2)
     variances = damped.diagonal(dim1=1, dim2=2)
     # The fewer the rows, the less their correlations are believed.
-    variances *= 1 + 0.01 + 0.25 * columns / rows
-    variances += 1e-4 * variances.mean(1, keepdim=True)
+    variances *= 1 + 0.25 * columns / rows
+    # A channel that was quiet may not stay so, and must not be handed large errors.
+    variances += _DAMPING * variances.mean(1, keepdim=True)
     factor, failed = torch.linalg.cholesky_ex(damped)
     shares: Tensor = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).flip(1, 2).mT
     return shares.where((failed == 0)[:, None, None], 0).nan_to_num(0, 0, 0).contiguous()
@@ -72,7 +83,7 @@ def round_filters(steps: Tensor, covariance: Tensor, rows: int, fast: bool) -> T
     Each column is rounded in turn, and the later ones make up for its error as far as their inputs
     go with its own. `covariance` is that of the inputs, `in_blocks`, as seen in so many `rows`.
     """
-    taps = steps.shape[3]
+    taps, largest = steps.shape[3], _largest_code(steps, fast)
     wanted = in_blocks(steps).mT.contiguous()
     shares = _feedback(covariance, rows)
     blocks, columns, outputs = wanted.shape
@@ -88,7 +99,7 @@ def round_filters(steps: Tensor, covariance: Tensor, rows: int, fast: bool) -> T
             aim = aims[:, column - start, None].baddbmm(
                 shares[:, here, start:column], errors[:, start:column]
             )
-            code = aim.round_().clamp_(-_LARGEST_CODE, _LARGEST_CODE)
+            code = aim.round_().clamp_(-largest, largest)
             if kept is not None:
                 code *= kept[:, here]
             if fast:

@@ -1,7 +1,8 @@
 """Gives the layers that hurt most more precision, until a metric is within its bound."""
 
-import bisect
+import collections
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch_glow._quantize.conversion import ConvertedLayer, Precision
 from torch_glow._quantize.progress import Progress
 
 _FINE_NOISE = 1 / 6  # All 8 bits leave about this share of the weights' noise.
+_MOST_REVIEWS = 12  # Trials that may be spent on taking moves back.
 
 _Move = tuple[ConvertedLayer, Precision]
 
@@ -31,7 +33,7 @@ def _distortion(results: list[Tensor], exact: list[Tensor]) -> float:
     )
 
 
-def _ladder(
+def ladder_of(
     model: nn.Module, layers: list[ConvertedLayer], calls: list[Call], progress: Progress
 ) -> list[_Move]:
     """Every step up in precision, in the order of the harm that the layer does before it."""
@@ -50,53 +52,62 @@ def _ladder(
             harm *= (from_input + from_weight * _FINE_NOISE) / (from_input + from_weight)
         harms.append((harm, (layer, Precision.FLOAT)))
         layer.set_precision(Precision.FLOAT)
+    for layer, start in zip(layers, starts, strict=True):
+        layer.set_precision(start)
     return [move for _, move in sorted(harms, key=lambda entry: -entry[0])]
 
 
-def reach_score(
-    model: nn.Module,
-    layers: list[ConvertedLayer],
-    calls: list[Call],
-    score: Callable[[], float],
-    least: float,
-    progress: Progress,
-) -> float | None:
-    """Leaves the model with a score of `least` or more and returns that, or None if it cannot."""
-    starts = {layer: layer.precision for layer in layers}
-    ladder = _ladder(model, layers, calls, progress)
+class Search:
+    """Each trial costs a call of the metric."""
 
-    def take(moves: list[_Move]) -> None:
-        for layer, precision in (starts | dict(moves)).items():
-            layer.set_precision(precision)
+    def __init__(
+        self, layers: list[ConvertedLayer], score: Callable[[], float], least: float, bar: Any
+    ) -> None:
+        self._starts = {layer: layer.precision for layer in layers}
+        self._score, self._least, self._bar = score, least, bar
+        self._moves: dict[ConvertedLayer, Precision] = {}
+        self._reached: float | None = None  # With those moves, unless they leave all in float.
 
-    scores: dict[int, float] = {}
-    with progress(None, "Searching", "trial") as bar:
-
-        def suffices(count: int) -> bool:
-            take(ladder[:count])
-            scores[count] = score()
-            bar.update()
-            return scores[count] >= least
-
-        # The last step would leave nothing quantized.
+    def run(self, ladder: list[_Move]) -> float | None:
+        """Leaves the layers at a score of `least` or more. Returns it, or None if it cannot."""
+        self._moves = dict(ladder)
         too_few, enough = 0, 1
-        while enough < len(ladder) and not suffices(enough):
+        while enough < len(ladder) and not self._try(dict(ladder[:enough])):
             too_few, enough = enough, min(2 * enough, len(ladder))
-        enough = bisect.bisect_left(range(len(ladder)), True, too_few + 1, enough, key=suffices)
-        if enough < len(ladder):
-            take(ladder[:enough])
-            return scores[enough]
-
-        # The metric does not go with the distortion, so it has to judge each layer itself.
-        take(ladder)
-        reached = None
-        for layer in dict.fromkeys(layer for layer, _ in reversed(ladder)):
-            for precision in range(starts[layer], Precision.FLOAT):
-                layer.set_precision(Precision(precision))
-                bar.update()
-                if (trial := score()) >= least:
-                    reached = trial
-                    break
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2
+            if self._try(dict(ladder[:middle])):
+                enough = middle
             else:
-                layer.set_precision(Precision.FLOAT)
-        return reached
+                too_few = middle
+        self._take_back()
+        self._set(self._moves)
+        return self._reached
+
+    def _take_back(self) -> None:
+        """The metric need not go with the ranking, so it may not need all of the moves."""
+        queue = collections.deque([list(reversed(self._moves))])
+        trials = 0
+        while queue and (trials < _MOST_REVIEWS or self._reached is None):
+            layers = queue.popleft()
+            rest = {layer: to for layer, to in self._moves.items() if layer not in layers}
+            trials += bool(rest)
+            if rest and self._try(rest):
+                continue
+            if len(layers) > 1:
+                queue += [layers[: len(layers) // 2], layers[len(layers) // 2 :]]
+            elif self._starts[layers[0]] < Precision.FINE < self._moves[layers[0]]:
+                trials += 1
+                self._try(rest | {layers[0]: Precision.FINE})
+
+    def _try(self, moves: dict[ConvertedLayer, Precision]) -> bool:
+        self._set(moves)
+        score = self._score()
+        self._bar.update()
+        if score >= self._least:
+            self._moves, self._reached = moves, score
+        return score >= self._least
+
+    def _set(self, moves: dict[ConvertedLayer, Precision]) -> None:
+        for layer, precision in (self._starts | moves).items():
+            layer.set_precision(precision)

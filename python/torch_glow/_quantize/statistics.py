@@ -19,7 +19,8 @@ class Statistics:
     ranks: frozenset[int]
     low: Tensor  # For each channel, as is the next.
     high: Tensor
-    rows: Tensor  # A uniform sample: [rows, channels].
+    count: int  # Of rows.
+    rows: Tensor  # A uniform sample of them: [rows, channels].
     draws: Tensor  # The random number that got each of them into it.
     patches: int
     sums: Tensor  # Of those patches: [channels, taps].
@@ -36,13 +37,14 @@ class Statistics:
                 "infinity"
             )
         most = _most_rows(layer.channels)
-        draws = torch.rand(x.numel() // layer.channels, generator=generator).sort().values[:most]
+        count = x.numel() // layer.channels
+        draws = torch.rand(count, generator=generator).sort().values[:most]
         rows = sample(channels_last, len(axes), most, generator)
         draws = draws[torch.randperm(len(draws), generator=generator)]
         patches = layer.patches(x, _PATCHES_PER_CALL, generator)
-        blocks = in_blocks(patches.unflatten(1, (layer.groups, -1)).movedim(0, 1))
+        blocks = in_blocks(torch.unflatten(patches, 1, (layer.groups, -1)).movedim(0, 1))
         moments = len(patches), patches.sum(0), blocks.mT @ blocks
-        return Statistics(frozenset([x.dim()]), low, high, rows, draws, *moments)
+        return Statistics(frozenset([x.dim()]), low, high, count, rows, draws, *moments)
 
     def __add__(self, other: "Statistics") -> "Statistics":
         draws, kept = torch.cat([self.draws, other.draws]).sort()
@@ -51,6 +53,7 @@ class Statistics:
             self.ranks | other.ranks,
             self.low.minimum(other.low),
             self.high.maximum(other.high),
+            self.count + other.count,
             torch.cat([self.rows, other.rows])[kept[:most]],
             draws[:most],
             self.patches + other.patches,
