@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "backends/cuda/expand_bags.h"
 #include "backends/cuda/steps/step.h"
 #include "torch_glow/aten/layers.h"
 #include "torch_glow/ir/rewrite.h"
@@ -49,6 +50,7 @@ Graph adapt_to_gpu(Graph graph, const Features& features) {
   return rewrite(
       graph, [&](Builder&, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
         if (graph[id].is<op::MatMul>() && features.libraries) return with_sums_held(operands);
+        if (const auto* sum = graph[id].as<op::BagSum>()) return expand_bags(*sum, operands);
         const auto* attention = graph[id].as<op::Attention>();
         if (attention == nullptr || numel(graph[id].type.shape) == 0) return std::nullopt;
         const Shape keys = operands[1].shape(), &result = graph[id].type.shape;

@@ -23,6 +23,9 @@ Array evaluate(const op::Concat& concat, const TensorType& type, const Operands&
 Array evaluate(const op::Gather& gather, const TensorType& type, const Operands& in);
 Array evaluate(const op::Scatter& scatter, const TensorType& type, const Operands& in);
 
+// bags.cpp
+Array evaluate(const op::BagSum& sum, const TensorType& type, const Operands& in);
+
 // contractions.cpp
 Array evaluate(const op::MatMul& matmul, const TensorType& type, const Operands& in);
 Array evaluate(const op::Conv& conv, const TensorType& type, const Operands& in);

@@ -185,6 +185,14 @@ def test_bags_of_rowwise_tables(bits, dtype, offsets, backend):
         script(*inputs)
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("width", [2, 64, 134, 300])
+def test_bags_of_any_width(bits, width, backend):
+    offsets = torch.randint(700, [90]).sort()[0] * (torch.arange(90) > 0)
+    inputs = table(bits, width=width), torch.randint(50, [700]), offsets
+    like_eager(lambda *operands: bag_of(bits)(*operands), *inputs, tolerance=1e-4)
+
+
 @pytest.mark.parametrize("dtype", ["quint8", "quint4x2"])
 def test_embedding_modules(dtype, backend):
     dtype = getattr(torch, dtype)

@@ -132,6 +132,24 @@ struct ArgSort {
   bool operator==(const ArgSort&) const = default;
 };
 
+// Sums of the rows of a row-wise quantized table, in F32. Operands: the U8 table [rows, bytes], the
+// I64 places [N] of the rows to add, the I64 start [bags] of each bag among those, and optional F32
+// weights [N]. Starts rise from 0, and the last bag ends at N. Other starts, and places out of
+// range, give any sums.
+// A row is its codes, then a scale and a bias: code * scale + bias is an element.
+struct BagSum {
+  // Codes have 4 bits, the low half of a byte first, and the scale and the bias are F16 and not
+  // F32.
+  bool narrow = false;
+  // An F32 scale or bias is rounded to F16, and before that clipped to its range.
+  bool rounds = false, clips = false;
+
+  int64_t number_bytes() const { return narrow ? 2 : 4; }
+  int64_t code_bytes(int64_t row_bytes) const { return row_bytes - 2 * number_bytes(); }
+  int64_t width(int64_t row_bytes) const { return code_bytes(row_bytes) * (narrow ? 2 : 1); }
+  bool operator==(const BagSum&) const = default;
+};
+
 // The contractions below take operands of float types that share one compute type, and sum and
 // answer in that type. Operands have equal rank, and a batch axis of extent 1 broadcasts. A MatMul
 // or a Conv also takes I8 as its second operand: beside floats, or beside U8, which gives exact
@@ -188,7 +206,7 @@ struct Layout {
 using Op =
     std::variant<op::Input, op::Constant, op::Fill, op::Iota, op::Map, op::Reshape, op::Reindex,
                  op::Pad, op::Concat, op::Gather, op::Scatter, op::Reduce, op::Scan, op::ArgSort,
-                 op::MatMul, op::Conv, op::Attention, op::Recurrence, op::Layout>;
+                 op::BagSum, op::MatMul, op::Conv, op::Attention, op::Recurrence, op::Layout>;
 
 struct Node {
   Op op;

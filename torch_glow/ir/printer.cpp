@@ -59,6 +59,10 @@ struct OpPrinter {
   void operator()(const op::ArgSort& op) const {
     out << "argsort axis=" << op.axis << (op.descending ? " descending" : "");
   }
+  void operator()(const op::BagSum& op) const {
+    out << "bag_sum" << (op.narrow ? " narrow" : "") << (op.rounds ? " rounds" : "")
+        << (op.clips ? " clips" : "");
+  }
   void operator()(const op::MatMul&) const { out << "matmul"; }
   void operator()(const op::Conv& op) const {
     out << "conv stride=" << Listed{op.stride} << " dilation=" << Listed{op.dilation}

@@ -68,6 +68,8 @@ class Arranger {
     } else if (node.is<op::Recurrence>()) {
       for (size_t i : {0, 2, 3}) operands[i] = rows(operands[i], all_axes(operands[i].rank()));
       operands[1] = panels(operands[1], {0, 1, 2}, 1);
+    } else if (node.is<op::BagSum>()) {
+      for (Value& operand : operands) operand = rows(operand, all_axes(operand.rank()));
     } else {
       for (Value& operand : operands) {
         if (!view_of(operand)) operand = held(operand, all_axes(operand.rank()));
