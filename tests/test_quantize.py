@@ -142,6 +142,7 @@ class Wired(nn.Module):
         super().__init__()
         self.conv, self.other = nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1)
         self.linear, self.norm, self.wiring = nn.Linear(4, 4), nn.BatchNorm1d(4), wiring
+        self.pool = nn.MaxPool1d(1)
         self.norm.running_mean.normal_()
         self.norm.running_var.uniform_(0.2, 5)
 
@@ -166,6 +167,25 @@ def test_a_norm_is_not_folded_when(name):
     q = quantize(model, [x, x[:50]])
     assert isinstance(q.norm, nn.BatchNorm1d)
     assert distance(q(x), model(x)) < 0.03
+
+
+POOLINGS = {
+    "the convolution alone": (lambda m, x: m.conv(m.pool(x)), True),
+    "a linear layer too": (lambda m, x: m.conv(y := m.pool(x)) + m.linear(y), False),
+    "the caller too": (lambda m, x: (m.conv(y := m.pool(x)), y)[1], False),
+    "another path": (lambda m, x: m.conv(m.pool(x)) if len(x) > 50 else m.pool(x), False),
+}
+
+
+@pytest.mark.parametrize("name", POOLINGS)
+def test_smoothing_comes_before_a_pool_only_if_all_its_readers_undo_it(name):
+    wiring, is_moved = POOLINGS[name]
+    model, gains = Wired(wiring).eval(), torch.tensor([[1], [1], [1], [300]])
+    model.conv.weight /= gains
+    x = torch.randn(200, 4, 4) * gains
+    q = quantize(model, [x, x[:50]])
+    assert (q.pool.result_quantizer if is_moved else q.conv.input_quantizer).smooths
+    assert distance(q(x), model(x)) < 0.03 and distance(q(x[:9]), model(x[:9])) < 0.03
 
 
 def test_readers_of_one_tensor_share_a_quantizer():
@@ -262,6 +282,12 @@ def test_weights_only(cpu_backend, calibrated):
     assert distance(q(ids).logits, model(ids).logits) < 0.02
     assert distance(fast(token).logits, q(token).logits) < 1e-5
     assert integer_products(fast, token, activations="f32") == 5
+
+
+def test_weights_only_minds_the_huge_channels_before_the_output_projection():
+    model, ids = tiny_gpt2(), torch.randint(100, (16, 12))
+    model.transformer.ln_f.bias[3], model.lm_head.weight[:, 3] = 300, torch.randn(100) * 1e-4
+    assert distance(quantize(model, weights_only=True)(ids).logits, model(ids).logits) < 0.03
 
 
 class Masked(nn.Module):

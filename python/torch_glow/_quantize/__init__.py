@@ -1,6 +1,7 @@
 """Post-training quantization to int8, in the form of PyTorch's fake-quantize operators."""
 
 import collections
+import contextlib
 import functools
 import math
 import numbers
@@ -66,6 +67,8 @@ def quantize(
             unseen = (layer.module for layer in layers if layer not in seen)
             reasons |= dict.fromkeys(unseen, "calibration never called it")
             layers = [layer for layer in layers if layer in seen]
+        elif layers:
+            seen = _probe_output_projection(twin, layers)
         if not layers:
             causes = "; ".join(dict.fromkeys(filter(None, reasons.values())))
             raise ValueError(
@@ -156,6 +159,22 @@ def _calibrate(
         flow.watch(functools.partial(call.to, model), recorder.add)
         kept = [*kept, call][:_RANKING_BATCHES]
     return recorder.seen, kept
+
+
+def _probe_output_projection(model: nn.Module, layers: list[Layer]) -> dict[Layer, Statistics]:
+    """Calibrates the last layer of a Hugging Face model on the few tokens that the model offers.
+
+    Its input has huge channels whatever the text. Ignoring them changes a fifth of GPT-2's tokens.
+    """
+    for owner in model.modules():
+        if hasattr(type(owner), "dummy_inputs"):
+            with contextlib.suppress(Exception):  # Not every model runs on its own example.
+                head = owner.get_output_embeddings()  # type: ignore[operator]
+                if chosen := [layer for layer in layers if layer.module is head]:
+                    return _calibrate(owner, chosen, Dataflow(owner, [head]), [owner.dummy_inputs])[
+                        0
+                    ]
+    return {}
 
 
 def _fold_norms(

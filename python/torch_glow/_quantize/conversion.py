@@ -49,9 +49,9 @@ class SharedInput:
         self.encoding, self.noise = Encoding(), 0.0
         self._at_source: Quantizer | None = None
         self._suits_all = False
-        if seen:
+        if all(x in seen for x in layers):
             is_skipped = any(flow.is_skipped(x.module) for x in layers)
-            if first.conv and (source := flow.source(x.module for x in layers)):
+            if first.conv and (source := flow.source({x.module for x in layers})):
                 self._at_source = _attach(source, copy.deepcopy(self.quantizer), is_skipped)
             ranges = Ranges([seen[x] for x in layers], [x.filters() for x in layers], weights_only)
             plain = ranges.plain() if self._at_source is not None and is_skipped else None

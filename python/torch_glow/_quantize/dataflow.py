@@ -45,12 +45,12 @@ class _Run(TorchFunctionMode):
         self.outputs: dict[nn.Module, list[Flow]] = collections.defaultdict(list)
         self.calls: collections.Counter[nn.Module] = collections.Counter()
         self.is_paused = False
-        self._flows = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._flows = WeakIdKeyDictionary()
         self._stack: list[tuple[nn.Module, list[Flow]]] = [(model, [])]
 
     def flow(self, tensor: Tensor) -> Flow:
         version = 0 if tensor.is_inference() else tensor._version
-        versions: dict[int, Flow] = self._flows.setdefault(tensor, {})
+        versions: dict[int, Flow] = self._flows.setdefault(tensor, {})  # type: ignore[no-untyped-call]
         return versions.setdefault(version, Flow())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -89,6 +89,7 @@ class Dataflow:
         self._followers: dict[nn.Module, set[nn.Module | None]] = collections.defaultdict(set)
         self._leaders: dict[nn.Module, set[nn.Module | None]] = collections.defaultdict(set)
         self._sources: dict[nn.Module, set[nn.Module | None]] = collections.defaultdict(set)
+        self._calls: collections.Counter[nn.Module] = collections.Counter()
         self._skipped: set[nn.Module] = set()
         self._lenders: set[nn.Module] = set()
 
@@ -106,9 +107,12 @@ class Dataflow:
             return None
         return follower if _only(self._leaders[follower]) is layer else None
 
-    def source(self, layers: Iterable[nn.Module]) -> nn.Module | None:
+    def source(self, layers: set[nn.Module]) -> nn.Module | None:
         """A module whose result is these layers' input, and otherwise only added or pooled."""
-        return _only(source for layer in layers for source in self._sources[layer])
+        source = _only(source for layer in layers for source in self._sources[layer])
+        if source is None or any(self._calls[layer] != self._calls[source] for layer in layers):
+            return None
+        return source if all(self._siblings[layer] == layers for layer in layers) else None
 
     def is_skipped(self, layer: nn.Module) -> bool:
         """Whether something other than a layer reads its input too."""
@@ -149,6 +153,7 @@ class Dataflow:
             yield
 
     def _learn(self, run: _Run) -> None:
+        self._calls += run.calls
         makers = {flow: layer for layer in self._layers for flow in run.outputs[layer]}
         for module in self._model.modules():
             own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
