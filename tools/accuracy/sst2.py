@@ -9,7 +9,7 @@ from tools.accuracy.task import Batch, Task
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BATCH = 16
-LABELS = {"0": 0, "1": 1}
+LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1}
 
 
 def read_sentences(path: Path) -> list[tuple[str, int]]:
