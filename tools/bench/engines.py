@@ -68,14 +68,16 @@ def inductor(case: Case) -> Call:
     return partial(torch.compile(module, dynamic=False), *inputs)
 
 
-def onnxruntime(case: Case, file: Path | None = None) -> Call:
+def onnxruntime(case: Case, file: Path | None = None, **extra: Any) -> Call:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = case.threads
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-    session = ort.InferenceSession(file or case.onnx, options, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(
+        file or case.onnx, options, providers=["CPUExecutionProvider"], **extra
+    )
     names = [port.name for port in session.get_inputs()]
     feed = dict(zip(names, case.reference().inputs, strict=True))
     return partial(session.run, [port.name for port in session.get_outputs()], feed)

@@ -113,7 +113,10 @@ def make_onnxruntime(case: Case, file: Path, static: bool) -> None:
     from onnxruntime import quantization
 
     batches, is_text = calibration(case)
-    quantization.quant_pre_process(case.onnx, file, skip_symbolic_shape=True)
+    # Its optimizer would turn a transformer's products into Gemms, which then stay in float.
+    quantization.quant_pre_process(
+        case.onnx, file, skip_optimization=is_text, skip_symbolic_shape=True
+    )
     options: dict[str, Any] = {"per_channel": True, "reduce_range": True}
     if is_text:
         # Only the products with weights, and their results stay in float.
@@ -137,6 +140,11 @@ def make_onnxruntime(case: Case, file: Path, static: bool) -> None:
 
     unsigned = quantization.QuantType.QUInt8
     quantization.quantize_static(file, file, Reader(), activation_type=unsigned, **options)
+
+
+def run_onnxruntime(case: Case, file: Path) -> Call:
+    # That rewrite keeps quantized products from being fused, or fails on them.
+    return engines.onnxruntime(case, file, disabled_optimizers=["MatMulAddFusion"])
 
 
 def make_openvino(case: Case, file: Path) -> None:
@@ -176,10 +184,10 @@ class Int8Engine:
 INT8_PEERS = {
     "x86": Int8Engine("model.pt", make_x86, run_x86, ()),
     "ort_static": Int8Engine(
-        "model.onnx", partial(make_onnxruntime, static=True), engines.onnxruntime, ("onnxruntime",)
+        "model.onnx", partial(make_onnxruntime, static=True), run_onnxruntime, ("onnxruntime",)
     ),
     "ort_dynamic": Int8Engine(
-        "model.onnx", partial(make_onnxruntime, static=False), engines.onnxruntime, ("onnxruntime",)
+        "model.onnx", partial(make_onnxruntime, static=False), run_onnxruntime, ("onnxruntime",)
     ),
     "openvino": Int8Engine("model.xml", make_openvino, engines.openvino, ("openvino", "nncf")),
 }
