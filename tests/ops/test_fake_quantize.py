@@ -51,6 +51,16 @@ def test_per_channel(backend, least, most):
     )
 
 
+def test_infinities_take_each_channels_last_codes(backend):
+    torch_glow.enableFusionPass()
+    inputs = T([[-torch.inf, torch.inf, 1e30]]), T([0.5]), T([3], dtype=torch.int32)
+    fused = traced(
+        lambda x, s, z: torch.fake_quantize_per_channel_affine(x, s, z, 0, 0, 255), *inputs
+    )
+    with compiled():
+        assert fused(*inputs).tolist() == [[-1.5, 126, 126]]
+
+
 def test_ties_are_rounded_before_the_zero_point_is_added(backend):
     torch_glow.enableFusionPass()
     x = T([0.25, 0.75, 1.25, 1e3, -1e3])

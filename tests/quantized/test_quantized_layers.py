@@ -82,6 +82,22 @@ def test_convolution(case, is_usual, backend):
     expect_exact(fused_whole(traced(layer, x), x), plain, x, weights, bias, relu=is_usual)
 
 
+@pytest.mark.parametrize(("zero_point", "outcome"), [(20, compiled), (255, falling_back)])
+def test_padding_above_all_the_codes(zero_point, outcome, backend):
+    weights = torch.quantize_per_tensor(torch.full([32, 32, 3, 3], 127.0), 1, 0, torch.qint8)
+    packed = Q.conv2d_prepack(weights, None, [1, 1], [1, 1], [1, 1], 1)
+
+    def convolve(packed, codes):
+        x = torch._make_per_tensor_quantized_tensor(codes.clamp(max=20), 1, zero_point)
+        return Q.conv2d(x, packed, 40_000.0, 255)
+
+    layer, codes = Holding(convolve, packed), torch.randint(256, [1, 32, 6, 6], dtype=torch.uint8)
+    script = traced(layer, codes)
+    with outcome():
+        actual = script(codes)
+    expect_same(actual, layer(codes))
+
+
 @pytest.mark.parametrize("mode", ["zeros", "reflect"])
 def test_a_scripted_convolutions_padding_modes(mode, backend):
     layer, x = nnq.Conv2d(4, 6, 3, padding=1, padding_mode=mode), random_codes(1, 4, 7, 7)

@@ -109,6 +109,33 @@ def test_each_engine_gives_its_own_layouts(engine, cpu_backend):
         like_eager(ROUNDED[name], x, y, ties=0.01)
 
 
+def test_layouts_of_results_from_unusual_operands(backend):
+    def results(x):
+        gray, turned = x[:, :1].contiguous(), x.contiguous().transpose(2, 3)
+        return (
+            F.interpolate(x[:, 1:6], scale_factor=2.0),
+            torch.cat([gray, gray], 1),
+            torch.cat([gray, gray], -3),
+            Q.cat([gray, gray], -3, SCALE, ZERO),
+            Q.add(turned[..., :1], turned, SCALE, ZERO),
+            Q.mul(turned[..., :1], turned, SCALE, ZERO),
+        )
+
+    like_eager(results, image("quint8", True), ties=0.01)
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+@pytest.mark.parametrize("divisor", [{"count_include_pad": False}, {"divisor_override": 5}])
+def test_each_engines_divisors(divisor, ceil_mode, engine, cpu_backend):
+    def pool(x):
+        return F.avg_pool2d(x, 3, 2, 1, ceil_mode, **divisor)
+
+    x = image("quint8", False)
+    with falling_back() if engine == "qnnpack" and not ceil_mode else compiled():
+        actual = traced(pool, x)(x)
+    expect_same(actual, pool(x), ties=0.01)
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_pools_round_ties_as_eager_does(channels_last, backend):
     def pools(x):

@@ -37,7 +37,7 @@ def table() -> str:
 
 
 def current_page() -> str:
-    return re.sub(r"\| Family \|.*\n(\|.*\n)*", lambda _: table(), PAGE.read_text())
+    return re.sub(r"\| Family \|.*\n(\|.*\n)*", lambda _: table(), PAGE.read_text(), count=1)
 
 
 if __name__ == "__main__":

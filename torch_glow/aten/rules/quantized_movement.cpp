@@ -1,4 +1,6 @@
 // Views, copies, joins and pools of quantized tensors, by way of the plain rules.
+#include <algorithm>
+
 #include "torch_glow/aten/quantization.h"
 #include "torch_glow/aten/views.h"
 #include "torch_glow/kernels/layouts.h"
@@ -28,6 +30,16 @@ Returns clone(const Site& call) {
   return fresh_quantized(call, x.value(), per_tensor(x), strides_in(format, x.shape()));
 }
 
+bool is_dense_channels_last(Ref x) {
+  return x.rank() == 4 && is_contiguous(x.geometry(), MemoryFormat::ChannelsLast);
+}
+
+Returns upsample(const Site& call) {
+  const Ref x = call.self(), result = call.ref(on_codes(call).values.at(0));
+  if (is_dense_channels_last(x)) return result;
+  return fresh_quantized(call, result.value(), per_tensor(x), contiguous_strides(result.shape()));
+}
+
 bool is_same(Ref a, Ref b) {
   const std::optional<Scalar> known = known_element(a.value());
   return a == b || (known && known == known_element(b.value()));
@@ -49,8 +61,13 @@ Returns cat(const Site& call) {
     converted.push_back({call.fresh(codes, dtype, suggested_format(x.geometry())).handle});
   }
   const Ref result = plain_result(call, "cat", {std::move(converted)}, "tensors");
-  result.set_quantization(target);
-  return result;
+  // Only ATen's operator counts the axis from the end before it looks for this case.
+  const int64_t axis = call.integer("dim");
+  const bool interleaves = (axis == 1 || (axis == -3 && call.has("tensors"))) &&
+                           std::ranges::all_of(parts, is_dense_channels_last);
+  return fresh_quantized(
+      call, result.value(), target,
+      interleaves ? strides_in(MemoryFormat::ChannelsLast, result.shape()) : result.strides());
 }
 
 // Eager's pools have vector loops for dense channels-last batches, and plain ones for the rest.
@@ -79,9 +96,18 @@ Value average_codes(const Site& call, Rounding rounding) {
   return rounded(call, steps.value(), per_tensor(x), x.dtype(), rounding);
 }
 
+// Whether the arguments have some sum divided by other than the size of the window.
+bool changes_divisor(const Site& call) {
+  return call.has("divisor_override") ||
+         (call.has("padding") && !call.flag("count_include_pad") &&
+          std::ranges::any_of(call.integers("padding"), [](int64_t size) { return size != 0; }));
+}
+
 Returns average_pool(const Site& call) {
-  const bool is_qnnpack =
-      call.environment().qnnpack && call.self().dtype() == DType::U8 && call.spatial_rank() < 3;
+  const bool is_qnnpack = call.environment().qnnpack && call.self().dtype() == DType::U8 &&
+                          call.spatial_rank() < 3 && !call.flag("ceil_mode");
+  decline_unless(!is_qnnpack || !changes_divisor(call),
+                 "QNNPACK ignores count_include_pad and divisor_override");
   const bool shifts_last = is_qnnpack || takes_vector_loops(call);
   return pool_result(call,
                      average_codes(call, shifts_last ? Rounding::ThenShift : Rounding::AfterShift));
@@ -117,7 +143,7 @@ void add_quantized_movement_rules(Rules& rules) {
   rules.add_quantized("squeeze", "dim dims", on_codes);
   rules.add_quantized("movedim", "intlist", on_codes);
   rules.add_quantized("split", "sizes", on_codes);
-  rules.add_quantized("upsample_nearest2d", "default vec", on_codes);
+  rules.add_quantized("upsample_nearest2d", "default vec", upsample);
   rules.add_quantized("channel_shuffle", "default", channel_shuffle);
   rules.add_quantized("clone", "default", clone);
   rules.add_quantized("cat quantized::cat quantized::cat_relu", "default", cat);

@@ -18,7 +18,12 @@ Returns add_or_mul(const Site& call) {
   const Value steps = call.op().starts_with("add")
                           ? (dequantize(a) + dequantize(b)) * inverse
                           : centred(a) * centred(b) * (a.scale * b.scale * inverse);
-  return fresh_quantized(call, rounded(call, steps, target, dtype), target, first);
+  const Value codes = rounded(call, steps, target, dtype);
+  if (codes.shape() == first.shape() || call.op().starts_with("mul"))
+    return fresh_quantized(call, codes, target, first);
+  // Eager makes a sum like its first operand, and lays it out anew if that is too small.
+  return fresh_quantized(call, codes, target,
+                         elementwise_strides(codes.shape(), {first.geometry(), second.geometry()}));
 }
 
 // The zero point moves by the number. Where it would leave the codes, the scale grows instead.
