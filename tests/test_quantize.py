@@ -125,6 +125,23 @@ def test_constant_data_and_weights_of_zero_give_finite_results():
     torch.testing.assert_close(quantize(model, [x])(x), model(x))
 
 
+def test_a_skipped_tensor_from_a_folded_norm_is_rounded(cpu_backend):
+    class Skipping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm = nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16)
+            self.second = nn.Conv2d(16, 16, 1)
+
+        def forward(self, x):
+            x = self.norm(self.first(x))
+            return x + self.second(x)
+
+    x = torch.randn(4, 16, 6, 6)
+    assert (
+        integer_products(torch_glow.lower(torch_glow.quantize(Skipping().eval(), [x]), x), x) == 2
+    )
+
+
 def test_a_residual_network_keeps_its_tensors_in_bytes(cpu_backend):
     model, x = Residual(), torch.randn(16, 3, 16, 16)
     q = quantize(model, [x, torch.randn_like(x)])

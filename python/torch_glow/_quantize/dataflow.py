@@ -178,10 +178,11 @@ class Dataflow:
         if others:
             self._skipped.add(layer)
         is_tolerant = all(name in _ADDITIONS or "pool" in name for name in others)
-        # A Sequential would call a quantizer that was added to it.
+        # A Sequential would call a quantizer that was added to it, and a norm may be folded away.
+        unfit = nn.Sequential, nn.modules.batchnorm._BatchNorm
         sources = (
             module
             for module in flow.returned_by
-            if is_tolerant and run.calls[module] == 1 and not isinstance(module, nn.Sequential)
+            if is_tolerant and run.calls[module] == 1 and not isinstance(module, unfit)
         )
         self._sources[layer].add(next(sources, None))
