@@ -78,8 +78,8 @@ class Conversion {
       };
       return dequantize({moved(x->codes), parameter(x->scale), parameter(x->zero_point)});
     }
-    if (!varies_only_along(*x, {})) return std::nullopt;
-    const Value zero = zero_code(*x);
+    if (!is_ordered(*x) || !holds_zero(*x)) return std::nullopt;
+    const Value zero = cast(first_element(x->zero_point), x->codes.dtype());
     return with_codes(*x,
                       is_relu ? maximum(x->codes, zero) : builder_.add(node.op, {x->codes, zero}));
   }
@@ -94,8 +94,8 @@ class Conversion {
     const Value scales = along_results(node.op, weights->scale);
 
     const std::optional<Quantized> x = parts_of(left);
-    if (x && varies_only_along(*x, {}) && suits_integers(node.op, right.shape())) {
-      if (is_conv) zero_code(*x);
+    if (x && varies_only_along(*x, {}) && suits_integers(node.op, right.shape()) &&
+        (!is_conv || holds_zero(*x))) {
       return integer_sums(node.op, *x, *weights) * (scales * first_element(x->scale));
     }
     if (is_conv || weights->codes.dtype() != DType::I8 || !is_filled_with(weights->zero_point, 0) ||
@@ -107,7 +107,7 @@ class Conversion {
 
   std::optional<Value> max_pool(const op::Reduce& reduce, Value windows) {
     if (const std::optional<Quantized> x = parts_of(windows)) {
-      if (!varies_only_along(*x, {})) return std::nullopt;
+      if (!is_ordered(*x)) return std::nullopt;
       return with_codes(*x, builder_.add(reduce, {x->codes}));
     }
     if (!windows.node().is<op::Reindex>() || !windows.operand(0).node().is<op::Pad>())
@@ -116,9 +116,8 @@ class Conversion {
     const op::Reindex view = *windows.node().as<op::Reindex>();
     const op::Pad border = *padded.node().as<op::Pad>();
     const std::optional<Quantized> x = parts_of(padded.operand(0));
-    if (!x || !varies_only_along(*x, {}) ||
-        !is_filled_with(padded.operand(1), -std::numeric_limits<double>::infinity()) ||
-        !sees_past_padding(view, reduce.axes, border, x->codes.shape())) {
+    if (!x || !is_filled_with(padded.operand(1), -std::numeric_limits<double>::infinity()) ||
+        !sees_past_padding(view, reduce.axes, border, x->codes.shape()) || !is_ordered(*x)) {
       return std::nullopt;
     }
     const int64_t least = is_signed(x->codes.dtype()) ? -128 : 0;
@@ -139,26 +138,33 @@ class Conversion {
     return parts;
   }
 
-  // Other codes on the grid of `x`, which has one scale. Their order has to be that of the numbers.
-  Value with_codes(const Quantized& x, Value codes) {
-    const Value scale = first_element(x.scale);
-    expect_within(scale, std::numeric_limits<float>::min(), std::numeric_limits<float>::max());
-    return dequantize({codes, scale, first_element(x.zero_point)});
+  // Other codes on the grid of `x`, which has one scale.
+  static Value with_codes(const Quantized& x, Value codes) {
+    return dequantize({codes, first_element(x.scale), first_element(x.zero_point)});
   }
 
-  Value zero_code(const Quantized& x) {
-    const Value zero_point = first_element(x.zero_point);
-    const int64_t most = greatest_code(x.codes);
-    expect_within(zero_point, is_signed(x.codes.dtype()) ? -128 : 0, static_cast<double>(most));
-    return minimum(cast(zero_point, x.codes.dtype()), most);
+  // Whether all codes are on one grid, in the order of the numbers.
+  bool is_ordered(const Quantized& x) {
+    // Bytes that the model did not round itself may well have a factor of any sign.
+    const Value source{&builder_, base_of(builder_.graph(), x.codes.id)};
+    if (source.node().is<op::Input>() && !known_numbers(x.scale)) return false;
+    return varies_only_along(x, {}) &&
+           is_within(first_element(x.scale), std::numeric_limits<float>::min(),
+                     std::numeric_limits<float>::max());
   }
 
-  // Where that is not known now, a call in which it fails is left to PyTorch.
-  void expect_within(Value x, double least, double most) {
+  // Whether the one zero point is a code.
+  bool holds_zero(const Quantized& x) {
+    const int least = is_signed(x.codes.dtype()) ? -128 : 0;
+    return is_within(first_element(x.zero_point), least, least + 255);
+  }
+
+  // What is not known now is taken to be so, and a call in which it is not is left to PyTorch.
+  bool is_within(Value x, double least, double most) {
     const auto numbers = known_numbers(x);
-    const auto fits = [&](double number) { return number >= least && number <= most; };
-    if (!numbers || !std::ranges::all_of(*numbers, fits))
-      builder_.check(ge(x, least) & le(x, most));
+    if (!numbers) builder_.check(ge(x, least) & le(x, most));
+    return !numbers ||
+           std::ranges::all_of(*numbers, [&](double n) { return n >= least && n <= most; });
   }
 
   // A superset of the value's elements, if it is a view of a Fill or of a frozen input.

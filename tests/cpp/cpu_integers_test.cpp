@@ -38,7 +38,7 @@ const std::vector<Case> kCases{
     {window(3, 1, 1), {1, 5, 4, 4, 4}, {1, 10, 5, 3, 3, 3}},
 };
 
-// The weights' spread decides which of the RunBounds are met.
+// The weights' spread decides which bounds are met. The first half of the codes is under 128.
 void expect_exact(MakeCompiler backend, const Case& shapes, DType x_type, DType weight_type,
                   bool centred_weights, int spread) {
   Builder b;
@@ -59,7 +59,8 @@ void expect_exact(MakeCompiler backend, const Case& shapes, DType x_type, DType 
   std::mt19937 engine(1);
   inputs[1].set(0, int64_t{100});
   for (int64_t i = 0; i < inputs[0].size(); ++i)
-    inputs[0].set(i, static_cast<int64_t>(engine() % 2 == 0 ? 255 : engine() % 256));
+    inputs[0].set(i, static_cast<int64_t>((engine() % 2 == 0 ? 255 : engine() % 256) >>
+                                          (2 * i < inputs[0].size() ? 1 : 0)));
   for (int64_t i = 0; i < inputs[2].size(); ++i)
     inputs[2].set(i, static_cast<int64_t>(engine() % (2 * spread)) - spread);
 
@@ -120,21 +121,19 @@ TEST(CpuIntegers, OtherInstructionSetsGiveTheSameSums) {
 #endif
 
 TEST(CpuIntegers, ARunIsBoundedExactlyWhereSixteenBitsHold) {
-  const auto bound = [](const Numbers& start, int64_t greatest = 255) {
-    Numbers column = start;
+  const auto bound = [](Numbers column) {
     column.resize(kRunDepth);
     Builder b;
     const TensorType type{DType::I8, {kRunDepth / kWordDepth, 1, kWordDepth}};
-    return static_cast<RunBound>(
-        interpret(run_bounds(add_input(b, type), 1, greatest), {array_of(type, column)}).at(0));
+    return interpret(run_bounds(add_input(b, type), 1), {array_of(type, column)}).at(0);
   };
-  EXPECT_EQ(bound({64, 32, -128, 0, 32, -128, 127, 1}), RunBound::Lanes);
-  EXPECT_EQ(bound({64, 32, 0, 0, 33}), RunBound::Pairs);
-  EXPECT_EQ(bound({0, 0, -128, 0, 0, 0, 0, -1}), RunBound::Pairs);
-  EXPECT_EQ(bound({127, 127, 0, 0, 4}, 127), RunBound::Lanes);
-  EXPECT_EQ(bound({127, 127, 0, 0, 5}, 127), RunBound::Pairs);
-  EXPECT_EQ(bound({127, 2}), RunBound::None);
-  EXPECT_EQ(bound({0, 0, -128, -1}), RunBound::None);
+  constexpr int kBoth = kSetOverflows | kPairOverflows;
+  EXPECT_EQ(bound({64, 32, -128, 0, 32, -128, 127, 1}), 0);
+  EXPECT_EQ(bound({64, 32, 0, 0, 33}), kSetOverflows);
+  EXPECT_EQ(bound({0, 0, -128, 0, 0, 0, 0, -1}), kSetOverflows);
+  EXPECT_EQ(bound({0, 0, -128, -1}), kBoth);
+  EXPECT_EQ(bound({127, 127, 0, 0, 4}), kBoth);
+  EXPECT_EQ(bound({127, 127, 0, 0, 5}), kBoth | kSetOfSmallCodesOverflows);
 }
 
 }  // namespace

@@ -84,16 +84,31 @@ TEST(UseIntegers, DepthwiseConvolutionsStayInFloats) {
   EXPECT_EQ(converted(conv(x, rounded_weights(b, {8, 1, 1, 3, 3}, 0), 1, 1)), kFloats);
 }
 
-TEST(UseIntegers, ACallFailsWhereCodesWouldMislead) {
-  const auto passes = [](double scale, int64_t zero_point) {
+TEST(UseIntegers, CodesThatWouldMisleadAreNotMoved) {
+  for (const auto& [scale, zero_point] : {std::pair(0.1, 256), {-0.1, 5}}) {
     Builder b;
-    const Graph graph = finish({maximum(rounded(floats(b, {4}), scale, zero_point, 0, 127), 0)});
-    return run(interpreter::make_compiler, use_integers(graph, {}), random_inputs(graph))
-        .has_value();
-  };
-  EXPECT_TRUE(passes(0.1, 127));
-  EXPECT_FALSE(passes(0.1, 128));
-  EXPECT_FALSE(passes(-0.1, 5));
+    const Value x = maximum(rounded(floats(b, {3, 8}), scale, zero_point), 0);
+    EXPECT_EQ(converted(matmul(x, rounded_weights(b, {8, 5}, 1))).first, DType::F32);
+  }
+}
+
+TEST(UseIntegers, ALiveScaleIsCheckedInEachCall) {
+  Builder b;
+  const Value x = floats(b, {1}), scale = floats(b, {}, Binding::Live);
+  const Quantized codes =
+      quantize(x, scale, b.fill(int64_t{3}, DType::I32), 0, 255, Rounding::ThenShift);
+  const Graph graph = use_integers(finish({maximum(dequantize(codes), 0)}), {});
+  for (const double sign : {1, -1}) {
+    const Arrays inputs{array_of({DType::F32, {1}}, {1}), array_of({DType::F32, {}}, {sign})};
+    EXPECT_EQ(run(interpreter::make_compiler, graph, inputs).has_value(), sign > 0);
+  }
+}
+
+TEST(UseIntegers, PlainBytesTimesAnyFactorNeedNoCheck) {
+  Builder b;
+  const Value bytes = cast(add_input(b, {DType::U8, {4}}), DType::F32);
+  const Value scaled = bytes * floats(b, {}, Binding::Live);
+  EXPECT_TRUE(use_integers(finish({maximum(scaled, 0)}), {}).checks.empty());
 }
 
 }  // namespace

@@ -67,9 +67,6 @@ PackedProduct packed_linear(const Site& packed, const Quantized& x) {
 
 PackedProduct packed_conv(const Site& packed, const Quantized& x) {
   decline_unless(!packed.flag("transposed"), "the weights were packed for another operator");
-  // The zero point pads the image, and the kernels are chosen by the greatest code in it.
-  if (const int64_t greatest = greatest_code(x.codes); greatest < most_code(DType::U8))
-    require(le(x.zero_point, greatest), "the zero point is above all the codes");
   const int64_t groups = packed.integer("groups");
   const Shape padding = packed.integers("padding");
   const op::Conv conv{packed.integers("stride"), packed.integers("dilation"), padding, padding};

@@ -1,6 +1,5 @@
 #include "torch_glow/ir/quantized.h"
 
-#include <algorithm>
 #include <limits>
 
 #include "torch_glow/ir/error.h"
@@ -114,27 +113,7 @@ Value to_codes(Value steps, Value zero_point, int64_t least, int64_t most, Round
   Value bits = builder.add(op::Map{ScalarOp::Bitcast, DType::I32},
                            {clamp(steps, bound(least), bound(most)) + kRounder});
   if (shifts) bits = bits + zero_point;
-  if (dtype == DType::I32) return bits - std::bit_cast<int32_t>(kRounder);
-  // The minimum changes nothing, but lets `greatest_code` know.
-  return dtype == DType::U8 && most < 255 ? minimum(cast(bits, dtype), most) : cast(bits, dtype);
-}
-
-int64_t greatest_code(Value codes) {
-  const auto own_bound = [](Value x) {
-    while (x.node().is_view()) x = x.operand(0);
-    if (x.node().is_map(ScalarOp::Min)) x = x.operand(1);
-    return filling_of(x).value_or(is_signed(x.dtype()) ? 127 : 255);
-  };
-  int64_t greatest = 0;
-  for (;; codes = codes.operand(0)) {
-    const Node& node = codes.node();
-    const auto* reduce = node.as<op::Reduce>();
-    if (node.is<op::Pad>() || node.is_map(ScalarOp::Max)) {
-      greatest = std::max(greatest, own_bound(codes.operand(1)));
-    } else if (!node.is_view() && (reduce == nullptr || reduce->combine != ScalarOp::Max)) {
-      return std::max(greatest, own_bound(codes));
-    }
-  }
+  return dtype == DType::I32 ? bits - std::bit_cast<int32_t>(kRounder) : cast(bits, dtype);
 }
 
 Quantized quantize(Value x, Value scale, Value zero_point, int64_t least, int64_t most,

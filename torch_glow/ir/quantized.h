@@ -23,9 +23,6 @@ Value to_codes(Value steps, Value zero_point, int64_t least, int64_t most, Round
 Quantized quantize(Value x, Value scale, Value zero_point, int64_t least, int64_t most,
                    Rounding rounding);
 
-// What no element exceeds, as far as the way in which the U8 or I8 codes were made tells.
-int64_t greatest_code(Value codes);
-
 Value dequantize(const Quantized& x);
 // The parts of a value that `dequantize` made, each of the value's shape.
 std::optional<Quantized> as_dequantized(Value x);
@@ -36,8 +33,8 @@ bool suits_integers(const Op& contraction, const Shape& weights);
 
 // A MatMul or a Conv of (x.codes - x.zero_point) and (weights.codes - weights.zero_point), summed
 // exactly and then rounded to F32. The scales are not used. Codes are U8 or I8, and the operands
-// have the shapes that the node takes. x has one zero point, which is a code no greater than
-// `greatest_code`. The weights have one, or one for each column or filter, and cost least if they
+// have the shapes that the node takes. x has one zero point, which is a code.
+// The weights have one, or one for each column or filter, and cost least if they
 // are I8 with a Fill of 0.
 Value integer_sums(const Op& contraction, const Quantized& x, const Quantized& weights);
 

@@ -176,6 +176,10 @@ class Grouper {
     for (const Demand& wanted : demands) {
       const State& state = states_[wanted.group];
       if (state.nodes > kMostNodes) return false;
+      // Codes take a quarter of the memory of the sums that they are made from.
+      if (state.reduces && behind.contraction && node.is_map(ScalarOp::Cast) &&
+          size_of(node.type.dtype) == 1)
+        return false;
       evaluations += static_cast<double>(trip_count(all_loops(state.group)));
       distinct += static_cast<double>(trip_count(loops_in(wanted)));
     }

@@ -2,7 +2,6 @@
 #include <set>
 #include <utility>
 
-#include "torch_glow/ir/quantized.h"
 #include "torch_glow/ir/rewrite.h"
 #include "torch_glow/kernels/coordinates.h"
 #include "torch_glow/kernels/grouping.h"
@@ -126,7 +125,7 @@ class Arranger {
 
   Value arrange_integers(Op op, std::vector<Value> operands) {
     Value &x = operands[0], &weights = operands[1];
-    const int64_t greatest = greatest_code(x);
+
     auto* conv = std::get_if<op::Conv>(&op);
     const Axes order = conv != nullptr ? channels_last(x.rank()) : all_axes(x.rank());
     Axes depth_last = with_last(all_axes(weights.rank()), conv != nullptr ? 2 : weights.rank() - 2);
@@ -159,8 +158,8 @@ class Arranger {
     weights = permute(reshape(taps, shape), inverse(depth_last));
 
     if (options_.bounds_runs)
-      operands.push_back(run_bounds({&builder_, base_of(builder_.graph(), packed.id)},
-                                    panel_of(packed), greatest));
+      operands.push_back(
+          run_bounds({&builder_, base_of(builder_.graph(), packed.id)}, panel_of(packed)));
     return builder_.add(std::move(op), operands);
   }
 

@@ -1,11 +1,8 @@
 #include "torch_glow/passes/integer_panels.h"
 
-#include <algorithm>
-
 namespace glow {
 
-Value run_bounds(Value packed, int64_t panel, int64_t greatest_code) {
-  const int64_t most = INT16_MAX / std::max<int64_t>(greatest_code, 1);
+Value run_bounds(Value packed, int64_t panel) {
   constexpr int64_t kSteps = kRunDepth / kWordDepth;
   const int64_t runs = numel(packed.shape()) / (panel * kRunDepth);
   const Value weights = reshape(packed, {runs, kSteps, 2 * panel, 2});
@@ -21,9 +18,13 @@ Value run_bounds(Value packed, int64_t panel, int64_t greatest_code) {
     below = below + negative;
     pairs = maximum(pairs, maximum(positive, negative));
   }
-  const Value lanes = maximum(above, below);
-  const Value bounds = cast(gt(lanes, most), DType::U8) + cast(gt(pairs, most), DType::U8);
-  return reshape(reduce(ScalarOp::Max, bounds, {2}), {runs});
+  const auto flag = [&](Value sums, int greatest_code, int bit) {
+    const Value most = reshape(reduce(ScalarOp::Max, sums, {2}), {runs});
+    return cast(gt(most, INT16_MAX / greatest_code), DType::U8) * bit;
+  };
+  const Value sets = maximum(above, below);
+  return flag(sets, 255, kSetOverflows) | flag(pairs, 255, kPairOverflows) |
+         flag(sets, 127, kSetOfSmallCodesOverflows);
 }
 
 }  // namespace glow

@@ -10,15 +10,13 @@ namespace glow {
 // The codes that one lane multiplies in one step, and in the steps that are taken together.
 inline constexpr int64_t kWordDepth = 4, kRunDepth = 16;
 
-// What stays within 16 bits for any U8 codes up to a greatest one, in all the columns of one run of
-// a panel.
-enum class RunBound : uint8_t {
-  Lanes,  // The sum over the first halves of the run's words, and that over their second halves.
-  Pairs,  // The sum over half a word.
-  None,
-};
+// The bits of a run's bound. Each is set if that sum may leave 16 bits in one of the panel's
+// columns. A set is the first halves of the run's words, or their second halves.
+inline constexpr uint8_t kSetOverflows = 1, kPairOverflows = 2;
+// The same for codes under 128, whose pairs never do.
+inline constexpr uint8_t kSetOfSmallCodesOverflows = 4;
 
-// The U8 RunBound of each run of the packed weights, in their order.
-Value run_bounds(Value packed, int64_t panel, int64_t greatest_code);
+// The U8 bound of each run of the packed weights, in their order.
+Value run_bounds(Value packed, int64_t panel);
 
 }  // namespace glow

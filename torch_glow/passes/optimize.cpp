@@ -29,6 +29,7 @@ bool folds_several_axes(const Node& node) {
 constexpr std::array kPipeline{
     Pass{"remove_empty_tensors", remove_empty_tensors, is_empty},
     Pass{"merge_common_nodes", merge_common_nodes},
+    Pass{"join_weight_checks", join_weight_checks},
     Pass{"crop_unread", crop_unread, is_matmul},
     Pass{"gather_first", gather_first, is_gather},
     Pass{"widen_rows", widen_rows, has_half_type},

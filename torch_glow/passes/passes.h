@@ -29,6 +29,9 @@ Graph remove_dead_nodes(Graph graph);
 // Computes equal nodes once.
 Graph merge_common_nodes(const Graph& graph, const PassOptions& options = {});
 
+// Makes one check of those that depend on weights alone, to be computed with the constants.
+Graph join_weight_checks(const Graph& graph, const PassOptions& options = {});
+
 // Leaves no tensor without elements, but for outputs, which are then Fills with nothing behind
 // them.
 Graph remove_empty_tensors(const Graph& graph, const PassOptions& options = {});

@@ -100,7 +100,7 @@ struct TileArguments {
   int64_t prefetch_offset = 0, prefetch_step = 0;
   Bindings bindings;
   int64_t row = 0, column = 0;
-  // For words: a run's address, divided by its size, plus this is the address of its RunBound.
+  // For words: a run's address, divided by its size, plus this is the address of its bound.
   int64_t bounds = 0;
 };
 

@@ -62,23 +62,34 @@ class Run {
       const Val place =
           f_.add(bounds, ir_.CreateLShr(ir_.CreatePtrToInt(panel, ir_.getInt64Ty()), shift));
       const Val own = f_.load(ir_.getInt8Ty(), ir_.CreateIntToPtr(place, ir_.getPtrTy()));
-      bound = bound == nullptr ? own : ir_.CreateBinaryIntrinsic(intrinsic::umax, bound, own);
+      bound = bound == nullptr ? own : ir_.CreateOr(bound, own);
     }
-    const auto is = [&](RunBound which) {
-      return ir_.CreateICmpEQ(bound, ir_.getInt8(static_cast<uint8_t>(which)));
+    const auto is_set = [&](Val bits, uint8_t bit) {
+      return ir_.CreateIsNotNull(ir_.CreateAnd(bits, bit));
+    };
+    const Variable overflows = f_.variable(bound);
+    f_.when(is_set(bound, kSetOverflows), [&] {
+      const Val for_small =
+          ir_.CreateZExt(is_set(bound, kSetOfSmallCodesOverflows), bound->getType());
+      overflows.set(ir_.CreateSelect(has_small_codes(), for_small, bound));
+    });
+    const auto add_pairs = [&] {
+      add_words([&](Val sum, Val a, Val b) { return plus(sum, widened(x86(kBytePairs, {a, b}))); });
     };
     f_.choose(
-        is(RunBound::Lanes), [&] { add_in_shorts(); },
+        is_set(overflows.get(), kSetOverflows),
         [&] {
-          f_.choose(
-              is(RunBound::Pairs),
-              [&] {
-                add_words([&](Val sum, Val a, Val b) {
-                  return plus(sum, widened(x86(kBytePairs, {a, b})));
-                });
-              },
-              [&] { add_halves(); });
-        });
+          f_.choose(is_set(overflows.get(), kPairOverflows), [&] { add_halves(); }, add_pairs);
+        },
+        [&] { add_in_shorts(); });
+  }
+
+  // Most codes are under 128 after a ReLU, or if they were calibrated for seven bits.
+  Val has_small_codes() {
+    llvm::Type* run = f_.vector(DType::I8, kRunDepth);
+    Val bits = llvm::Constant::getNullValue(run);
+    for (Val row : rows_) bits = ir_.CreateOr(f_.load(run, row), bits);
+    return ir_.CreateIsNull(ir_.CreateBitCast(ir_.CreateIsNeg(bits), ir_.getIntNTy(kRunDepth)));
   }
 
   // On Zen 3 this is 1.37 times as fast as widening each pair.
