@@ -20,7 +20,8 @@ constexpr int64_t kChunkTiles = 48;
 // For the addresses of those rows, and their widened copies.
 constexpr int64_t kMostTableBytes = 1 << 20;
 // An epilogue of at most this cost runs on the registers, where its loads and stores overlap the
-// next tile's products. That matters only when tiles are shallow: 10% on MobileNetV2.
+// next tile's products. That matters only when tiles are shallow: 10% on MobileNetV2. Integer tiles
+// gain nothing.
 constexpr int64_t kCheapEpilogue = 12, kShallow = 1024;
 
 class ProductStep final : public LineStep {
@@ -55,8 +56,9 @@ class ProductStep final : public LineStep {
     sums_stride_ = std::min(block_panels_, panels_) * target.panel_bytes();
     scratch_bytes =
         table_bytes_ + (blocks_.size() > 1 ? chunk_tiles_ : 1) * kTileRows * sums_stride_;
-    if (cost(kernel.body) <= kCheapEpilogue && taps * shape_.depth <= kShallow &&
-        shape_.rows >= 4 * kTileRows && shape_.columns >= panel_) {
+    if (weights_ != DType::I32 && cost(kernel.body) <= kCheapEpilogue &&
+        taps * shape_.depth <= kShallow && shape_.rows >= 4 * kTileRows &&
+        shape_.columns >= panel_) {
       // Only for heights that many tiles have.
       for (int64_t tile : {tiles_.count() / 4, tiles_.count() * 3 / 4}) {
         const int64_t height = tiles_.height(tile);
