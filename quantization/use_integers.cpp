@@ -35,6 +35,13 @@ bool varies_only_along(const Quantized& x, const Axes& free) {
   return varies_only_along(x.scale, free) && varies_only_along(x.zero_point, free);
 }
 
+bool is_same_number(Value a, Value b) {
+  const Graph& graph = a.builder->graph();
+  const Node &x = graph[base_of(graph, a.id)], &y = graph[base_of(graph, b.id)];
+  if (x.is<op::Fill>() && y.is<op::Fill>()) return x.as<op::Fill>()->value == y.as<op::Fill>()->value;
+  return x == y && numel(x.type.shape) == 1;
+}
+
 // Whether each window that is folded holds an element of what was padded.
 bool sees_past_padding(const op::Reindex& windows, const Axes& folded, const op::Pad& pad,
                        const Shape& source) {
@@ -61,6 +68,7 @@ class Conversion {
     if (node.is<op::MatMul, op::Conv>()) return contraction(node, operands[0], operands[1]);
     if (const auto* reduce = node.as<op::Reduce>(); reduce && reduce->combine == ScalarOp::Max)
       return max_pool(*reduce, operands[0]);
+    if (node.is<op::Concat>()) return joined(node, operands);
     const bool is_relu = node.is_map(ScalarOp::Max) && is_filled_with(operands[1], 0);
     const bool pads_zeros = node.is<op::Pad>() && is_filled_with(operands[1], 0);
     if (!is_relu && !pads_zeros && !node.is_view() && !node.is<op::Gather>()) return std::nullopt;
@@ -103,6 +111,17 @@ class Conversion {
       return std::nullopt;
     }
     return builder_.add(node.op, {left, weights->codes}) * scales;
+  }
+
+  // Parts on one grid, as in reflected padding.
+  std::optional<Value> joined(const Node& node, std::vector<Value> parts) {
+    const std::optional<Quantized> first = parts_of(parts[0]);
+    for (Value& part : parts) {
+      const std::optional<Quantized> x = parts_of(part);
+      if (!first || !x || x->codes.dtype() != first->codes.dtype() || !is_same_number(x->scale, first->scale) || !is_same_number(x->zero_point, first->zero_point)) return std::nullopt;
+      part = x->codes;
+    }
+    return first ? std::optional(with_codes(*first, builder_.add(node.op, parts))) : std::nullopt;
   }
 
   std::optional<Value> max_pool(const op::Reduce& reduce, Value windows) {

@@ -7,7 +7,7 @@ namespace glow {
 
 // Gives matmuls and convolutions the codes of their dequantized operands, and scales the sums
 // instead. If only a matmul's weights are dequantized, and are I8 around 0, they stay narrow beside
-// the floats. On the way, views, gathers, zero padding, ReLU and max pools move codes too.
+// the floats. On the way, views, gathers, padding, joins, ReLU and max pools move codes too.
 Graph use_integers(const Graph& graph, FrozenInputs frozen);
 
 }  // namespace glow

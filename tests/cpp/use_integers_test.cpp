@@ -53,6 +53,15 @@ TEST(UseIntegers, CodesPassThroughViewsReluPaddingAndPools) {
   EXPECT_EQ(converted(conv(x, rounded_weights(b, {1, 4, 8, 3, 3}, 1), 1, 1)), kIntegers);
 }
 
+TEST(UseIntegers, OnlyPartsOnOneGridAreJoinedAsCodes) {
+  for (const double scale : {0.01, 0.02}) {
+    Builder b;
+    const Value x = floats(b, {3, 8});
+    const Value both = concat({rounded(x, 0.01, 100), rounded(-x, scale, 100)}, 0);
+    EXPECT_EQ(converted(matmul(both, rounded_weights(b, {8, 5}, 1))).first, scale == 0.01 ? DType::U8 : DType::F32);
+  }
+}
+
 TEST(UseIntegers, SignedCodesAreMoved) {
   Builder b;
   const Value x = rounded(floats(b, {1, 8, 6, 5}), 0.01, -3, -128, 127);
