@@ -58,8 +58,10 @@ def test_a_layer_stays_near_and_runs_in_integers(cpu_backend, name):
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
 def test_other_padding_than_zeros(cpu_backend, mode):
-    layer, x = nn.Conv2d(8, 8, 3, padding=1, padding_mode=mode), torch.randn(9, 8, 5, 5) + 3
-    assert distance(torch_glow.lower(quantize(layer, [x]), x)(x), layer(x)) < 0.01
+    layer, x = nn.Conv2d(8, 16, 3, padding=1, padding_mode=mode), torch.randn(9, 8, 5, 5) + 3
+    fast = torch_glow.lower(quantize(layer, [x]), x)
+    assert distance(fast(x), layer(x)) < 0.01
+    assert integer_products(fast, x) == 1
 
 
 def test_the_model_is_left_as_it_was():
