@@ -76,7 +76,7 @@ def quantize(
                 + (causes or "it has no nn.Linear or convolution module")
             )
 
-        folded = set() if weights_only else _fold_norms(twin, layers, flow, seen)
+        folded = set() if weights_only else _fold_norms(layers, flow, seen)
         converted = []
         for readers in bar(_by_input(layers, flow), "Quantizing", "tensor"):
             for layer in SharedInput(readers, seen, flow, weights_only).layers:
@@ -124,7 +124,8 @@ def _check_arguments(
 
 
 def _trainable_copy(model: _Module) -> _Module:
-    twin = snapshot(model).eval()
+    twin = snapshot(model)
+    twin.eval()  # A model's own `train` need not return it.
     for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
         ours.requires_grad_(theirs.requires_grad)
     return twin
@@ -177,15 +178,13 @@ def _probe_output_projection(model: nn.Module, layers: list[Layer]) -> dict[Laye
     return {}
 
 
-def _fold_norms(
-    model: nn.Module, layers: list[Layer], flow: Dataflow, seen: dict[Layer, Statistics]
-) -> set[Layer]:
+def _fold_norms(layers: list[Layer], flow: Dataflow, seen: dict[Layer, Statistics]) -> set[Layer]:
     """Gives each layer a bias of its own, and returns those that took in a batch norm."""
     for layer in layers:
         bias = layer.weight.new_zeros(layer.outputs) if layer.bias is None else layer.bias.clone()
         learns = (layer.weight if layer.bias is None else layer.bias).requires_grad
         layer.module.bias = nn.Parameter(bias, learns)
-    return {x for x in layers if fold_norm(model, x, flow.follower(x.module), seen[x].ranks)}
+    return {x for x in layers if fold_norm(x, flow.follower(x.module), seen[x].ranks)}
 
 
 def _by_input(layers: list[Layer], flow: Dataflow) -> list[list[Layer]]:

@@ -15,9 +15,11 @@ from torch_glow._quantize.report import LayerReport, decibels
 from torch_glow._quantize.rounding import in_blocks, round_filters, scales_of
 from torch_glow._quantize.statistics import Statistics
 
-_MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
+_MAX_POOLS = {1: nn.MaxPool1d, 2: nn.MaxPool2d, 3: nn.MaxPool3d}  # By the axes that they pool.
 # The most noise, 30 dB, with which a tensor is rounded for all its readers and so not smoothed.
 _MOST_SHARED_NOISE = 1e-3
+# Its range suits the layers, which may ignore a channel that the other readers need. 20 dB.
+_MOST_UNWEIGHTED_NOISE = 1e-2
 # Other runtimes add the bias to the integer sums. To get the same answers it is a whole number of
 # their steps, and at most so many.
 _MOST_BIAS_STEPS = 1 << 22
@@ -52,10 +54,14 @@ class SharedInput:
         if all(x in seen for x in layers):
             is_skipped = any(flow.is_skipped(x.module) for x in layers)
             if first.conv and (source := flow.source({x.module for x in layers})):
-                self._at_source = _attach(source, copy.deepcopy(self.quantizer), is_skipped)
+                self._at_source = _attach(source, self.quantizer, len(first.kernel), is_skipped)
             ranges = Ranges([seen[x] for x in layers], [x.filters() for x in layers], weights_only)
             plain = ranges.plain() if self._at_source is not None and is_skipped else None
-            if plain and ranges.noise_of(plain) <= _MOST_SHARED_NOISE:
+            if (
+                plain
+                and ranges.noise_of(plain) <= _MOST_SHARED_NOISE
+                and ranges.unweighted_noise_of(plain) <= _MOST_UNWEIGHTED_NOISE
+            ):
                 self.encoding, self._suits_all = plain, True
             else:
                 self.encoding, self._suits_all = ranges.best(), not is_skipped
@@ -76,12 +82,18 @@ class SharedInput:
         chosen.configure(self.encoding.factors, self.encoding.scale, self.encoding.zero_point)
 
 
-def _attach(source: nn.Module, quantizer: Quantizer, is_skipped: bool) -> Quantizer | None:
-    """Puts the quantizer where a tensor is made, if that can save storing it in float."""
-    is_pool = type(source) in _MAX_POOLS
+def _pools_codes(module: nn.Module, axes: int) -> bool:
+    """Whether it is a max pool that keeps channels apart, and that `lower` runs on codes."""
+    is_plain = type(module) is _MAX_POOLS.get(axes) and "forward" not in vars(module)
+    return is_plain and module.dilation in (1, (1,) * axes, [1] * axes)
+
+
+def _attach(source: nn.Module, like: Quantizer, axes: int, is_skipped: bool) -> Quantizer | None:
+    """Puts a quantizer where a tensor is made, if that can save storing it in float."""
+    is_pool = _pools_codes(source, axes)
     if not (is_pool or is_skipped) or hasattr(source, "result_quantizer"):
         return None
-    source.result_quantizer = quantizer
+    source.result_quantizer = quantizer = copy.deepcopy(like)
     if is_pool:
         source.register_forward_pre_hook(quantize_before_pool)
     else:

@@ -9,13 +9,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 _T = TypeVar("_T")
 _ADDITIONS = {"add", "add_", "__add__", "__iadd__", "__radd__"}
 _TAKE_ELEMENTS = {"item", "tolist", "numpy", "__setitem__", "__bool__", "__float__", "__int__"}
-_RETURNED = "return"
+_KEPT, _COMPILED = "kept", "compiled"  # Reads by no function that can be named.
+# A container would take a quantizer for one of its items, and a norm may be folded away.
+_UNFIT_SOURCES = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.modules.batchnorm._BatchNorm
 
 
 @dataclass(eq=False)
@@ -44,40 +51,91 @@ class _Run(TorchFunctionMode):
         self.inputs: dict[nn.Module, list[Flow]] = collections.defaultdict(list)  # For each call.
         self.outputs: dict[nn.Module, list[Flow]] = collections.defaultdict(list)
         self.calls: collections.Counter[nn.Module] = collections.Counter()
+        self.called_by_keyword: set[nn.Module] = set()
         self.is_paused = False
         self._flows = WeakIdKeyDictionary()
-        self._stack: list[tuple[nn.Module, list[Flow]]] = [(model, [])]
+        self._stack: list[tuple[nn.Module, dict[Flow, Tensor]]] = [(model, {})]
 
     def flow(self, tensor: Tensor) -> Flow:
         version = 0 if tensor.is_inference() else tensor._version
         versions: dict[int, Flow] = self._flows.setdefault(tensor, {})  # type: ignore[no-untyped-call]
         return versions.setdefault(version, Flow())
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self.is_paused = self.is_paused, True
+        try:
+            yield
+        finally:
+            self.is_paused = before
+
+    def read(self, flows: Iterable[Flow], function: str) -> None:
+        for flow in flows:
+            flow.reads.append((self._stack[-1][0], function))
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.is_paused:
             return func(*args, **(kwargs or {}))
         flows = [self.flow(tensor) for tensor in _tensors((args, kwargs))]
-        result = func(*args, **(kwargs or {}))
+        with self.paused(), contextlib.ExitStack() as modes:
+            # Some operators take another path under a dispatch mode, and give views.
+            if isinstance(_get_current_dispatch_mode(), _CompiledReads):
+                modes.enter_context(_pop_mode_temporarily())
+            if torch.is_inference_mode_enabled():  # Its tensors would not count their writes.
+                modes.enter_context(torch.inference_mode(False))
+                modes.enter_context(torch.no_grad())
+            result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         # Reading a size is no use of the elements, and nor is passing them on, as dropout does.
         if name in _TAKE_ELEMENTS or any(self.flow(t) not in flows for t in _tensors(result)):
-            for flow in flows:
-                flow.reads.append((self._stack[-1][0], name))
+            self.read(flows, name)
         return result
 
     def enter(self, module: nn.Module, tensors: list[Tensor]) -> None:
-        flows = [self.flow(tensor) for tensor in tensors]
+        given = {self.flow(tensor): tensor for tensor in tensors}
         self.calls[module] += 1
-        self.inputs[module] += flows[:1]
-        self._stack.append((module, flows))
+        self.inputs[module] += list(given)[:1]
+        self._stack.append((module, given))
 
-    def leave(self, module: nn.Module, output: object) -> None:
+    def leave(self, module: nn.Module, output: object) -> object:
+        """Gives what the caller is to get."""
         given = self._stack.pop()[1]
-        if isinstance(output, Tensor):
-            flow = self.flow(output)
-            self.outputs[module].append(flow)
-            if flow not in given and not flow.reads and not output._is_view():
-                flow.returned_by.append(module)
+        if not isinstance(output, Tensor):
+            return output
+        flow = self.flow(output)
+        if flow not in given and not flow.reads and not output._is_view():
+            # The caller of an in-place module may go on with what it passed, and drop the result.
+            if any(output is tensor for tensor in given.values()) and not output.requires_grad:
+                output = output.detach()
+                flow = self.flow(output)
+            flow.returned_by.append(module)
+        self.outputs[module].append(flow)
+        return output
+
+    def finish(self, result: object) -> None:
+        """A module's result that outlives the call may be read by anyone, whatever holds it."""
+        results = {flow for flows in self.outputs.values() for flow in flows}
+        alive = results.intersection(map(self.flow, list(self._flows)))
+        self.read(alive.union(map(self.flow, _tensors(result))), _KEPT)
+
+
+class _CompiledReads(TorchDispatchMode):
+    """Tells a run of the operators that TorchScript and C++ call, which it does not see."""
+
+    def __init__(self, run: _Run) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._run = run
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # It takes seconds to import.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run, is_seen = self._run, self._run.is_paused
+        with run.paused():
+            if not is_seen:
+                run.read(map(run.flow, _tensors((args, kwargs))), _COMPILED)
+            return func(*args, **(kwargs or {}))
 
 
 class Dataflow:
@@ -123,10 +181,9 @@ class Dataflow:
     ) -> None:
         """Runs the model, and shows `on_input` what each layer gets."""
         run = _Run(self._model)
-        with self._hooks(run, on_input), run:
+        with self._hooks(run, on_input), run, _CompiledReads(run):
             result = call()
-        for tensor in _tensors(result):
-            run.flow(tensor).reads.append((self._model, _RETURNED))
+        run.finish(result)
         self._learn(run)
 
     @contextlib.contextmanager
@@ -134,21 +191,25 @@ class Dataflow:
         self, run: _Run, on_input: Callable[[nn.Module, Tensor, Flow], None]
     ) -> Iterator[None]:
         def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
-            run.is_paused = True
-            tensors = _tensors((args, kwargs))
-            run.enter(module, tensors)
-            if module in self._siblings:
-                on_input(module, tensors[0], run.flow(tensors[0]))
-            run.is_paused = False
+            with run.paused():
+                tensors = _tensors((args, kwargs))
+                run.enter(module, tensors)
+                if not args:
+                    run.called_by_keyword.add(module)
+                if module in self._siblings:
+                    on_input(module, tensors[0], run.flow(tensors[0]))
 
+        def leave(module: nn.Module, args: Any, output: object) -> object:
+            with run.paused():
+                return run.leave(module, output)
+
+        # The model's own hooks run outside of these, and so count as other readers.
         with contextlib.ExitStack() as hooks:
             for module in self._model.modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                     hooks.enter_context(
-                        module.register_forward_hook(
-                            lambda module, _, output: run.leave(module, output), always_call=True
-                        )
+                        module.register_forward_hook(leave, prepend=True, always_call=True)
                     )
             yield
 
@@ -178,11 +239,10 @@ class Dataflow:
         if others:
             self._skipped.add(layer)
         is_tolerant = all(name in _ADDITIONS or "pool" in name for name in others)
-        # A Sequential would call a quantizer that was added to it, and a norm may be folded away.
-        unfit = nn.Sequential, nn.modules.batchnorm._BatchNorm
         sources = (
             module
             for module in flow.returned_by
-            if is_tolerant and run.calls[module] == 1 and not isinstance(module, unfit)
+            if is_tolerant and run.calls[module] == 1 and not isinstance(module, _UNFIT_SOURCES)
+            if module not in run.called_by_keyword
         )
         self._sources[layer].add(next(sources, None))

@@ -1,6 +1,7 @@
 """Finds the layers that can be quantized, and shows each as a product of rows and a matrix."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -55,6 +56,10 @@ def obstacle(module: nn.Module, weights_only: bool) -> str | None:
             return "narrow groups are faster in float"
     if _quantized_type(module) is None:
         return f"{type(module).__name__} has code of its own"
+    derived = {*_hooked_weights(module), *getattr(module, "parametrizations", ())}
+    for name in ("weight", "bias"):
+        if name not in module._parameters and name not in derived:
+            return f"its {name} is not a parameter"
     weight = module.weight
     assert isinstance(weight, Tensor)
     if weight.dtype != torch.float32:
@@ -62,15 +67,23 @@ def obstacle(module: nn.Module, weights_only: bool) -> str | None:
     return "it has no weights" if weight.numel() == 0 or weight.is_meta else None
 
 
+def _hooked_weights(module: nn.Module) -> dict[str, Callable[[nn.Module, str], object]]:
+    """Those that a hook of PyTorch's computes, each with the function that removes the hook."""
+    removers: dict[str, Callable[[nn.Module, str], object]] = {}
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, prune.BasePruningMethod):
+            removers[hook._tensor_name] = prune.remove
+        elif isinstance(hook, WeightNorm):
+            removers[hook.name] = nn.utils.remove_weight_norm
+        elif isinstance(hook, SpectralNorm):
+            removers[hook.name] = nn.utils.remove_spectral_norm
+    return removers
+
+
 def _make_weights_plain(module: nn.Module) -> None:
     """Makes pruning, weight norm and other parametrizations permanent."""
-    for hook in list(module._forward_pre_hooks.values()):
-        if isinstance(hook, prune.BasePruningMethod):
-            prune.remove(module, hook._tensor_name)  # type: ignore[no-untyped-call]
-        elif isinstance(hook, WeightNorm):
-            nn.utils.remove_weight_norm(module, hook.name)
-        elif isinstance(hook, SpectralNorm):
-            nn.utils.remove_spectral_norm(module, hook.name)
+    for name, remove in _hooked_weights(module).items():
+        remove(module, name)
     if parametrize.is_parametrized(module):
         # PyTorch's own removal edits the module's class, which the user's original shares.
         weights = {name: getattr(module, name) for name in module._modules["parametrizations"]}  # type: ignore[union-attr]

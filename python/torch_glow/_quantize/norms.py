@@ -12,9 +12,7 @@ def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def fold_norm(
-    model: nn.Module, layer: Layer, norm: nn.Module | None, ranks: frozenset[int]
-) -> bool:
+def fold_norm(layer: Layer, norm: nn.Module | None, ranks: frozenset[int]) -> bool:
     """Folds `norm` if it is a batch norm over the outputs, which have these ranks."""
     if not isinstance(norm, _NORMS) or type(norm) not in _NORMS:
         return False
@@ -29,8 +27,12 @@ def fold_norm(
     bias = layer.bias
     assert bias is not None
     bias.copy_((bias - mean) * gain + (0 if norm.bias is None else norm.bias))
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():
-            if child is norm:
-                parent._modules[name] = nn.Identity().eval()
+    _make_identity(norm)
     return True
+
+
+def _make_identity(module: nn.Module) -> None:
+    """In place, since the model may hold it in a plain list too, or read its settings."""
+    module._parameters.clear()
+    module._buffers.clear()
+    module.__class__ = nn.Identity

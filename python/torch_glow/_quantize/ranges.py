@@ -84,6 +84,11 @@ class Ranges:
         noise = (encoding.round_trip(self._rows) - self._rows).square().mean(0)
         return float((noise @ self._gains / self._signal).nan_to_num(0, 0))
 
+    def unweighted_noise_of(self, encoding: Encoding) -> float:
+        """Relative to the tensor itself, for a reader that minds every channel."""
+        ratio = torch.dist(encoding.round_trip(self._rows), self._rows) / self._rows.norm()
+        return float(ratio.nan_to_num(0)) ** 2
+
     def _with_headroom(self, noise: float, encoding: Encoding) -> Encoding:
         # Several channels reach the very same top only if something caps them, as ReLU6 does.
         top = self._high.max()
