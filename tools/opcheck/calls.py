@@ -41,7 +41,7 @@ class Call:
         """The form that writes to its first argument, if there is one with a rule."""
         packet = getattr(torch.ops.aten, in_place_name(self.op.overloadpacket.__name__), None)
         types = [argument.type for argument in self.op._schema.arguments]
-        for op in packet.op_overloads() if packet else ():
+        for op in [getattr(packet, name) for name in packet.overloads()] if packet else ():
             if has_rule(op._schema) and [a.type for a in op._schema.arguments] == types:
                 return replace(self, op=op)
         return None
