@@ -91,6 +91,9 @@ class Grouper {
     Upstream result;
     if (node.is<op::Layout>()) return result;
     if (const auto* map = node.as<op::Map>()) result.cost = info(map->op).cost;
+    // Half types are widened before every operator, and would otherwise fuse less than floats.
+    if (node.is_map(ScalarOp::Cast) && is_half(graph_[node.operands[0]].type.dtype))
+      result.cost = 0;
     if (node.is<op::Gather, op::Pad, op::Concat>()) result.cost = 3;
     for (NodeId operand : node.operands) {
       const Upstream& other = upstream_[operand];
