@@ -88,8 +88,23 @@ def test_a_small_graph_is_one_kernel(name, device):
     assert [len(group.kernels) for group in torch_glow.explain(fast, *inputs).groups] == [1]
 
 
+def test_the_roundings_of_half_tensors_do_not_split_a_kernel(device):
+    module, inputs = WORKLOADS["rms_rotary_small"].build()
+    module, inputs = module.to(device).half(), [x.to(device).half() for x in inputs]
+    report = torch_glow.explain(torch_glow.lower(module, inputs, "CUDA"), *inputs)
+    assert [len(group.kernels) for group in report.groups] == [1]
+
+
+def test_quotients_of_zeros(device):
+    values = torch.tensor([0, -0.0, 1e-45, -1e-38, 3, 3e38, torch.inf, torch.nan], device=device)
+    torch_glow.enableFusionPass()
+    with compiled():
+        actual = traced(torch.div, values, values)(values[:, None], values)
+    assert str(actual.tolist()) == str((values[:, None] / values).tolist())
+
+
 def small_network():
-    """With a layer for each kind of generated kernel, and for each library."""
+    """With a layer for each kind of generated kernel, and without `tiles` for each library."""
     model = nn.Sequential(
         nn.Conv2d(3, 48, 3, padding=1),
         nn.BatchNorm2d(48),
@@ -171,6 +186,19 @@ def test_fp16_conversion_agrees_with_the_interpreter(device):
     torch.testing.assert_close(actual.cpu(), expected, rtol=1e-3, atol=2e-4)
 
 
+def test_split_products_keep_infinities_and_the_greatest_floats(device):
+    x, weight = torch.randn(64, 256, device=device), torch.randn(256, 128, device=device) / 16
+    greatest = torch.finfo(x.dtype).max
+    x[:4, 7] = torch.tensor([torch.inf, -torch.inf, torch.nan, greatest])
+    weight[7, :3] = torch.tensor([0, 0.5, 2])
+    weight[9, 5] = torch.inf
+    x[3, 9] = 0
+    torch_glow.enableFusionPass()
+    fused = traced(torch.matmul, x, weight)
+    with compiled():
+        torch.testing.assert_close(fused(x, weight), x @ weight, equal_nan=True)
+
+
 def test_a_constant_on_its_way_to_the_gpu_stays_out_of_the_groups():
     graph = traced(lambda x: x[:, [0, 2]] * 2 + 1, torch.ones(2, 3)).graph.copy()
     graph.findNode("aten::to").inputsAt(1).node().s_("value", "cuda:0")
@@ -185,6 +213,17 @@ def test_a_bad_index_raises_eagers_exception():
         fast(torch.tensor([0, 5]))
     with torch.no_grad(), compiled():
         torch.testing.assert_close(fast(torch.tensor([4, 1])), table.weight[[4, 1]])
+
+
+def test_a_bad_index_in_a_branch_that_is_not_taken_does_no_harm(device):
+    class Careful(nn.Module):
+        def forward(self, table, places):
+            return table[places] if places.max() < len(table) else table[:2] * 0
+
+    table, places = torch.randn(5, 8, device=device), torch.tensor([0, 4], device=device)
+    fast = torch_glow.lower(Careful(), (table, places), "CUDA")
+    assert fast(table, places).equal(table[places])
+    assert fast(table, places + 1).tolist() == [[0] * 8] * 2
 
 
 def test_atomic_sums_are_left_to_pytorch_when_it_must_be_deterministic():

@@ -31,9 +31,10 @@ class CudaCompiler final : public Compiler {
 
     Jit jit(gpu);
     history_.start_plan();
+    const bool asserts = !on_host && may_assert_checks(graph);
     BoundProgram bound{
-        Program(folded.main, folded.strides, {gpu, jit, &history_, placement, features}), on_host,
-        input_footprints(graph)};
+        Program(folded.main, folded.strides, {gpu, jit, &history_, placement, features, asserts}),
+        on_host, input_footprints(graph)};
     std::map<int64_t, Binding> bindings;
     for (const Node& node : graph.nodes) {
       if (const auto* input = node.as<op::Input>()) bindings[input->index] = input->binding;

@@ -9,10 +9,10 @@ namespace glow::cuda {
 
 Features Features::from_environment() {
   Features features;
-  const std::map<std::string, bool*> switches{{"graphs", &features.graphs},
-                                              {"branches", &features.branches},
-                                              {"overlap", &features.overlap},
-                                              {"libraries", &features.libraries}};
+  const std::map<std::string, bool*> switches{
+      {"graphs", &features.graphs},   {"branches", &features.branches},
+      {"overlap", &features.overlap}, {"libraries", &features.libraries},
+      {"tiles", &features.tiles},     {"clusters", &features.clusters}};
   const char* list = std::getenv("TORCH_GLOW_CUDA_OFF");
   std::istringstream names(list != nullptr ? list : "");
   for (std::string name; std::getline(names, name, ',');) {

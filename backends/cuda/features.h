@@ -12,6 +12,8 @@ struct Features {
   bool branches = true;   // In a graph, a step waits only for those that it depends on.
   bool overlap = true;    // A kernel's blocks may start before the kernel before it has ended.
   bool libraries = true;  // cuBLASLt and cuDNN take large products.
+  bool tiles = true;      // Generated kernels take the others, although a library could.
+  bool clusters = true;   // Several blocks may share the depth of a product.
 };
 
 }  // namespace glow::cuda

@@ -52,8 +52,9 @@ LoadedFunctions& loaded_functions() {
 
 std::string run_nvrtc(const std::string& source, const std::string& target) {
   const Nvrtc& api = nvrtc();
-  // Products and sums round apart unless the IR joins them.
-  const std::array options{target.c_str(), "--std=c++17", "--fmad=false"};
+  // Products and sums round apart unless the IR joins them. NVRTC 13.0 takes a generic lambda for
+  // host code unless it is told otherwise.
+  const std::array options{target.c_str(), "--std=c++17", "--fmad=false", "-default-device"};
   Handle program = nullptr;
   check_library(api.nvrtcCreateProgram(&program, source.c_str(), "glow.cu", 0, nullptr, nullptr),
                 "start NVRTC");
@@ -91,25 +92,33 @@ std::string machine_code(const std::string& definition, int architecture) {
   return code;
 }
 
-Function load(const Gpu& gpu, const std::string& code) {
+void load(const Gpu& gpu, const std::string& code, Function& function) {
   Handle module = nullptr;
   check_driver(driver().cuModuleLoadData(&module, code.data()), "load a kernel");
-  Function function{nullptr, {module, [&gpu](Handle loaded) {
-                                const ContextScope scope(gpu);
-                                const SetupScope setup;
-                                driver().cuModuleUnload(loaded);
-                              }}};
+  function.module.reset(module, [&gpu](Handle loaded) {
+    const ContextScope scope(gpu);
+    const SetupScope setup;
+    driver().cuModuleUnload(loaded);
+  });
   check_driver(driver().cuModuleGetFunction(&function.handle, module, kKernelName),
                "find a kernel");
-  return function;
+  const auto set = [&](int attribute, int value) {
+    check_driver(driver().cuFuncSetAttribute(function.handle, attribute, value),
+                 "give a kernel its shared memory");
+  };
+  if (function.dynamic_bytes > 0) set(kMostDynamicShared, function.dynamic_bytes);
+  if (function.prefers_shared) set(kSharedPercent, 100);
 }
 
 }  // namespace
 
-std::shared_ptr<const Function> Jit::request(const std::string& definition) {
+std::shared_ptr<const Function> Jit::request(const KernelText& kernel) {
+  const std::string& definition = kernel.definition;
   if (auto known = loaded_functions().find(text(gpu_.index, definition))) return known;
   std::shared_ptr<Function>& function = pending_[definition];
   if (!function) function = std::make_shared<Function>();
+  function->prefers_shared = kernel.prefers_shared;
+  function->dynamic_bytes = static_cast<int>(kernel.dynamic_bytes);
   return function;
 }
 
@@ -125,7 +134,7 @@ void Jit::compile(const Host& host) {
             [&](size_t i) { code[i] = machine_code(jobs[i].first, gpu_.architecture); });
   for (size_t i = 0; i < jobs.size(); ++i) {
     const auto& [definition, function] = jobs[i];
-    *function = load(gpu_, code[i]);
+    load(gpu_, code[i], *function);
     loaded_functions().add(text(gpu_.index, definition), function);
   }
 }

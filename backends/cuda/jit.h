@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "backends/cuda/codegen/source.h"
 #include "backends/cuda/gpu.h"
 #include "torch_glow/runtime/host.h"
 
@@ -12,6 +13,8 @@ namespace glow::cuda {
 
 struct Function {
   Handle handle = nullptr;
+  int dynamic_bytes = 0;  // These two are as in KernelText.
+  bool prefers_shared = false;
   std::shared_ptr<void> module;
 };
 
@@ -20,8 +23,8 @@ class Jit {
  public:
   explicit Jit(const Gpu& gpu) : gpu_(gpu) {}
 
-  // `definition` is what `kernel_of` gives. The function can be launched after `compile`.
-  std::shared_ptr<const Function> request(const std::string& definition);
+  // The function can be launched after `compile`.
+  std::shared_ptr<const Function> request(const KernelText& kernel);
   void compile(const Host& host);
 
  private:

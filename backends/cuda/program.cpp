@@ -65,9 +65,9 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides,
   features.overlap &= context.gpu.architecture >= 90;
   Schedule schedule = make_schedule(graph, strides);
   if (should_dump("kernels")) dump("kernels", text(schedule));
-  steps = write_steps(schedule, context);
   std::ranges::sort(schedule.checks);
   schedule.checks.erase(std::ranges::unique(schedule.checks).begin(), schedule.checks.end());
+  steps = write_steps(schedule, context);
   checks = std::ssize(schedule.checks);
   const MemoryPlan memory = plan_arena(schedule, steps);
   predecessors = find_predecessors(steps, schedule.buffers, memory.offsets);
@@ -108,7 +108,11 @@ void Program::run_step(size_t step, Addresses addresses, Handle stream, bool ear
   const auto* launch = std::get_if<Launch>(&steps[step].work);
   if (launch == nullptr) return std::get<LibraryCall>(steps[step].work)(arguments.values, stream);
   LaunchAttribute attribute{kEarlyLaunch, {1}};
-  const LaunchConfig config{{launch->blocks, 1, 1}, {launch->threads, 1, 1}, 0, stream, &attribute,
+  const LaunchConfig config{{launch->blocks, 1, 1},
+                            {launch->threads, 1, 1},
+                            static_cast<unsigned>(launch->function->dynamic_bytes),
+                            stream,
+                            &attribute,
                             early ? 1U : 0U};
   check_driver(driver().cuLaunchKernelEx(&config, launch->function->handle,
                                          arguments.pointers.data(), nullptr),
@@ -120,7 +124,7 @@ void Program::update_node(size_t step, Addresses addresses, Handle executable, H
   const KernelNode parameters{launch.function->handle,
                               {launch.blocks, 1, 1},
                               {launch.threads, 1, 1},
-                              0,
+                              static_cast<unsigned>(launch.function->dynamic_bytes),
                               Arguments::of(steps[step], addresses).pointers.data()};
   check_driver(driver().cuGraphExecKernelNodeSetParams_v2(executable, node, &parameters),
                "update a CUDA graph");

@@ -153,8 +153,10 @@ void Replay::record(const Segment& segment, const Features& features, Handle str
     std::set<Handle> awaited;
     for (size_t other : earlier) awaited.insert(nodes_[other].begin(), nodes_[other].end());
     if (features.branches) follow_nodes(awaited);
-    program_.run_step(step, addresses_, stream,
-                      features.overlap && earlier.size() == 1 && program_.is_launch(earlier[0]));
+    program_.run_step(
+        step, addresses_, stream,
+        features.overlap && !earlier.empty() &&
+            std::ranges::all_of(earlier, [&](size_t other) { return program_.is_launch(other); }));
 
     int status = 0;
     const Handle* nodes = nullptr;

@@ -117,8 +117,9 @@ TEST_F(CudaCalls, ALiveWeightIsReadOnEveryReplay) {
 TEST_F(CudaCalls, ALibraryCallOnMovingTensorsLeavesTheGraph) {
   Builder b;
   Value x = matmul(floats(b, {40, 3000}), weights(b, {3000, 36})) * 0.1;
-  for (int layer = 0; layer < 3; ++layer) x = matmul(x, weights(b, {36, 36}));
+  for (int layer = 0; layer < 3; ++layer) x = softmax(x, layer % 2) * 3;
   const Graph graph = finish({x});
+  prefer_libraries();
   const auto executable = make_compiler()->compile_at(graph, kOnDevice);
   const std::array sets{Tensors(graph, 1), Tensors(graph, 2)};
   for (int i : {0, 0}) EXPECT_TRUE(sets[i].run_right(*executable));
@@ -247,6 +248,35 @@ TEST_F(CudaCalls, AFailedCheckIsReportedAndForgotten) {
   }
 }
 
+TEST_F(CudaCalls, IndicesAreAssertedOnTheDeviceWithoutAWait) {
+  Builder b;
+  const Value places = add_input(b, {DType::I64, {5}});
+  b.check(ge(places, -1000) & lt(places, 1000));
+  const Graph graph = finish({places * 2});
+  const auto executable = make_compiler()->compile_at(graph, kOnDevice);
+  const auto waits = growth_of(controls.synchronizations);
+  Tensors tensors(graph, 1);
+  EXPECT_TRUE(tensors.run_right(*executable));
+  EXPECT_EQ(waits(), 0);
+  tensors.values[0].set(4, int64_t{1000});
+  tensors.write(0);
+  ::testing::internal::CaptureStderr();
+  EXPECT_THROW(tensors.run_right(*executable), cuda::DeviceError);
+  EXPECT_NE(::testing::internal::GetCapturedStderr().find("assert"), std::string::npos);
+}
+
+TEST_F(CudaCalls, IndicesBehindAGuardAreReportedAndNotAsserted) {
+  Builder b;
+  const Value places = add_input(b, {DType::I64, {1}});
+  b.check(ge(places, 0) & lt(places, 1000));
+  const Graph graph = finish({places * 2, lt(places, 1000)});
+  Tensors tensors(graph, 1);
+  tensors.values[0].set(0, int64_t{1000});
+  tensors.write(0);
+  EXPECT_FALSE(
+      make_compiler()->compile_at(graph, kOnDevice)->run(tensors.inputs, tensors.outputs, 1));
+}
+
 TEST_F(CudaCalls, WeightsFromTheHostStayOnTheDevice) {
   const Graph graph = branching();
   const auto executable = make_compiler()->compile(graph);
@@ -262,7 +292,8 @@ TEST_F(CudaCalls, WeightsFromTheHostStayOnTheDevice) {
 }
 
 TEST_F(CudaCalls, OperandsAreRoundedToTf32OnlyWhereAllowed) {
-  for (int64_t depth : {40, 3000}) {
+  for (auto [depth, in_library] : {std::pair(40, false), {3000, false}, {3000, true}}) {
+    if (in_library) prefer_libraries();
     Builder b;
     const Graph graph = finish({matmul(floats(b, {40, depth}), floats(b, {depth, 36}))});
     const Tensors tensors(graph, 1);

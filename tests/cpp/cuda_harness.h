@@ -26,6 +26,8 @@ class Emulated : public ::testing::Test {
     EXPECT_EQ(controls.live_graphs, 0);
   }
 
+  static void prefer_libraries() { setenv("TORCH_GLOW_CUDA_OFF", "tiles", 1); }
+
   static std::unique_ptr<Compiler> make_compiler(const Host& on = host()) {
     return cuda::make_compiler(on, *emulator::glow_devices());
   }

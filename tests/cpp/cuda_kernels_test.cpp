@@ -113,6 +113,23 @@ TEST_P(CudaKernels, ProductsOfEveryType) {
   EXPECT_TRUE(agrees(outputs));
 }
 
+TEST_P(CudaKernels, DeepProductsGoRoundTheRingAndOverAClustersBlocks) {
+  for (DType dtype : {DType::F32, DType::F16}) {
+    Builder fresh;
+    const auto matrix = [&](const Shape& shape) { return add_input(fresh, {dtype, shape}); };
+    EXPECT_TRUE(agrees({matmul(matrix({20, 4104}), transpose(matrix({24, 4104}), 0, 1)),
+                        matmul(matrix({70, 1000}), matrix({1000, 56}))}));
+  }
+}
+
+TEST_P(CudaKernels, EqualProductsOfOneOperandAreOneLaunch) {
+  const Value x = floats(b, {20, 64});
+  const auto layer = [&] { return matmul(x, weights(b, {64, 48})) + weights(b, {48}); };
+  const Graph graph = finish({layer(), layer(), layer()});
+  EXPECT_TRUE(matches_interpreter(make_compiler, graph));
+  EXPECT_EQ(make_compiler()->compile(graph)->kernels().size(), 1);
+}
+
 TEST_P(CudaKernels, ConvolutionsOfEveryGeometry) {
   const auto layer = [&](DType dtype, const Shape& image, const Shape& filters, int64_t stride,
                          int64_t padding, int64_t dilation = 1) {
@@ -126,6 +143,7 @@ TEST_P(CudaKernels, ConvolutionsOfEveryGeometry) {
 }
 
 TEST_P(CudaKernels, BiasAndResidualGoToTheLibrary) {
+  prefer_libraries();
   const Value product = matmul(floats(b, {2, 65, 190}), transpose(weights(b, {180, 190}), 0, 1));
   const Graph graph = finish({floats(b, {2, 65, 180}) + (product + weights(b, {180}))});
   EXPECT_TRUE(matches_interpreter(make_compiler, graph));
@@ -135,6 +153,7 @@ TEST_P(CudaKernels, BiasAndResidualGoToTheLibrary) {
 }
 
 TEST_P(CudaKernels, TheLibraryReadsViewsInPlace) {
+  prefer_libraries();
   const Value heads = transpose(reshape(input(DType::F16, {2, 130, 3, 44}), {2, 130, 3, 44}), 1, 2);
   const Value shifted = slice(floats(b, {170, 171}), 1, 1, 169);
   EXPECT_TRUE(agrees_with_calls(3, {maximum(matmul(heads, transpose(heads, 2, 3)), 0),
@@ -142,6 +161,7 @@ TEST_P(CudaKernels, TheLibraryReadsViewsInPlace) {
 }
 
 TEST_P(CudaKernels, LargeConvolutionsGoToTheLibraries) {
+  prefer_libraries();
   const Value x = floats(b, {2, 48, 14, 14});
   EXPECT_TRUE(agrees_with_calls(
       3, {maximum(conv(x, weights(b, {2, 32, 24, 3, 3}), 1, 1), 0),
@@ -150,6 +170,7 @@ TEST_P(CudaKernels, LargeConvolutionsGoToTheLibraries) {
 }
 
 TEST_P(CudaKernels, HalfConvolutionsGoToTheLibraryOnlyIfTheirSumsAreRounded) {
+  prefer_libraries();
   // Sums of small integers are exact, so they round alike in any order.
   const auto whole = [&](const Shape& shape) { return cast(input(DType::I8, shape), DType::BF16); };
   const auto layer = [&] { return conv(whole({1, 48, 14, 14}), whole({1, 56, 48, 3, 3}), 1, 1); };
@@ -158,6 +179,7 @@ TEST_P(CudaKernels, HalfConvolutionsGoToTheLibraryOnlyIfTheirSumsAreRounded) {
 }
 
 TEST_P(CudaKernels, WhatFollowsALargeHalfProductJoinsTheNextKernel) {
+  prefer_libraries();
   const Value product = matmul(input(DType::F16, {130, 190}), input(DType::F16, {190, 180}));
   const Graph graph = finish({normalize(gelu(product + floats(b, {180})), {1}, 1e-5)});
   EXPECT_TRUE(matches_interpreter(make_compiler, graph));
@@ -173,6 +195,7 @@ TEST_P(CudaKernels, SmallIndependentKernelsAreOneLaunch) {
 }
 
 TEST_P(CudaKernels, WhatALibraryRefusesIsGenerated) {
+  prefer_libraries();
   controls.refuse_library_work = true;
   EXPECT_TRUE(agrees_with_calls(
       0, {conv(floats(b, {1, 48, 14, 14}), weights(b, {1, 52, 48, 3, 3}), 1, 1)}));

@@ -56,18 +56,21 @@ Stream* capturing(Handle handle) {
 Controls& controls() { return *glow_emulator_controls(); }
 
 std::function<void()> launch_of(Handle function, std::array<unsigned, 3> grid,
-                                std::array<unsigned, 3> block, void** given) {
+                                std::array<unsigned, 3> block, unsigned dynamic_bytes,
+                                bool is_early, void** given) {
   const auto& [module, context] = *static_cast<const Code*>(function);
   ensure(context == current_context, "a kernel is launched in another context than its own");
   ensure(grid[0] >= 1 && grid[0] <= INT32_MAX && grid[1] * grid[2] * block[1] * block[2] == 1 &&
              block[0] >= kLanes && block[0] % kLanes == 0 &&
-             block[0] <= std::min<int64_t>(module.most_threads, 1024),
+             block[0] <= std::min<int64_t>(module.most_threads, 1024) &&
+             grid[0] % module.cluster == 0 && dynamic_bytes <= module.most_dynamic_bytes,
          "a launch of ", grid[0], " blocks of ", block[0], " is beyond the limits");
   std::vector<uint64_t> arguments(module.argument_bytes.size());
   for (size_t i = 0; i < arguments.size(); ++i)
     std::memcpy(&arguments[i], given[i], module.argument_bytes[i]);
-  return
-      [&code = module, grid, block, arguments] { run_kernel(code, grid[0], block[0], arguments); };
+  return [&code = module, run = Run{grid[0], block[0], dynamic_bytes, is_early, arguments}] {
+    run_kernel(code, run);
+  };
 }
 
 Status copy(void* to, const void* from, size_t bytes, Handle stream, bool to_device,
@@ -180,6 +183,15 @@ GLOW_EXPORT Status cuModuleGetFunction(Handle* function, Handle module, const ch
   return static_cast<Code*>(module)->module.name == name ? 0 : kUnsupported;
 }
 
+GLOW_EXPORT Status cuFuncSetAttribute(Handle function, int which, int value) {
+  Module& module = static_cast<Code*>(function)->module;
+  if (which == kSharedPercent) return 0;
+  // The least that a device of compute capability 8.0 or more gives a block.
+  if (which != kMostDynamicShared || module.shared_bytes + value > 99 << 10) return kUnsupported;
+  module.most_dynamic_bytes = value;
+  return 0;
+}
+
 GLOW_EXPORT Status cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** arguments,
                                     void**) {
   return guarded([&] {
@@ -188,12 +200,14 @@ GLOW_EXPORT Status cuLaunchKernelEx(const LaunchConfig* config, Handle function,
     if (config->attribute_count > 0) {
       ++controls().early_launches;
       ensure(current_context->major >= 9, "this device has no early launches");
-      ensure(
-          stream == nullptr || (stream->dependencies.size() == 1 &&
-                                static_cast<Node*>(stream->dependencies[0])->function != nullptr),
-          "an early launch follows something else than one kernel");
+      ensure(stream == nullptr ||
+                 std::ranges::all_of(
+                     stream->dependencies,
+                     [](Handle node) { return static_cast<Node*>(node)->function != nullptr; }),
+             "an early launch follows something else than kernels");
     }
-    enqueue(config->stream, launch_of(function, config->grid, config->block, arguments));
+    enqueue(config->stream, launch_of(function, config->grid, config->block, config->shared_bytes,
+                                      stream == nullptr && config->attribute_count > 0, arguments));
     if (stream != nullptr) stream->capture->nodes.back()->function = function;
   });
 }
@@ -299,8 +313,8 @@ GLOW_EXPORT Status cuGraphExecKernelNodeSetParams_v2(Handle executable, Handle n
     const auto found = std::ranges::find(nodes, node, &std::pair<Handle, Node>::first);
     ensure(found != nodes.end() && found->second.function == parameters->function,
            "another kernel's node is updated");
-    found->second.work =
-        launch_of(parameters->function, parameters->grid, parameters->block, parameters->arguments);
+    found->second.work = launch_of(parameters->function, parameters->grid, parameters->block,
+                                   parameters->shared_bytes, false, parameters->arguments);
     ++controls().node_updates;
   });
 }

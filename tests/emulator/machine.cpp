@@ -1,9 +1,12 @@
-// Runs a kernel block by block. A warp runs the lanes that are furthest behind, together.
+// Runs a kernel cluster by cluster. A warp runs the lanes that are furthest behind, together.
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <deque>
+#include <set>
 #include <span>
 
+#include "tests/emulator/collectives.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/ptx.h"
 #include "torch_glow/ir/error.h"
@@ -14,6 +17,13 @@ namespace {
 using Kind = Instruction::Kind;
 using Space = Instruction::Space;
 
+// An asynchronous copy lands only when it is waited for.
+struct Copy {
+  int lane = 0, group = 0;
+  uint64_t to = 0, bytes = 0;
+  std::array<std::byte, 16> data{};
+};
+
 struct Warp {
   int first_thread = 0;
   std::vector<Register> registers;
@@ -21,6 +31,8 @@ struct Warp {
   // The lanes that have not ended, and those of them that wait for others.
   uint32_t alive = 0, waiting = 0;
   bool has_waited = false;  // For the kernels before this one.
+  std::vector<Copy> copies;
+  std::array<int, kLanes> groups{};  // Of copies that each lane has committed.
 };
 
 // Who last touched a byte of shared memory, and after how many barriers.
@@ -29,7 +41,12 @@ struct Touch {
   int written_at = -1, writer = 0, read_at = -1, reader = 0;
 };
 
-float single(uint64_t bits) { return std::bit_cast<float>(static_cast<uint32_t>(bits)); }
+// A generic address in the shared memory of a cluster's block has its rank, plus one, in these
+// bits.
+constexpr int kRankShift = 32;
+
+// The allocations that kernels which may still be running have written.
+thread_local std::set<uint64_t> being_written;
 
 uint64_t atomic_result(const Instruction& in, uint64_t old, uint64_t a, uint64_t b) {
   const Type type = in.types[0];
@@ -46,55 +63,15 @@ uint64_t atomic_result(const Instruction& in, uint64_t old, uint64_t a, uint64_t
   return (static_cast<int64_t>(old) < static_cast<int64_t>(a)) == in.has("min") ? old : a;
 }
 
-void shuffle(const Instruction& in, Register* r) {
-  const Register source = r[in.operands[1][0]];
-  const bool up = in.has("up"), across = in.has("bfly");
-  ensure(up || across || in.has("idx"), "the emulator does not know it");
-  for (int lane = 0; lane < kLanes; ++lane) {
-    const int given = static_cast<int>(r[in.operands[2][0]][lane] & 31);
-    const int other = up ? lane - given : across ? lane ^ given : given;
-    r[in.operands[0][0]][lane] = source[other >= 0 ? other : lane];
-    if (in.operands[0].size() > 1) r[in.operands[0][1]][lane] = other >= 0;
-  }
-}
-
-// mma.m16n8k8 on TF32 and mma.m16n8k16 on half types, with the fragments of the PTX manual.
-void multiply(const Instruction& in, Register* r) {
-  const Type type = in.types.at(1);
-  const int per_word = 32 / type.bits;
-  const auto element = [&](int id, int lane, int i) {
-    const uint64_t bits = r[id][lane] >> 16 * i;
-    return type.kind == 'T'   ? single(bits & ~0x1fffU)
-           : type.kind == 'B' ? from_bf16(bits)
-                              : from_f16(bits);
-  };
-  std::array<std::array<float, 16>, 16> a{}, b{};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    for (int i = 0; i < per_word; ++i) {
-      const auto depth = [&](int half) { return (4 * half + lane % 4) * per_word + i; };
-      for (int n = 0; n < 4; ++n)
-        a[lane / 4 + 8 * (n % 2)][depth(n / 2)] = element(in.operands[1][n], lane, i);
-      for (int n = 0; n < 2; ++n) b[lane / 4][depth(n)] = element(in.operands[2][n], lane, i);
-    }
-  }
-  for (int lane = 0; lane < kLanes; ++lane) {
-    for (int n = 0; n < 4; ++n) {
-      float sum = single(r[in.operands[3][n]][lane]);
-      for (int k = 0; k < 8 * per_word; ++k)
-        sum += a[lane / 4 + 8 * (n / 2)][k] * b[lane % 4 * 2 + n % 2][k];
-      r[in.operands[0][n]][lane] = std::bit_cast<uint32_t>(sum);
-    }
-  }
-}
-
 class Machine {
  public:
-  Machine(const Module& module, unsigned threads, std::vector<uint64_t> arguments)
+  Machine(const Module& module, const Run& run, std::deque<Machine>& cluster)
       : module_(module),
-        arguments_(std::move(arguments)),
-        warps_(threads / kLanes),
-        shared_(module.shared_bytes),
-        local_(module.local_bytes * threads),
+        cluster_(cluster),
+        arguments_(run.arguments),
+        warps_(run.threads / kLanes),
+        shared_(run.dynamic_bytes > 0 ? kDynamicStart + run.dynamic_bytes : module.shared_bytes),
+        local_(module.local_bytes * run.threads),
         ranges_(module.code.size()) {
     for (int thread = 0; Warp& warp : warps_) {
       warp.first_thread = thread;
@@ -104,28 +81,45 @@ class Machine {
     }
   }
 
-  void run_block(unsigned block) {
+  void start(unsigned block) {
+    barriers_ = met_at_ = 0;
     touches_.assign(shared_.size(), {});
     for (Warp& warp : warps_) {
       warp.registers[kBlock].fill(block);
       warp.next.fill(module_.entry);
       warp.alive = ~0U;
       warp.has_waited = false;
+      warp.copies.clear();
     }
-    for (barriers_ = 0;; ++barriers_) {
+  }
+
+  // Until the block ends, or all of it has come to a barrier of its cluster. Warps that have ended
+  // do not count.
+  void run() {
+    for (bool is_cluster = false; !is_cluster;) {
       for (Warp& warp : warps_) run_warp(warp);
-      if (std::ranges::all_of(warps_, [](const Warp& warp) { return warp.alive == 0; })) return;
-      const size_t barrier = warps_[0].next[0];
+      if (has_ended()) {
+        ensure(!module_.must_wait || std::ranges::any_of(warps_, &Warp::has_waited),
+               "a block ends before the kernels before it");
+        return;
+      }
+      const size_t barrier = std::ranges::find_if(warps_, &Warp::alive)->next[0];
       for (Warp& warp : warps_) {
+        if (warp.alive == 0) continue;
         ensure(warp.waiting == ~0U && std::ranges::count(warp.next, barrier) == kLanes,
                "not all threads reach a barrier");
         warp.waiting = 0;
         warp.next.fill(barrier + 1);
       }
+      ++barriers_;
+      is_cluster = module_.code[barrier].kind == Kind::Cluster;
     }
   }
 
-  const Instruction* current = nullptr;
+  bool has_ended() const { return std::ranges::none_of(warps_, &Warp::alive); }
+  void meet() { met_at_ = barriers_; }
+
+  static inline thread_local const Instruction* current = nullptr;
 
  private:
   // Until it ends, or all of it waits at a barrier.
@@ -150,8 +144,19 @@ class Machine {
       current = &module_.code[at];
       ensure(warp.waiting == ~0U && std::ranges::count(warp.next, at) == kLanes,
              "not all lanes reach an instruction that needs them all");
-      if (current->kind == Kind::Barrier) return;
-      (current->kind == Kind::Shuffle ? shuffle : multiply)(*current, warp.registers.data());
+      if (current->kind == Kind::Barrier || current->kind == Kind::Cluster) return;
+      Register* r = warp.registers.data();
+      if (current->kind == Kind::LoadMatrices) {
+        MatrixRows rows;
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const uint64_t address = r[current->operands[1][0]][lane] + current->offset;
+          std::memcpy(rows[lane].data(), in_shared(address, 16, warp.first_thread + lane, false),
+                      16);
+        }
+        load_matrices(*current, r, rows);
+      } else {
+        (current->kind == Kind::Shuffle ? shuffle : multiply)(*current, r);
+      }
       warp.waiting = 0;
       warp.next.fill(at + 1);
     }
@@ -178,6 +183,17 @@ class Machine {
         case Kind::Store:
         case Kind::Atomic: access(warp, active, in, ranges_[at]); continue;
         case Kind::Wait: warp.has_waited |= in.has("wait"); continue;
+        case Kind::Prefetch: continue;
+        case Kind::Trap: fail("device-side assert triggered");
+        case Kind::CopyAsync:
+          for_each_lane(active, [&](int lane) { copy_async(warp, lane, in, ranges_[at]); });
+          continue;
+        case Kind::MapToBlock:
+          for_each_lane(active, [&](int lane) {
+            r[in.operands[0][0]][lane] =
+                r[in.operands[1][0]][lane] + ((r[in.operands[2][0]][lane] + 1) << kRankShift);
+          });
+          continue;
         case Kind::Copy:
           for_each_lane(active, [&](int lane) {
             std::byte* frame = local_.data() + (warp.first_thread + lane) * module_.local_bytes;
@@ -193,7 +209,11 @@ class Machine {
           for_each_lane(active, [&](int lane) { warp.next[lane] = r[in.operands[0][0]][lane]; });
           break;
         case Kind::Exit: warp.alive &= ~active; break;
+        case Kind::Cluster:
+          if (in.has("arrive")) continue;
+          [[fallthrough]];
         case Kind::Barrier:
+        case Kind::LoadMatrices:
         case Kind::Shuffle:
         case Kind::Multiply: warp.waiting |= active; go_to(active, at);
       }
@@ -202,7 +222,54 @@ class Machine {
     go_to(mask, at);
   }
 
-  void touch_shared(uint64_t address, uint64_t bytes, int thread, bool writes) {
+  void copy_async(Warp& warp, int lane, const Instruction& in, Range& known) {
+    const auto operand = [&](size_t i) { return warp.registers[in.operands[i][0]][lane]; };
+    const int thread = warp.first_thread + lane;
+    if (in.has("commit_group")) {
+      ++warp.groups[lane];
+    } else if (in.has("wait_group")) {
+      std::erase_if(warp.copies, [&](const Copy& copy) {
+        if (copy.lane != lane || copy.group + static_cast<int>(operand(0)) >= warp.groups[lane])
+          return false;
+        std::memcpy(in_shared(copy.to, copy.bytes, thread, true), copy.data.data(), copy.bytes);
+        return true;
+      });
+    } else {
+      Copy copy{lane, warp.groups[lane], operand(0), operand(2)};
+      if (const auto read = static_cast<uint32_t>(operand(3)))
+        std::memcpy(copy.data.data(), in_global(warp, in, operand(1), read, known), read);
+      std::memset(in_shared(copy.to, copy.bytes, thread, true), 0xff, copy.bytes);
+      warp.copies.push_back(copy);
+    }
+  }
+
+  std::byte* in_global(const Warp& warp, const Instruction& in, uint64_t address, uint64_t bytes,
+                       Range& known) const {
+    ensure((address & (bytes - 1)) == 0, "an access is misaligned");
+    auto* start = std::bit_cast<std::byte*>(address);
+    const bool writes = in.kind == Kind::Store || in.kind == Kind::Atomic;
+    if (!known.holds(address, bytes)) {
+      known = expect_allocated(start, bytes);
+      if (writes) being_written.insert(known.begin);
+      ensure(!module_.must_wait || !in.has("nc") || !being_written.contains(known.begin),
+             "an operand is read as a constant");
+    }
+    if (module_.must_wait && !warp.has_waited && being_written.contains(known.begin))
+      fail("memory is accessed before the wait");
+    return start;
+  }
+
+  std::byte* in_shared(uint64_t generic, uint64_t bytes, int thread, bool writes) {
+    const auto address = static_cast<uint32_t>(generic);
+    ensure((address & (bytes - 1)) == 0, "an access is misaligned");
+    ensure(address + bytes <= shared_.size(), "an access is out of bounds");
+    if (const auto rank = generic >= kSharedWindow ? (generic - kSharedWindow) >> kRankShift : 0) {
+      Machine& owner = cluster_.at(rank - 1);
+      const int written_at = owner.touches_[address].written_at;
+      ensure(!writes && !owner.has_ended() && written_at >= 0 && written_at < owner.met_at_,
+             "blocks race in shared memory");
+      return owner.shared_.data() + address;
+    }
     for (Touch& touch : std::span(touches_).subspan(address, bytes)) {
       const bool was_read = touch.read_at == barriers_ && touch.reader != thread;
       if ((touch.written_at == barriers_ && touch.writer != thread) || (writes && was_read))
@@ -215,6 +282,7 @@ class Machine {
             std::pair(barriers_, was_read ? Touch::kSeveral : thread);
       }
     }
+    return shared_.data() + address;
   }
 
   std::byte* locate(const Warp& warp, int lane, const Instruction& in, uint64_t address,
@@ -225,28 +293,16 @@ class Machine {
               : address >= kLocalWindow ? Space::Local
                                         : Space::Global;
     }
-    if ((address & (bytes - 1)) != 0) fail("an access is misaligned");
-    if (space == Space::Global) {
-      auto* start = std::bit_cast<std::byte*>(address);
-      if (!known.holds(address, bytes)) {
-        known = expect_allocated(start, bytes);
-        const bool is_table = std::ranges::any_of(module_.globals, [&](const auto& table) {
-          return std::bit_cast<uint64_t>(table.get()) == known.begin;
-        });
-        ensure(!module_.must_wait || is_table || !in.has("nc"), "an operand is read as a constant");
-      }
-      if (module_.must_wait && !warp.has_waited) fail("memory is accessed before the wait");
-      return start;
-    }
-    address = static_cast<uint32_t>(address);
     const int thread = warp.first_thread + lane;
+    if (space == Space::Global) return in_global(warp, in, address, bytes, known);
+    if (space == Space::Shared) return in_shared(address, bytes, thread, in.kind != Kind::Load);
+    address = static_cast<uint32_t>(address);
     const std::span memory =
-        space == Space::Shared ? std::span(shared_)
-        : space == Space::Local
+        space == Space::Local
             ? std::span(local_).subspan(thread * module_.local_bytes, module_.local_bytes)
             : std::as_writable_bytes(std::span(arguments_));
-    if (address + bytes > memory.size()) fail("an access is out of bounds");
-    if (space == Space::Shared) touch_shared(address, bytes, thread, in.kind != Kind::Load);
+    ensure((address & (bytes - 1)) == 0, "an access is misaligned");
+    ensure(address + bytes <= memory.size(), "an access is out of bounds");
     return memory.data() + address;
   }
 
@@ -282,23 +338,34 @@ class Machine {
   }
 
   const Module& module_;
+  std::deque<Machine>& cluster_;
   std::vector<uint64_t> arguments_;
   std::vector<Warp> warps_;
   std::vector<std::byte> shared_, local_;
   std::vector<Touch> touches_;
-  std::vector<Range> ranges_;  // For each instruction, the allocation that it last reached.
-  int barriers_ = 0;
+  std::vector<Range> ranges_;      // For each instruction, the allocation that it last reached.
+  int barriers_ = 0, met_at_ = 0;  // The second counts those before the cluster last met.
 };
 
 }  // namespace
 
-void run_kernel(const Module& module, unsigned blocks, unsigned threads,
-                const std::vector<uint64_t>& arguments) {
-  Machine machine(module, threads, arguments);
+void run_kernel(const Module& module, const Run& run) {
+  if (!run.is_early) being_written.clear();
+  std::deque<Machine> cluster;
+  for (int64_t rank = 0; rank < module.cluster; ++rank) cluster.emplace_back(module, run, cluster);
   try {
-    for (unsigned block = 0; block < blocks; ++block) machine.run_block(block);
+    for (unsigned block = 0; block < run.blocks;) {
+      for (Machine& machine : cluster) machine.start(block++);
+      while (!cluster[0].has_ended()) {
+        for (Machine& machine : cluster) machine.run();
+        for (Machine& machine : cluster) {
+          ensure(machine.has_ended() == cluster[0].has_ended(), "not all blocks reach a barrier");
+          machine.meet();
+        }
+      }
+    }
   } catch (const std::exception& error) {
-    throw std::runtime_error(text(error.what(), ", at ", machine.current->text));
+    throw std::runtime_error(text(error.what(), ", at ", Machine::current->text));
   }
 }
 

@@ -1,13 +1,18 @@
 // The real NVRTC, but that the "machine code" which it hands out is the PTX.
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+
 #include "tests/emulator/stream.h"
 
 namespace glow::emulator {
 namespace {
 
 void* library() {
-  static void* const opened = dlopen(GLOW_NVRTC, RTLD_LAZY);
+  static const char* const chosen = std::getenv("GLOW_EMULATOR_NVRTC");
+  static void* const opened = dlopen(chosen != nullptr ? chosen : GLOW_NVRTC, RTLD_LAZY);
   return opened;
 }
 
@@ -32,6 +37,8 @@ GLOW_EXPORT Status nvrtcCreateProgram(Handle* program, const char* source, const
   return forward("nvrtcCreateProgram", program, source, name, count, headers, names);
 }
 GLOW_EXPORT Status nvrtcCompileProgram(Handle program, int count, const char* const* options) {
+  // Older versions refuse generic lambdas without it.
+  if (std::count(options, options + count, std::string_view("-default-device")) == 0) return 6;
   return forward("nvrtcCompileProgram", program, count, options);
 }
 GLOW_EXPORT Status nvrtcGetProgramLogSize(Handle program, size_t* size) {

@@ -93,7 +93,7 @@ class Parser {
     result.name = next();
     result.bytes = result.element_bytes;
     if (take("[")) {
-      result.bytes *= std::stoll(next());
+      result.bytes *= peek() == "]" ? 0 : std::stoll(next());
       next();
     }
     return result;
@@ -106,8 +106,8 @@ class Parser {
       module_.argument_bytes.push_back(bytes);
     } else {
       int64_t& used = space == Space::Shared ? module_.shared_bytes : module_.local_bytes;
-      address = (used + 15) / 16 * 16;
-      used = address + bytes;
+      address = bytes == 0 ? kDynamicStart : (used + 15) / 16 * 16;
+      if (bytes > 0) used = address + bytes;
     }
     last_name_ = name;
     return symbols_[name] = {space, static_cast<uint64_t>(address), bytes};
@@ -149,7 +149,9 @@ class Parser {
     }
     while (!take("{")) {
       if (take(";")) return;
-      if (next() == ".maxntid") module_.most_threads = std::stoll(next());
+      const std::string word = next();
+      if (word == ".maxntid") module_.most_threads = std::stoll(next());
+      if (word == ".reqnctapercluster") module_.cluster = std::stoll(next());
     }
     labels_[scope_] = module_.code.size();
     if (is_entry) std::tie(module_.name, module_.entry) = std::pair(scope_, module_.code.size());
@@ -233,6 +235,7 @@ class Parser {
     const std::string name = next();
     take(",");
     copy(functions_.at(name).parameters, list());
+    if (name == "__assertfail") return module_.code.push_back({.kind = Kind::Trap, .text = name});
     jump.operands = {{register_of_return(name)}};
     jumps_.emplace_back(module_.code.size(), name);
     module_.code.push_back(std::move(jump));
@@ -246,12 +249,21 @@ class Parser {
   }
 
   void instruction(bool in_entry) {
-    static const std::map<std::string, Kind> kinds{
-        {"ld", Kind::Load},      {"st", Kind::Store},
-        {"atom", Kind::Atomic},  {"bra", Kind::Branch},
-        {"call", Kind::Call},    {"ret", Kind::Return},
-        {"bar", Kind::Barrier},  {"shfl", Kind::Shuffle},
-        {"mma", Kind::Multiply}, {"griddepcontrol", Kind::Wait}};
+    static const std::map<std::string, Kind> kinds{{"ld", Kind::Load},
+                                                   {"st", Kind::Store},
+                                                   {"atom", Kind::Atomic},
+                                                   {"bra", Kind::Branch},
+                                                   {"call", Kind::Call},
+                                                   {"ret", Kind::Return},
+                                                   {"bar", Kind::Barrier},
+                                                   {"shfl", Kind::Shuffle},
+                                                   {"mma", Kind::Multiply},
+                                                   {"griddepcontrol", Kind::Wait},
+                                                   {"ldmatrix", Kind::LoadMatrices},
+                                                   {"cp", Kind::CopyAsync},
+                                                   {"barrier", Kind::Cluster},
+                                                   {"mapa", Kind::MapToBlock},
+                                                   {"prefetch", Kind::Prefetch}};
     static const std::map<std::string, Space> spaces{{"global", Space::Global},
                                                      {"const", Space::Global},
                                                      {"shared", Space::Shared},

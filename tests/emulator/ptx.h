@@ -38,7 +38,13 @@ struct Instruction {
     Barrier,
     Shuffle,
     Multiply,
-    Wait
+    Wait,
+    LoadMatrices,
+    CopyAsync,
+    Cluster,
+    MapToBlock,
+    Prefetch,
+    Trap
   };
   enum class Space : uint8_t { Generic, Global, Shared, Local, Argument };
 
@@ -60,6 +66,8 @@ struct Instruction {
 
 // Generic addresses from these on are in shared and in local memory.
 inline constexpr uint64_t kSharedWindow = uint64_t{1} << 62, kLocalWindow = uint64_t{1} << 61;
+// Dynamic shared memory starts here, after the static kind.
+inline constexpr int64_t kDynamicStart = 48 << 10;
 // The first registers.
 enum Special : uint8_t { kThread, kBlock, kCarry, kSpecials };
 
@@ -70,8 +78,9 @@ struct Module {
   int registers = kSpecials;
   std::map<uint64_t, int> constants;
   std::vector<int64_t> argument_bytes;  // Each has 8 bytes of the argument space.
-  int64_t shared_bytes = 0, local_bytes = 0, most_threads = 0;
-  bool must_wait = false;  // It may be launched early, so it must wait before it touches memory.
+  int64_t shared_bytes = 0, local_bytes = 0, most_threads = 0, cluster = 1;
+  int64_t most_dynamic_bytes = 48 << 10;
+  bool must_wait = false;  // It may be launched early, so it must wait for what others write.
   std::vector<std::shared_ptr<std::byte>> globals;
 };
 
@@ -80,8 +89,12 @@ Module parse_ptx(std::string_view ptx);
 Operation operation_for(const Instruction& instruction);
 
 // Throws for a fault.
-void run_kernel(const Module& module, unsigned blocks, unsigned threads,
-                const std::vector<uint64_t>& arguments);
+struct Run {
+  unsigned blocks = 1, threads = 1, dynamic_bytes = 0;
+  bool is_early = false;  // The kernels since the last one that was not may still be running.
+  std::vector<uint64_t> arguments;
+};
+void run_kernel(const Module& module, const Run& run);
 
 template <typename Visit>
 void for_each_lane(uint32_t mask, Visit visit) {

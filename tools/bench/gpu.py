@@ -43,7 +43,11 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def new_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        [gpu_worker.__name__, "torchvision", "transformers.modeling_utils"]
+    )
+    return ProcessPoolExecutor(1, context)
 
 
 def measurements(jobs: list[Job], width: int):

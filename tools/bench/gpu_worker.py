@@ -19,7 +19,7 @@ from tools.bench.engines import compiled_only, examples_for
 from tools.bench.report import Result
 
 PEERS = ("eager", "compile")
-VARIANTS = ("no-libraries", "no-branches", "no-overlap")
+VARIANTS = ("no-tiles", "no-clusters", "no-branches", "no-overlap")
 ENGINES = (*PEERS, "lower", "pass", "converted", *VARIANTS)
 ROUNDS, ROUND_SECONDS = 5, 0.03
 WARM_UP_CALLS = 5  # Both torch.compile and we record a graph on a later call than the first.
@@ -74,7 +74,8 @@ def _batch(call: Callable, calls: int) -> float:
 def _build(name: str, device: str) -> workloads.Built:
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
-    module, inputs = WORKLOADS[name].build()
+    with torch.device(device if WORKLOADS[name].suite == "huge" else "cpu"):
+        module, inputs = WORKLOADS[name].build()
     return module.to(device), tuple(x.to(device) for x in inputs)
 
 

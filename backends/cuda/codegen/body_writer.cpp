@@ -120,6 +120,11 @@ std::string BodyWriter::spell(const Index& index, bool first_lane) {
   return sum;
 }
 
+std::string BodyWriter::address(const Instr& load, bool in_vectors) {
+  return text('(', source_.pointer(load.slot, {load.dtype, false, in_vectors}), " + (",
+              spell(load.index, in_vectors), "))");
+}
+
 std::string BodyWriter::expression(InstrId id) {
   const Instr& instr = body_[id];
   const auto index = [&] { return spell(instr.index, !lanewise_[id]); };
@@ -165,9 +170,7 @@ void BodyWriter::compute(std::span<const InstrId> ids) {
       const std::string pack = text("Pack<", type, ", ", lanes_.width, '>');
       source_.line(pack, ' ', name(id), " = {};");
       source_.line(guard == kNoInstr ? "" : text("if (", value(guard), ") "), name(id),
-                   " = *(const ", pack, "*)(",
-                   source_.pointer(instr.slot, {instr.dtype, false, true}), " + (",
-                   spell(instr.index, true), "));");
+                   " = *(const ", pack, "*)", address(instr, true), ';');
       define(id, name(id) + ".at[l]");
     } else {
       source_.line(type, ' ', name(id), '[', lanes_.width, "];");

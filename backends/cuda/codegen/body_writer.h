@@ -33,6 +33,9 @@ class BodyWriter {
   // Whether a load or a store takes all its lanes in one access.
   bool is_vector(int32_t slot, const Index& index, DType dtype, InstrId guard = kNoInstr) const;
 
+  // Where a load reads in lane `l`, or with `in_vectors` in the first lane.
+  std::string address(const Instr& load, bool in_vectors);
+
   // Takes a value as given from here on, and not as one to compute.
   void define(InstrId id, std::string expression) { expressions_[id] = std::move(expression); }
   void forget(InstrId id) { expressions_[id].clear(); }

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "backends/cuda/codegen/source.h"
+#include "backends/cuda/codegen/tiling.h"
 #include "torch_glow/kernels/schedule.h"
 
 namespace glow::cuda {
@@ -18,6 +19,9 @@ struct Target {
 Source pointwise_kernel(Body body, const Target& target,
                         std::optional<ScalarOp> combine = std::nullopt);
 
+// Stops the device, as eager's kernels do at a bad index, unless the Bool in each slot is true.
+Source assertion_kernel(const Target& target);
+
 // A body with inner loops.
 Source reduction_kernel(Body body, const Target& target);
 
@@ -30,27 +34,32 @@ using Reader = Body;
 void write_reader(Source& source, const Target& target, std::string_view name, const Reader& reader,
                   int64_t width);
 
-// Writes the function `finish(row, column, sums)`, which runs an epilogue on a Pack of `width`
-// sums.
+// Writes the function `name(batch, row, depth, visit)`, which calls `visit(address, is_there,
+// lane)` for each of those elements, or only for the first if the constant `name_in_vectors` is
+// true.
+void write_locator(Source& source, const Target& target, std::string_view name,
+                   const Reader& reader, int64_t width);
+
+// Writes the function `finish(row, column)`. It loads what an epilogue reads, and gives a function
+// that runs the rest of it on a Pack of `width` sums.
 void write_epilogue(Source& source, const Target& target, const Body& epilogue, int64_t width);
 
-struct Extents {
-  int64_t batches = 1, rows = 1, columns = 1, depth = 1;
-};
-
 struct TiledProduct {
-  Extents extents;
-  Reader left, right;  // The right one's rows are the result's columns.
+  ProductForm form;
+  Tiling tiling;
+  // Both are padded to whole stages. The right one's rows are the result's columns. If it lies by
+  // depth they are the depths, and it is padded to whole tiles too.
+  Reader left, right;
   Body epilogue;
   // Batches lie side by side among the epilogue's columns, as a convolution's groups do, and not
   // one below another.
   bool batches_in_columns = false;
-  bool tf32 = false;
+  bool rereads_left = false;    // Its rows overlap, as a convolution's windows do.
+  bool right_is_given = false;  // No step writes it.
 };
-// A tiled product reads depths up to the next multiple of this.
-inline constexpr int64_t kDepthPadding = 32;
 Source tile_kernel(const TiledProduct& product, const Target& target);
 
+// Its sums are F32. Its readers are padded to multiples of `kAttentionPadding`.
 struct FusedAttention {
   op::Attention op;
   int64_t batches = 1, queries = 1, keys = 1, key_width = 1, value_width = 1;
@@ -58,8 +67,7 @@ struct FusedAttention {
   std::optional<Reader> mask;
   Body epilogue;
 };
-// The widest keys whose queries it can hold on chip.
-inline constexpr int64_t kMostKeyWidth = 256;
+inline constexpr int64_t kAttentionPadding = 64;
 Source attention_kernel(const FusedAttention& attention, const Target& target);
 
 // The lines of a tensor along one axis. A reader's batch is the line, and its depth the position.

@@ -100,4 +100,14 @@ Source pointwise_kernel(Body body, const Target& target, std::optional<ScalarOp>
   return source;
 }
 
+Source assertion_kernel(const Target& target) {
+  Source source;
+  source.threads = kWarp;
+  source.line("u8 all = 1;");
+  for (int32_t slot = 0; slot < std::ssize(target.slots); ++slot)
+    source.line("all &= *", source.pointer(slot, {DType::Bool}), ';');
+  source.line("if (threadIdx.x == 0) assert(all && \"torch_glow: an index is out of range\");");
+  return source;
+}
+
 }  // namespace glow::cuda

@@ -59,7 +59,7 @@ std::string float_arithmetic(ScalarOp op, DType dtype, const std::array<std::str
     case Add: return text(a, " + ", b);
     case Sub: return text(a, " - ", b);
     case Mul: return text(a, " * ", b);
-    case Div: return text(a, " / ", b);
+    case Div: return dtype == DType::F32 ? text("divide(", a, ", ", b, ')') : text(a, " / ", b);
     case Abs: return call("fabs");
     case Round: return call("rint");
     case MulAdd: return call("fma");

@@ -17,10 +17,9 @@ constexpr int64_t kMostKeptTrips = 8;
 constexpr int64_t kMostUnrolledCost = 2048;
 // An F32 sum of more terms than this in one thread is made in F64.
 constexpr int64_t kMostSingleTerms = 512;
-// What a multiprocessor holds at once, of threads with up to 64 registers.
-constexpr int64_t kResidentThreads = 1024;
-// A team of threads that are not neighbours is not worth its barriers for a shorter row.
-constexpr int64_t kLeastSharedColumn = 64;
+// A team of threads that are not neighbours is not worth its barriers for a shorter row, or for
+// one under the second length if the rows are too few to fill the GPU.
+constexpr int64_t kLeastSharedColumn = 64, kLeastSharedWindow = 16;
 
 int64_t power_above(int64_t x) { return std::bit_ceil<uint64_t>(x); }
 
@@ -74,9 +73,13 @@ Arrangement arrange(Body& body, const Target& target) {
     const bool is_long = steps > kMostKeptTrips * kThreads;
     plan.team = std::min(plan.team, is_long ? kLargestTeam : kThreads);
     plan.threads = std::max(plan.team, kThreads / 2);
-  } else if (length >= kLeastSharedColumn) {
-    const int64_t most = kThreads / std::min<int64_t>(power_above(rows), 8);
-    plan.team = std::min({power_above(ceil_div(resident, rows)), power_above(steps / 4), most});
+  } else if (length >= kLeastSharedColumn ||
+             (length >= kLeastSharedWindow && 2 * rows <= resident)) {
+    // Two vectors fill a sector, and eight a cache line.
+    const int64_t side_by_side = rows < 4 * target.multiprocessors ? 2 : 8;
+    const int64_t most = kThreads / std::min(power_above(rows), side_by_side);
+    const int64_t wanted = length < kLeastSharedColumn ? resident / 2 : resident;
+    plan.team = std::min({power_above(ceil_div(wanted, rows)), power_above(steps / 4), most});
   } else {
     plan.threads = kThreads / 2;
   }
@@ -93,7 +96,8 @@ class Generator {
         writer_(source, body, target.slots, plan.lanes),
         per_element_(varies_with(body, body.inner)),
         unrolled_(plan.trips <= kMostKeptTrips ||
-                  (plan.team == 1 && plan.trips < kLeastSharedColumn &&
+                  (plan.trips * plan.team < 2 * kLeastSharedColumn &&
+                   plan.trips < kLeastSharedColumn &&
                    plan.trips * inner_cost() <= kMostUnrolledCost)),
         stages_(plan_row_stages(body, plan.trips <= kMostKeptTrips)) {}
 

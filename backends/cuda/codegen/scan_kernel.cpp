@@ -57,7 +57,7 @@ const auto advance = [&](Sum x) {
   const Sum x = advance(i < end ? (Sum)element(line, 0, i).at[0] : neutral);)");
   if (result != nullptr) {
     const std::string_view type = type_name(element.dtype);
-    source.line("  if (i < end) finish(line, i, Pack<", type, ", 1>{{(", type, ")x}});\n}");
+    source.line("  if (i < end) finish(line, i)(Pack<", type, ", 1>{{(", type, ")x}});\n}");
   } else {
     source.line("}\nif (member == 0) ", partial, "[place] = carried;");
   }

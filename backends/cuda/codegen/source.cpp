@@ -1,5 +1,6 @@
 #include "backends/cuda/codegen/source.h"
 
+#include <algorithm>
 #include <array>
 
 #include "backends/cuda/codegen/prelude.h"
@@ -56,14 +57,16 @@ std::string Source::add(Number number) {
   return text('n', numbers_.size() - 1);
 }
 
-Part Source::finish(NumberHistory* history) const {
+Part Source::finish(NumberHistory* history, const std::vector<bool>& given) const {
   decline_unless(pointers_.size() < kMostArguments / 2, "a kernel reads too many tensors");
-  Part part{.blocks = blocks, .threads = threads};
-  // No pointer is `restrict`. Loads would then take the path for memory that never changes while
-  // the kernel lives, and a kernel that was launched early is alive while its operands are written.
+  Part part{*this};
+  // Loads through a `restrict` pointer take the path for memory that never changes while the kernel
+  // lives, and a kernel that was launched early is alive while other steps write.
   std::string parameters;
   for (const auto& [slot, use] : pointers_) {
-    part.pointer_types.push_back(text(use.written ? "" : "const ", type_name(use.dtype), '*'));
+    const bool is_given = slot < std::ssize(given) && given[slot];
+    part.pointer_types.push_back(
+        text(use.written ? "" : "const ", type_name(use.dtype), is_given ? "* __restrict__" : "*"));
     parameters += text(", ", part.pointer_types.back(), " p", slot);
   }
   const std::string code = code_.str();
@@ -88,13 +91,18 @@ Part Source::finish(NumberHistory* history) const {
       constants += text("const ", type, " n", i, " = ", spelling(bits, dtype), ";\n");
     }
   }
-  part.definition = text("(const u32 block", parameters, ") {\ntypedef i", width, " I;\ntypedef u",
-                         width, " U;\n", constants, code, "}\n");
+  part.definition =
+      text("(const u32 block", parameters, ") {\ntypedef i", width, " I;\ntypedef u", width,
+           " U;\n", constants, waits_itself ? "" : "wait_for_earlier_kernels();\n", code, "}\n");
   return part;
 }
 
-KernelText kernel_of(std::span<const Part> parts) {
-  KernelText kernel;
+KernelText kernel_of(std::span<const std::shared_ptr<const Part>> parts, int multiprocessors) {
+  KernelText kernel{{.blocks = 0, .cluster = parts[0]->cluster}};
+  for (const auto& part : parts) {
+    kernel.threads = std::max(kernel.threads, part->threads);
+    kernel.dynamic_bytes = std::max(kernel.dynamic_bytes, part->dynamic_bytes);
+  }
   std::map<std::string_view, size_t> functions;
   std::string pointers, numbers, calls, start = "0";
   size_t pointer_count = 0;
@@ -104,10 +112,13 @@ KernelText kernel_of(std::span<const Part> parts) {
     kernel.numbers.push_back(value);
     return name;
   };
-  for (const Part& part : parts) {
+  for (const auto& held : parts) {
+    const Part& part = *held;
     const auto [function, fresh] = functions.try_emplace(part.definition, functions.size());
     if (fresh) kernel.definition += text("D void part", function->second, part.definition);
-    std::string call = text("part", function->second, "(blockIdx.x - ", start);
+    std::string call =
+        part.threads < kernel.threads ? text("if (threadIdx.x < ", part.threads, ") ") : "";
+    call += text("part", function->second, "(blockIdx.x - ", start);
     for (const std::string& type : part.pointer_types) {
       pointers += text(", ", type, " p", pointer_count);
       call += text(", p", pointer_count++);
@@ -115,17 +126,25 @@ KernelText kernel_of(std::span<const Part> parts) {
     for (size_t i = 0; i < part.numbers.size(); ++i)
       call += ", " + add_number(part.number_types[i], part.numbers[i]);
     kernel.blocks += part.blocks;
-    if (&part == &parts.back()) {
+    if (&held == &parts.back()) {
       calls += call + ");\n";
     } else {
       start = add_number("u32", kernel.blocks);
-      calls += text("if (blockIdx.x < ", start, ") return ", call, ");\n");
+      calls += text("if (blockIdx.x < ", start, ") { ", call, "); return; }\n");
     }
   }
   decline_unless(kernel.blocks <= INT32_MAX, "a kernel needs more blocks than a grid has");
+  const bool is_small = kernel.blocks * kernel.threads <= kResidentThreads * multiprocessors;
+  // Unless it is told how many registers it may spend, the compiler saves them by making each load
+  // wait for the one before. A 7x7 window then took 20 us on an H100.
+  std::string bounds = text(kernel.threads);
+  if (is_small && kernel.dynamic_bytes == 0)
+    bounds += text(", ", std::max<int64_t>(1, kResidentThreads / 2 / kernel.threads));
   kernel.definition +=
-      text("extern \"C\" __global__ void __launch_bounds__(", parts[0].threads, ") ", kKernelName,
-           '(', pointers.substr(2), numbers, ") {\nwait_for_earlier_kernels();\n", calls, "}\n");
+      text("extern \"C\" __global__ void __launch_bounds__(", bounds, ") ",
+           kernel.cluster > 1 ? text("__cluster_dims__(", kernel.cluster, ", 1, 1) ") : "",
+           kKernelName, '(', pointers.substr(2), numbers, ") {\n", calls, "}\n");
+  kernel.prefers_shared = is_small || kernel.dynamic_bytes > 0;
   return kernel;
 }
 

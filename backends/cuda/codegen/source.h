@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,34 +16,44 @@
 namespace glow::cuda {
 
 inline constexpr int64_t kWarp = 32;
+// What a multiprocessor holds at once, of threads with up to 64 registers.
+inline constexpr int64_t kResidentThreads = 1024;
 // The widest access, and the alignment of every buffer that a kernel is given.
 inline constexpr int64_t kVectorBytes = 16;
 
 std::string_view type_name(DType dtype);
 
+struct Grid {
+  int64_t blocks = 1, threads = 1;
+  int64_t cluster = 1;        // So many neighbouring blocks can read each other's shared memory.
+  int64_t dynamic_bytes = 0;  // Of `dynamic_shared`.
+  int64_t shared_bytes = 0;   // Static ones.
+};
+
 // The text of a device function, which takes its block's number, then pointers, then numbers.
-struct Part {
+struct Part : Grid {
   std::string definition;  // From the parameter list on.
   std::vector<std::string> pointer_types, number_types;
   std::vector<int64_t> numbers;
-  int64_t blocks = 1, threads = 1;
 };
 
-struct KernelText {
+struct KernelText : Grid {
+  // A multiprocessor has to drain before it divides its memory anew between cache and shared use.
+  // So short kernels divide it as products do, which saved 8 to 15% of a convolutional network.
+  bool prefers_shared = false;
   std::string definition;
   std::vector<int64_t> numbers;  // The arguments that follow all the parts' pointers.
-  int64_t blocks = 0;
 };
 
 // A kernel's arguments have 4,096 bytes, and each takes 8.
 inline constexpr size_t kMostArguments = 512;
 
-// One kernel whose grid holds those of the parts, one after another. They have equal `threads`.
-KernelText kernel_of(std::span<const Part> parts);
+// One kernel whose grid holds those of the parts, one after another. They have equal clusters.
+KernelText kernel_of(std::span<const std::shared_ptr<const Part>> parts, int multiprocessors);
 
 // A part while it is written. In its text, `I` is the type of indices, `U` is its unsigned twin,
 // and `block` stands for blockIdx.x.
-class Source {
+class Source : public Grid {
  public:
   struct Pointer {
     DType dtype = DType::F32;
@@ -66,11 +77,12 @@ class Source {
   void reach(int64_t magnitude) { wide_ |= magnitude > INT32_MAX; }
 
   // Without a history every size is an argument, for kernels that run too seldom to specialise.
-  Part finish(NumberHistory* history) const;
+  // No step writes the slots that are `given`.
+  Part finish(NumberHistory* history, const std::vector<bool>& given = {}) const;
   const std::map<int32_t, Pointer>& pointers() const { return pointers_; }
 
-  int64_t blocks = 1, threads = 1;
-  int64_t shared_bytes = 0;  // Only the kernels that may join others say.
+  // It calls `wait_for_earlier_kernels` before it touches what a step writes.
+  bool waits_itself = false;
 
  private:
   struct Number {

@@ -1,154 +1,217 @@
-// A warp multiplies 16 or 32 rows by 32 columns. It loads its operands from global memory straight
-// into the registers that tensor cores read, so the loop has no barrier. Where tiles are too few to
-// fill the GPU, a block's warps share the depth of one.
+// A block copies its operands through a ring of stages in shared memory, and its warps multiply
+// them from there. Where tiles are too few to fill the GPU, several warps, and the blocks of a
+// cluster, share the depth of one.
 #include <algorithm>
 
 #include "backends/cuda/codegen/kernels.h"
+#include "backends/cuda/codegen/prelude.h"
 
 namespace glow::cuda {
 namespace {
 
-constexpr int64_t kTileColumns = 32;
-// The sums of a tile are padded by one vector a row in shared memory, against bank conflicts.
-constexpr int64_t kSumsPitch = kTileColumns + 4;
-// Warps that a multiprocessor needs to hide the latency of its loads.
-constexpr int64_t kWantedWarps = 8;
+// What the epilogue reads for so many vectors a thread is loaded before the sums are there.
+constexpr int64_t kMostPreparedPasses = 4;
 
-struct Tiling {
-  int64_t row_groups = 2;  // Of 16 rows, in a warp's tile.
-  int64_t row_warps = 1, column_warps = 1, depth_warps = 1;
-
-  int64_t rows() const { return 16 * row_groups; }
-  int64_t warps() const { return row_warps * column_warps * depth_warps; }
-};
-
-Tiling choose_tiling(const Extents& extents, int64_t steps, int64_t most_warps,
-                     int multiprocessors) {
-  Tiling tiling;
-  const auto tiles = [&] {
-    return extents.batches * ceil_div(extents.rows, tiling.rows()) *
-           ceil_div(extents.columns, kTileColumns);
-  };
-  if (extents.rows <= 16 || tiles() < multiprocessors) tiling.row_groups = 1;
-  most_warps = most_warps * 2 / tiling.row_groups;
-  while (tiling.warps() < most_warps && 2 * tiling.depth_warps <= steps &&
-         tiles() * tiling.depth_warps < kWantedWarps * multiprocessors) {
-    tiling.depth_warps *= 2;
+constexpr const char* kPlaces = R"(
+constexpr int THREADS = 32 * (ROWS / WARP_ROWS) * (COLUMNS / WARP_COLUMNS) * DEEP;
+constexpr int LANES = 16 / sizeof(T), STEP = 2 * LANES, PITCH = DEPTH + LANES;
+constexpr int RIGHT_PITCH = BY_DEPTH ? WIDE : PITCH, DOWN = WARP_ROWS / 16, ACROSS = WARP_COLUMNS / 8;
+const u32 me = threadIdx.x, lane = me % 32, g = lane / 4, t = lane % 4, share = me / 32 % DEEP;
+const u32 warp_row = me / 32 / DEEP % (ROWS / WARP_ROWS) * WARP_ROWS;
+const u32 warp_column = me / 32 / DEEP / (ROWS / WARP_ROWS) * WARP_COLUMNS;
+const u32 rank = block % CLUSTER, tile = block / CLUSTER;
+const I batch = tile / across / down;
+const I first_row = (I)(tile / across % down) * ROWS, first_column = (I)(tile % across) * COLUMNS;
+const I first_stage = (U)stages * rank / CLUSTER, count = (U)stages * (rank + 1) / CLUSTER - first_stage;
+T* const ring = (T*)dynamic_shared;
+const auto each_vector = [&](auto lines, auto length, auto visit) {
+  constexpr u32 in_line = length.value / LANES, all = lines.value * in_line;
+  UNROLL for (u32 first = 0; first < all; first += THREADS) {
+    if (first + THREADS <= all || first + me < all) visit((first + me) / in_line, (first + me) % in_line * LANES);
   }
-  // Neighbouring tiles find each other's operands in the first-level cache.
-  const auto has_room = [&] {
-    return tiling.warps() < std::min<int64_t>(most_warps, 8) &&
-           tiles() >= 2 * tiling.row_warps * tiling.column_warps * multiprocessors;
-  };
-  if (has_room() && extents.columns > kTileColumns) tiling.column_warps = 2;
-  while (has_room() && extents.rows > tiling.row_warps * tiling.rows()) tiling.row_warps *= 2;
-  return tiling;
+};
+const auto each_right = [&](I stage, auto use) {
+  const I depth = (first_stage + stage) * DEPTH;
+  each_vector(Int<BY_DEPTH ? DEPTH : COLUMNS>(), Int<BY_DEPTH ? COLUMNS : DEPTH>(), [&](int i, int j) {
+    use(i * RIGHT_PITCH + j, [&](auto visit) {
+      if constexpr (BY_DEPTH) right(batch, depth + i, first_column + j, visit);
+      else right(batch, least<I>(first_column + i, columns - 1), depth + j, visit);
+    });
+  });
+};
+const auto copy_right = [&](I stage, int slot) {
+  each_right(stage, [&](int place, auto read) {
+    copy_vector<right_in_vectors, false>(ring + slot * STAGE + ROWS * PITCH + place, read);
+  });
+};
+const auto copy_left = [&](I stage, int slot) {
+  each_vector(Int<ROWS>(), Int<DEPTH>(), [&](int i, int j) {
+    copy_vector<left_in_vectors, REREAD>(ring + slot * STAGE + i * PITCH + j, [&](auto visit) {
+      left(batch, least<I>(first_row + i, rows - 1), (first_stage + stage) * DEPTH + j, visit);
+    });
+  });
+};
+constexpr int VECTORS = ROWS * COLUMNS / WIDTH / CLUSTER;
+const auto row_of = [&](int pass) { return (rank * VECTORS + pass * THREADS + me) * WIDTH / COLUMNS; };
+const auto column_of = [&](int pass) { return (rank * VECTORS + pass * THREADS + me) * WIDTH % COLUMNS; };
+const auto prepare = [&](int pass) {
+  const I row = least<I>(first_row + row_of(pass), rows - 1);
+  const I column = least<I>(first_column + column_of(pass), columns - WIDTH);
+  return IN_COLUMNS ? finish(row, batch * columns + column) : finish(batch * rows + row, column);
+};)";
+
+// Weights are on their way while the kernel before this one still runs.
+constexpr const char* kFirstStages = R"(
+if constexpr (EARLY) {
+  _Pragma("unroll 1") for (int stage = 0; stage < RING && stage < count; ++stage) copy_right(stage, stage);
+  if (right_in_vectors && first_row == 0) {
+    _Pragma("unroll 1") for (int stage = RING; stage < 4 * RING && stage < count; ++stage)
+      each_right(stage, [](int, auto read) { read([](const T* from, bool is_there, int) { if (is_there) prefetch(from); }); });
+  }
 }
+wait_for_earlier_kernels();
+_Pragma("unroll 1") for (int stage = 0; stage < RING; ++stage) {
+  if (stage < count) {
+    copy_left(stage, stage);
+    if constexpr (!EARLY) copy_right(stage, stage);
+  }
+  commit_copies();
+})";
 
 // Thread (g, t) of a warp holds the sums of rows g and g + 8 and of columns 2t and 2t + 1 of each
-// 16 by 8 part. It loads 16 bytes of row g of each operand. The instruction wants the depths in
-// another order than that gives, but in the same one for both operands, and the sum does not mind.
-void write_tensor_step(Source& source, DType dtype) {
-  const char* shape = dtype == DType::F32   ? "m16n8k8.row.col.f32.tf32.tf32.f32"
-                      : dtype == DType::F16 ? "m16n8k16.row.col.f32.f16.f16.f32"
-                                            : "m16n8k16.row.col.f32.bf16.bf16.f32";
-  source.line(R"(const auto words = [](auto elements) {
-  auto out = bitcast<Pack<u32, 4>>(elements);)");
-  if (dtype == DType::F32) {
-    source.line(R"(  UNROLL for (int i = 0; i < 4; ++i)
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(out.at[i]) : "f"(elements.at[i]));)");
+// 16 by 8 part.
+constexpr const char* kLoop = R"(
+Sum c[DOWN][ACROSS][4] = {}, small[DOWN][ACROSS][4] = {};
+int slot = 0, last_slot = 0;
+_Pragma("unroll 1") for (I stage = 0; stage < count; ++stage) {
+  wait_for_copies<(RING > 1 ? RING - 2 : 0)>();
+  __syncthreads();
+  if (stage > 0) {
+    if (stage - 1 + RING < count) {
+      copy_left(stage - 1 + RING, last_slot);
+      copy_right(stage - 1 + RING, last_slot);
+    }
+    commit_copies();
   }
-  source.line(R"(  return out;
-};
-const I depth = step * (4 * LANES) + t * LANES;
-Pack<u32, 4> a[GROUPS][2], b[4];
-UNROLL for (int i = 0; i < GROUPS; ++i) UNROLL for (int h = 0; h < 2; ++h)
-  a[i][h] = words(left(batch, row_at(16 * i + 8 * h + g), depth));
-UNROLL for (int j = 0; j < 4; ++j) b[j] = words(right(batch, column_at(8 * j + g), depth));
-UNROLL for (int w = 0; w < 4; w += 2) UNROLL for (int i = 0; i < GROUPS; ++i) UNROLL for (int j = 0; j < 4; ++j)
-  asm volatile("mma.sync.aligned.)",
-              shape, R"( {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[i][j][0]), "+f"(c[i][j][1]), "+f"(c[i][j][2]), "+f"(c[i][j][3])
-      : "r"(a[i][0].at[w]), "r"(a[i][1].at[w]), "r"(a[i][0].at[w + 1]), "r"(a[i][1].at[w + 1]),
-        "r"(b[j].at[w]), "r"(b[j].at[w + 1]));)");
-}
+  const T* const lefts = ring + slot * STAGE + warp_row * PITCH + share * STEP;
+  const T* const rights = ring + slot * STAGE + ROWS * PITCH +
+      (BY_DEPTH ? share * STEP * RIGHT_PITCH + warp_column : warp_column * PITCH + share * STEP);
+  const auto right_at = [&](int j, int k) { return rights + (BY_DEPTH ? k * RIGHT_PITCH + j : j * PITCH + k); };
+  last_slot = slot;
+  slot = slot + 1 == RING ? 0 : slot + 1;)";
 
-// The same sums with plain multiply-adds, for which a thread loads its own rows and columns.
-void write_exact_step(Source& source) {
-  source.line(R"(const I depth = step * LANES;
-Pack<Sum, LANES> a[GROUPS][2], b[4][2];
-UNROLL for (int i = 0; i < GROUPS; ++i) UNROLL for (int h = 0; h < 2; ++h)
-  a[i][h] = left(batch, row_at(16 * i + 8 * h + g), depth);
-UNROLL for (int j = 0; j < 4; ++j) UNROLL for (int h = 0; h < 2; ++h)
-  b[j][h] = right(batch, column_at(8 * j + 2 * t + h), depth);
-UNROLL for (int l = 0; l < LANES; ++l) UNROLL for (int i = 0; i < GROUPS; ++i)
-  UNROLL for (int j = 0; j < 4; ++j) UNROLL for (int k = 0; k < 4; ++k)
-    c[i][j][k] = fma(a[i][k / 2].at[l], b[j][k % 2].at[l], c[i][j][k]);)");
+constexpr const char* kPlainStep = R"(
+  _Pragma("unroll 1") for (int k = 0; k < DEPTH; k += DEEP * STEP) UNROLL for (int half = k; half < k + STEP; half += LANES) {
+    Pack<T, LANES> a[DOWN][2], b[ACROSS][2];
+    UNROLL for (int h = 0; h < 2; ++h) {
+      UNROLL for (int i = 0; i < DOWN; ++i) a[i][h] = *(const Pack<T, LANES>*)(lefts + (16 * i + 8 * h + g) * PITCH + half);
+      UNROLL for (int j = 0; j < ACROSS; ++j) {
+        if constexpr (!BY_DEPTH) b[j][h] = *(const Pack<T, LANES>*)right_at(8 * j + 2 * t + h, half);
+        else UNROLL for (int l = 0; l < LANES; ++l) b[j][h].at[l] = ((const Pack<T, 2>*)right_at(8 * j + 2 * t, half + l))->at[h];
+      }
+    }
+    UNROLL for (int l = 0; l < LANES; ++l) UNROLL for (int i = 0; i < DOWN; ++i)
+      UNROLL for (int j = 0; j < ACROSS; ++j) UNROLL for (int n = 0; n < 4; ++n)
+        c[i][j][n] = fma(a[i][n / 2].at[l], b[j][n % 2].at[l], c[i][j][n]);
+  })";
+
+constexpr const char* kFragments = R"(
+  UNROLL for (int k = 0; k < DEPTH; k += DEEP * STEP) {
+    u32 a[DOWN][4], b[2 * ACROSS];
+    UNROLL for (int i = 0; i < DOWN; ++i) load_matrices<false>(a[i], lefts + (16 * i + lane % 16) * PITCH + k + lane / 16 * LANES);
+    UNROLL for (int j = 0; j < ACROSS; j += 2) {
+      if constexpr (!BY_DEPTH) load_matrices<false>(b + 2 * j, right_at(8 * j + lane / 16 * 8 + lane % 8, k + lane / 8 % 2 * LANES));
+      else if constexpr (sizeof(T) == 2) load_matrices<true>(b + 2 * j, right_at(8 * j + lane / 16 * 8, k + lane % 16));
+      else UNROLL for (int n = 0; n < 4; ++n) b[2 * j + n] = *(const u32*)right_at(8 * (j + n / 2) + g, k + t + n % 2 * 4);
+    }
+    UNROLL for (int i = 0; i < DOWN; ++i) UNROLL for (int j = 0; j < ACROSS; ++j))";
+
+// Each block of a cluster adds up, and finishes, its share of the tile.
+constexpr const char* kJoin = R"(}
+Sum* const sums = (Sum*)dynamic_shared;
+__syncthreads();
+UNROLL for (int i = 0; i < DOWN; ++i) UNROLL for (int j = 0; j < ACROSS; ++j) UNROLL for (int h = 0; h < 2; ++h) {
+  Pack<Sum, 2> pair;
+  UNROLL for (int l = 0; l < 2; ++l)
+    pair.at[l] = SPLIT ? joined(c[i][j][2 * h + l], small[i][j][2 * h + l]) : c[i][j][2 * h + l];
+  *(Pack<Sum, 2>*)(sums + (share * ROWS + warp_row + 16 * i + 8 * h + g) * WIDE + warp_column + 8 * j + 2 * t) = pair;
 }
+if constexpr (CLUSTER > 1) meet_cluster<true>();
+else __syncthreads();
+const auto complete = [&](int pass, const auto& store) {
+  const int i = row_of(pass), j = column_of(pass);
+  if (pass * THREADS + me >= VECTORS || first_row + i >= rows || first_column + j >= columns) return;
+  Pack<Sum, WIDTH> total;
+  UNROLL for (int n = 0; n < CLUSTER * DEEP; ++n) {
+    const Sum* place = sums + (n % DEEP * ROWS + i) * WIDE + j;
+    if constexpr (CLUSTER > 1) place = in_block(place, n / DEEP);
+    const auto part = *(const Pack<Sum, WIDTH>*)place;
+    UNROLL for (int l = 0; l < WIDTH; ++l) total.at[l] = n == 0 ? part.at[l] : total.at[l] + part.at[l];
+  }
+  store(total);
+};)";
 
 }  // namespace
 
 Source tile_kernel(const TiledProduct& product, const Target& target) {
-  const Extents& extents = product.extents;
-  const DType dtype = product.left.instrs.back().dtype, sum = compute_type(dtype);
-  const bool on_tensor_cores = is_half(dtype) || (dtype == DType::F32 && product.tf32);
-  const int64_t lanes = kVectorBytes / size_of(dtype);
-  const int64_t steps = ceil_div(extents.depth, on_tensor_cores ? 4 * lanes : lanes);
-  // Static shared memory has 48 KB.
-  const Tiling tiling =
-      choose_tiling(extents, steps, sum == DType::F64 ? 4 : 8, target.multiprocessors);
-  const int64_t block_rows = tiling.row_warps * tiling.rows();
-  const int64_t block_columns = tiling.column_warps * kTileColumns;
-  const int64_t across = ceil_div(extents.columns, block_columns);
-  const int64_t down = ceil_div(extents.rows, block_rows);
+  const ProductForm& form = product.form;
+  const Extents& extents = form.extents;
+  const Tiling& tiling = product.tiling;
+  const DType sum = compute_type(form.dtype);
+  const int64_t lanes = kVectorBytes / size_of(form.dtype);
   const int64_t width = extents.columns % 4 == 0 && sum == DType::F32 ? 4 : 1;
 
   Source source;
   source.threads = kWarp * tiling.warps();
-  source.blocks = extents.batches * down * across;
-  source.reach(std::max(extents.rows, extents.columns) * extents.batches + block_rows);
-  write_reader(source, target, "left", product.left, lanes);
-  write_reader(source, target, "right", product.right, lanes);
+  source.blocks = tiling.blocks(extents);
+  source.cluster = tiling.cluster;
+  source.dynamic_bytes = tiling.shared_bytes(form);
+  source.waits_itself = true;
+  source.reach(std::max(extents.rows, extents.columns) * extents.batches + 2 * tiling.rows);
+  source.reach(extents.depth + tiling.stage_depth);
+  write_locator(source, target, "left", product.left, lanes);
+  write_locator(source, target, "right", product.right, lanes);
   write_epilogue(source, target, product.epilogue, width);
-  source.line("typedef ", type_name(sum), " Sum;");
-  source.line("constexpr int LANES = ", lanes, ", GROUPS = ", tiling.row_groups,
-              ", DOWN = ", tiling.row_warps, ", ACROSS = ", tiling.column_warps,
-              ", DEEP = ", tiling.depth_warps, ", WIDTH = ", width, ", PITCH = ", kSumsPitch, ';');
+  source.line("typedef ", type_name(form.dtype), " T;\ntypedef ", type_name(sum), " Sum;");
+  source.line("constexpr int ROWS = ", tiling.rows, ", COLUMNS = ", tiling.columns,
+              ", WARP_ROWS = ", tiling.warp_rows, ", WARP_COLUMNS = ", tiling.warp_columns,
+              ", DEEP = ", tiling.depth_warps, ", CLUSTER = ", tiling.cluster,
+              ", DEPTH = ", tiling.stage_depth, ", RING = ", tiling.ring,
+              ", STAGE = ", tiling.stage_size(form), ", WIDE = ", tiling.columns + kColumnPadding,
+              ", WIDTH = ", width, ';');
+  source.line("constexpr bool BY_DEPTH = ", form.right_by_depth,
+              ", SPLIT = ", form.arithmetic == Arithmetic::Split,
+              ", EARLY = ", product.right_is_given, ", REREAD = ", product.rereads_left,
+              ", IN_COLUMNS = ", product.batches_in_columns, ';');
   source.line("const I rows = ", source.size(extents.rows), ';');
   source.line("const I columns = ", source.size(extents.columns), ';');
-  source.line("const I steps = ", source.size(steps), ';');
-  source.line("const u32 across = ", source.size(across), ';');
-  source.line("const u32 down = ", source.size(down), ';');
-  source.line(R"(const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-const int tile = warp / DEEP, share = warp % DEEP;
-const I batch = block / across / down;
-const I first_row = ((I)(block / across % down) * DOWN + tile / ACROSS) * (16 * GROUPS);
-const I first_column = ((I)(block % across) * ACROSS + tile % ACROSS) * 32;
-const auto row_at = [&](int i) { return least<I>(first_row + i, rows - 1); };
-const auto column_at = [&](int j) { return least<I>(first_column + j, columns - 1); };
-Sum c[GROUPS][4][4] = {};)");
-  source.line("_Pragma(\"unroll 2\") for (I step = share; step < steps; step += DEEP) {");
-  if (on_tensor_cores) {
-    write_tensor_step(source, dtype);
+  source.line("const I stages = ", source.size(ceil_div(extents.depth, tiling.stage_depth)), ';');
+  source.line("const u32 across = ", source.size(ceil_div(extents.columns, tiling.columns)), ';');
+  source.line("const u32 down = ", source.size(ceil_div(extents.rows, tiling.rows)), ';');
+  source.line(kPlaces, kFirstStages);
+
+  const int64_t passes =
+      ceil_div(tiling.rows * tiling.columns / width / tiling.cluster, source.threads);
+  const int64_t prepared = passes <= kMostPreparedPasses ? passes : 0;
+  for (int64_t pass = 0; pass < prepared; ++pass)
+    source.line("const auto store", pass, " = prepare(", pass, ");");
+  source.line(kLoop);
+  if (form.arithmetic == Arithmetic::Plain) {
+    source.line(kPlainStep);
+  } else if (form.arithmetic == Arithmetic::Split) {
+    source.line(kFragments, " multiply_split<true>(c[i][j], small[i][j], a[i], b + 2 * j);\n  }");
   } else {
-    write_exact_step(source);
+    source.line(kFragments, ' ', tensor_product(form.dtype), "(c[i][j], a[i], b + 2 * j);\n  }");
   }
-  source.line(R"(}
-__shared__ __align__(16) Sum sums[DOWN * ACROSS * DEEP][16 * GROUPS][PITCH];
-UNROLL for (int i = 0; i < GROUPS; ++i) UNROLL for (int j = 0; j < 4; ++j) UNROLL for (int h = 0; h < 2; ++h)
-  *(Pack<Sum, 2>*)&sums[warp][16 * i + 8 * h + g][8 * j + 2 * t] = {{c[i][j][2 * h], c[i][j][2 * h + 1]}};
-__syncthreads();
-for (int place = threadIdx.x % (32 * DEEP) * WIDTH; place < 16 * GROUPS * 32; place += 32 * DEEP * WIDTH) {
-  const int i = place / 32, j = place % 32;
-  const I row = first_row + i, column = first_column + j;
-  if (row >= rows || column >= columns) continue;
-  auto total = *(const Pack<Sum, WIDTH>*)&sums[tile * DEEP][i][j];
-  UNROLL for (int other = 1; other < DEEP; ++other) {
-    const auto part = *(const Pack<Sum, WIDTH>*)&sums[tile * DEEP + other][i][j];
-    UNROLL for (int l = 0; l < WIDTH; ++l) total.at[l] += part.at[l];
-  })");
-  source.line(product.batches_in_columns ? "  finish(row, batch * columns + column, total);\n}"
-                                         : "  finish(batch * rows + row, column, total);\n}");
+  source.line(kJoin);
+  for (int64_t pass = 0; pass < prepared; ++pass)
+    source.line("complete(", pass, ", store", pass, ");");
+  if (prepared == 0) {
+    source.line("_Pragma(\"unroll 2\") for (int pass = 0; pass < ", passes,
+                "; ++pass) complete(pass, prepare(pass));");
+  }
+  // A block's shared memory has to last until the others have read it.
+  if (tiling.cluster > 1) source.line("meet_cluster<false>();");
   return source;
 }
 

@@ -55,6 +55,8 @@ struct ConvolutionChoice {
   X(kMultiprocessorCount, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)     \
   X(kCapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)     \
   X(kCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)     \
+  X(kMostDynamicShared, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8) \
+  X(kSharedPercent, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 9)  \
   X(kNonBlockingStream, CU_STREAM_NON_BLOCKING, 1)                          \
   X(kUntimedEvent, CU_EVENT_DISABLE_TIMING, 2)                              \
   X(kRelaxedCapture, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                     \
@@ -107,6 +109,7 @@ GLOW_CUDA_CONSTANTS(GLOW_CONSTANT)
   X(cuModuleLoadData, Handle*, const void*)                                                    \
   X(cuModuleUnload, Handle)                                                                    \
   X(cuModuleGetFunction, Handle*, Handle, const char*)                                         \
+  X(cuFuncSetAttribute, Handle, int, int)                                                      \
   X(cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)                             \
   X(cuMemcpyHtoDAsync_v2, Address, const void*, size_t, Handle)                                \
   X(cuMemcpyDtoHAsync_v2, void*, Address, size_t, Handle)                                      \

@@ -9,9 +9,14 @@ namespace {
 
 // With no more rows, columns or depth than this, a tile would be mostly padding.
 constexpr int64_t kThin = 2, kThinGroup = 4;
-// Up to so many rows, or multiplications, a product should take about as long as a launch does. Its
-// own kernel then saves the second launch that an epilogue needs after a library.
-constexpr int64_t kFewRows = 32, kFewMultiplications = 1 << 22;
+// A library's product needs a second kernel for its epilogue. On an H100 it is faster all the same
+// from about so many multiplications and such a depth on, unless few rows only wait for the
+// weights.
+constexpr int64_t kLeastForLibrary = 1 << 29, kLeastLibraryDepth = 512, kFewRows = 32;
+// Doubles do not go through tensor cores here.
+constexpr int64_t kLeastDoublesForLibrary = 1 << 22;
+// Smaller products of floats take about as long as their launch, and keep plain multiply-adds.
+constexpr int64_t kLeastSplit = 1 << 20;
 
 struct Product {
   Extents extents;
@@ -19,6 +24,7 @@ struct Product {
   Element left, right;
   DType dtype = DType::F32;  // The operands'.
   bool batches_in_columns = false, tf32 = false;
+  bool right_by_depth = false, right_is_given = false;  // As in ProductForm and TiledProduct.
 };
 
 bool is_thin(const Extents& extents) {
@@ -46,16 +52,43 @@ Body as_reduction(const Product& product, const Body& epilogue) {
   });
 }
 
+Arithmetic arithmetic_for(const Product& product) {
+  if (is_half(product.dtype)) return Arithmetic::Tensor;
+  if (product.dtype == DType::F64) return Arithmetic::Plain;
+  if (product.tf32) return Arithmetic::Tensor;
+  return product.extents.multiplications() >= kLeastSplit ? Arithmetic::Split : Arithmetic::Plain;
+}
+
+Reader right_reader(const Product& product, const Tiling& tiling) {
+  const Extents& extents = product.extents;
+  if (!product.right_by_depth)
+    return make_reader(product.right, extents.batches, extents.columns, extents.depth,
+                       tiling.stage_depth);
+  const Element element = [&](BodyBuilder& builder, const Index& batch, const Index& depth,
+                              const Index& column, InstrId) {
+    return product.right(builder, batch, column, depth,
+                         builder.within({depth, column}, {extents.depth, extents.columns}));
+  };
+  return make_reader(element, extents.batches, round_up(extents.depth, tiling.stage_depth),
+                     round_up(extents.columns, tiling.columns));
+}
+
 void write_product(StepWriter& writer, const Product& product, const Body& epilogue,
                    const std::function<bool()>& try_library) {
-  const auto& [batches, rows, columns, depth] = product.extents;
-  if (is_thin(product.extents)) return writer.launch(as_reduction(product, epilogue));
-  if (writer.context.features.libraries && is_for_library(product.extents) && try_library()) return;
-  writer.launch(
-      tile_kernel({product.extents, make_reader(product.left, batches, rows, depth, kDepthPadding),
-                   make_reader(product.right, batches, columns, depth, kDepthPadding), epilogue,
-                   product.batches_in_columns, product.tf32},
-                  writer.target()));
+  const Extents& extents = product.extents;
+  const StepContext& context = writer.context;
+  if (is_thin(extents)) return writer.launch(as_reduction(product, epilogue));
+  if (is_for_library(extents, product.dtype, context.features) && try_library()) return;
+  const ProductForm form{extents, product.dtype, arithmetic_for(product), product.right_by_depth};
+  const Tiling tiling =
+      choose_tiling(form, std::max(1, context.gpu.multiprocessors / writer.siblings),
+                    context.features.clusters && context.gpu.architecture >= 90);
+  writer.launch(tile_kernel(
+      {form, tiling,
+       make_reader(product.left, extents.batches, extents.rows, extents.depth, tiling.stage_depth),
+       right_reader(product, tiling), epilogue, product.batches_in_columns,
+       product.depth_axes.back() < extents.depth, product.right_is_given},
+      writer.target()));
 }
 
 // The image's element that a window's tap meets, which may lie in the padding.
@@ -111,11 +144,13 @@ bool write_pointwise_convolution(StepWriter& writer, const Product& product) {
 
 }  // namespace
 
-bool is_for_library(const Extents& extents) {
-  const auto& [batches, rows, columns, depth] = extents;
-  return !is_thin(extents) && batches * rows > kFewRows &&
-         static_cast<double>(batches * rows * columns) * static_cast<double>(depth) >
-             kFewMultiplications;
+bool is_for_library(const Extents& extents, DType dtype, const Features& features) {
+  const double work = extents.multiplications();
+  const bool is_large =
+      extents.batches * extents.rows > kFewRows &&
+      (dtype == DType::F64 ? work > kLeastDoublesForLibrary
+                           : work > kLeastForLibrary && extents.depth >= kLeastLibraryDepth);
+  return features.libraries && !is_thin(extents) && (is_large || !features.tiles);
 }
 
 void write_matmul(StepWriter& writer, const Access& left, const Access& right,
@@ -129,6 +164,8 @@ void write_matmul(StepWriter& writer, const Access& left, const Access& right,
                   matrix_element(right, batch, true),
                   left.type.dtype};
   product.tf32 = writer.context.placement.tf32_matmul;
+  product.right_by_depth = right.strides->back() == 1 && right.strides->end()[-2] != 1;
+  product.right_is_given = writer.is_given(right.slot);
   // With one right operand for all batches, they are only more rows.
   bool is_shared = true;
   for (size_t axis = 0; axis < batch.size(); ++axis) is_shared &= (*right.strides)[axis] == 0;
@@ -159,7 +196,9 @@ void write_convolution(StepWriter& writer) {
                         filter_element(filters, taps),
                         image.type.dtype,
                         true,
-                        writer.context.placement.tf32_conv};
+                        writer.context.placement.tf32_conv,
+                        false,
+                        writer.is_given(filters.slot)};
   write_product(writer, product, kernel.body, [&] {
     return write_pointwise_convolution(writer, product) || write_dnn_convolution(writer);
   });
@@ -175,15 +214,14 @@ void write_attention(StepWriter& writer) {
                            keys.end()[-2],
                            keys.back(),
                            result.back()};
-  const auto reader = [&](size_t operand, int64_t rows, int64_t depth, int64_t padding) {
+  const auto reader = [&](size_t operand, int64_t rows, int64_t depth) {
     return make_reader(matrix_element(kernel.operands[operand], batch), attention.batches, rows,
-                       depth, padding);
+                       depth, kAttentionPadding);
   };
-  const int64_t lanes = kVectorBytes / size_of(kernel.operands[0].type.dtype);
-  attention.query = reader(0, attention.queries, attention.key_width, lanes);
-  attention.key = reader(1, attention.keys, attention.key_width, lanes);
-  attention.value = reader(2, attention.keys, attention.value_width, 1);
-  if (kernel.operands.size() > 3) attention.mask = reader(3, attention.queries, attention.keys, 1);
+  attention.query = reader(0, attention.queries, attention.key_width);
+  attention.key = reader(1, attention.keys, attention.key_width);
+  attention.value = reader(2, attention.keys, attention.value_width);
+  if (kernel.operands.size() > 3) attention.mask = reader(3, attention.queries, attention.keys);
   attention.epilogue = kernel.body;
   writer.launch(attention_kernel(attention, writer.target()));
 }

@@ -1,86 +1,46 @@
 #include "backends/cuda/steps/step.h"
 
 #include <algorithm>
+#include <set>
 
+#include "backends/cuda/steps/joining.h"
 #include "torch_glow/kernels/loop_order.h"
 
 namespace glow::cuda {
 namespace {
 
-// These bound a joint kernel's code and its static shared memory.
-constexpr size_t kMostParts = 32;
-constexpr int64_t kMostSharedBytes = 32 << 10;
+// The checks that one kernel asserts.
+constexpr size_t kMostAsserted = 128;
 
 Source loop_kernel(const Body& body, const Target& target) {
   const Body ordered = with_ordered_loops(body);
   return body.inner.empty() ? pointwise_kernel(ordered, target) : reduction_kernel(ordered, target);
 }
 
-std::vector<Step::Operand> operands_of(const Source& source, std::span<const Place> slots) {
-  std::vector<Step::Operand> operands;
-  for (const auto& [slot, use] : source.pointers())
-    operands.push_back({slot, use.written, use.in_vectors, slots[slot]});
-  return operands;
+// How many matmuls in a row, around this kernel, are alike and share their left operand.
+int count_siblings(std::span<const Kernel> kernels, size_t index) {
+  const auto left_of = [](const Kernel& kernel) { return kernel.slots[kernel.operands[0].slot]; };
+  const Kernel& own = kernels[index];
+  if (!own.anchor || !own.anchor->is<op::MatMul>()) return 1;
+  const auto differs = [&](const Kernel& other) {
+    return other.name != own.name || left_of(other).buffer != left_of(own).buffer;
+  };
+  const auto before = kernels.first(index), after = kernels.subspan(index);
+  return static_cast<int>(
+      (std::find_if(before.rbegin(), before.rend(), differs) - before.rbegin()) +
+      (std::ranges::find_if(after, differs) - after.begin()));
 }
 
-Launch launch_of(std::span<const Part> parts, const StepContext& context) {
-  auto [definition, numbers, blocks] = kernel_of(parts);
-  return {context.jit.request(definition), static_cast<unsigned>(blocks),
-          static_cast<unsigned>(parts[0].threads), std::move(numbers)};
+void write_assertions(Schedule& schedule, const StepContext& context, std::vector<Step>& steps) {
+  while (!schedule.checks.empty()) {
+    Kernel kernel{.name = "assertion"};
+    for (; !schedule.checks.empty() && kernel.slots.size() < kMostAsserted;
+         schedule.checks.pop_back())
+      kernel.slots.push_back({schedule.checks.back(), 0});
+    StepWriter writer(kernel, context, schedule.buffers, steps);
+    writer.launch(assertion_kernel(writer.target()));
+  }
 }
-
-// Neighbouring loop kernels that are independent, and too small to fill the GPU, are one launch.
-class JointStep {
- public:
-  JointStep(const StepContext& context, std::vector<Step>& steps)
-      : context_(context), steps_(steps) {}
-
-  void add(const Kernel& kernel) {
-    const Source source = loop_kernel(kernel.body, {kernel.slots, context_.gpu.multiprocessors});
-    const std::vector<Step::Operand> operands = operands_of(source, kernel.slots);
-    Part part = source.finish(context_.history);
-    const size_t arguments = operands.size() + part.numbers.size() + 1;
-    if (!parts_.empty() &&
-        (parts_.size() == kMostParts || part.threads != parts_[0].threads ||
-         std::max(part.blocks, parts_[0].blocks) > context_.gpu.multiprocessors ||
-         arguments_ + arguments > kMostArguments ||
-         shared_bytes_ + source.shared_bytes > kMostSharedBytes || waits(kernel, operands))) {
-      finish();
-    }
-    if (parts_.empty()) step_ = {.name = kernel.name, .joins_previous = true};
-    step_.joins_previous &= kernel.joins_previous;
-    step_.operands.insert(step_.operands.end(), operands.begin(), operands.end());
-    parts_.push_back(std::move(part));
-    arguments_ += arguments;
-    shared_bytes_ += source.shared_bytes;
-  }
-
-  void finish() {
-    if (parts_.empty()) return;
-    if (parts_.size() > 1) step_.name += text(", and ", parts_.size() - 1, " more");
-    step_.work = launch_of(parts_, context_);
-    steps_.push_back(std::move(step_));
-    parts_.clear();
-    arguments_ = shared_bytes_ = 0;
-  }
-
- private:
-  bool waits(const Kernel& kernel, const std::vector<Step::Operand>& operands) const {
-    return std::ranges::any_of(operands, [&](const Step::Operand& own) {
-      return std::ranges::any_of(step_.operands, [&](const Step::Operand& other) {
-        return other.written && other.place.buffer == own.place.buffer &&
-               !(own.written && kernel.joins_previous);
-      });
-    });
-  }
-
-  const StepContext& context_;
-  std::vector<Step>& steps_;
-  Step step_;
-  std::vector<Part> parts_;
-  size_t arguments_ = 0;
-  int64_t shared_bytes_ = 0;
-};
 
 void write_anchor(StepWriter& writer) {
   const Kernel& kernel = writer.kernel;
@@ -109,9 +69,20 @@ int32_t StepWriter::shifted(int32_t slot, int64_t bytes) {
   return static_cast<int32_t>(slots_.size()) - 1;
 }
 
+bool StepWriter::is_given(int32_t slot) const {
+  const Buffer::Kind kind = buffers_[slots_[slot].buffer].kind;
+  return kind == Buffer::Kind::Input || kind == Buffer::Kind::Table;
+}
+
 void StepWriter::launch(const Source& source) {
-  Step& step = steps.emplace_back(Step{kernel.name, operands_of(source, slots_)});
-  step.work = launch_of(std::array{source.finish(context.history)}, context);
+  Step& step =
+      steps.emplace_back(Step{.name = kernel.name, .joins_previous = kernel.joins_previous});
+  std::vector<bool> given(slots_.size());
+  for (const auto& [slot, use] : source.pointers()) {
+    step.operands.push_back({slot, use.written, use.in_vectors, slots_[slot]});
+    given[slot] = is_given(slot);
+  }
+  step.work = Launch{{std::make_shared<Part>(source.finish(context.history, given))}};
 }
 
 void StepWriter::launch(const Body& body) { launch(loop_kernel(body, target())); }
@@ -127,17 +98,26 @@ void StepWriter::call(std::string_view library, std::vector<Step::Operand> opera
 
 std::vector<Step> write_steps(Schedule& schedule, const StepContext& context) {
   std::vector<Step> steps;
-  JointStep joint(context, steps);
-  for (const Kernel& kernel : schedule.kernels) {
-    if (!kernel.anchor) {
-      joint.add(kernel);
-      continue;
-    }
-    joint.finish();
+  std::set<int32_t> unwritten(schedule.checks.begin(), schedule.checks.end());
+  for (size_t i = 0; i < schedule.kernels.size(); ++i) {
+    const Kernel& kernel = schedule.kernels[i];
     StepWriter writer(kernel, context, schedule.buffers, steps);
-    write_anchor(writer);
+    writer.siblings = count_siblings(schedule.kernels, i);
+    kernel.anchor ? write_anchor(writer) : writer.launch(kernel.body);
+    for (const Place& place : kernel.slots) unwritten.erase(place.buffer);
+    if (context.asserts && unwritten.empty()) write_assertions(schedule, context, steps);
   }
-  joint.finish();
+  steps = join_steps(std::move(steps), context.gpu.multiprocessors);
+  for (Step& step : steps) {
+    auto* launch = std::get_if<Launch>(&step.work);
+    if (launch == nullptr) continue;
+    KernelText kernel = kernel_of(launch->parts, context.gpu.multiprocessors);
+    *launch = {{},
+               context.jit.request(kernel),
+               static_cast<unsigned>(kernel.blocks),
+               static_cast<unsigned>(kernel.threads),
+               std::move(kernel.numbers)};
+  }
   return steps;
 }
 

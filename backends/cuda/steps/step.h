@@ -13,6 +13,8 @@
 namespace glow::cuda {
 
 struct Launch {
+  // The rest is made from these once the steps have been joined.
+  std::vector<std::shared_ptr<const Part>> parts;
   std::shared_ptr<const Function> function;
   unsigned blocks = 1, threads = 1;
   std::vector<int64_t> numbers;
@@ -42,6 +44,7 @@ struct StepContext {
   NumberHistory* history = nullptr;
   Placement placement;
   Features features;
+  bool asserts = false;  // A failed check stops the device, and no call waits to hear of it.
 };
 
 // Appends the steps of one kernel.
@@ -56,6 +59,8 @@ class StepWriter {
   int32_t shifted(int32_t slot, int64_t bytes);
 
   const Place& place(int32_t slot) const { return slots_[slot]; }
+  // Whether no step writes it.
+  bool is_given(int32_t slot) const;
   Target target() const { return {slots_, context.gpu.multiprocessors}; }
 
   void launch(const Source& source);
@@ -66,17 +71,18 @@ class StepWriter {
   const Kernel& kernel;
   const StepContext& context;
   std::vector<Step>& steps;
+  int siblings = 1;  // So many equal products, this one among them, will share a launch.
 
  private:
   std::vector<Place> slots_;
   std::vector<Buffer>& buffers_;
 };
 
-// Adds the buffers of any scratch memory to the schedule.
+// Adds the buffers of any scratch memory to the schedule, and takes out the checks that it asserts.
 std::vector<Step> write_steps(Schedule& schedule, const StepContext& context);
 
 // Whether a product is so large that a library is tried first.
-bool is_for_library(const Extents& extents);
+bool is_for_library(const Extents& extents, DType dtype, const Features& features);
 
 // `epilogue` is over the rows and the columns of the result, as a Kernel's is.
 void write_matmul(StepWriter& writer, const Access& left, const Access& right,
