@@ -1,6 +1,7 @@
 #include "fusion/backends.h"
 
 #include <algorithm>
+#include <array>
 #include <string_view>
 
 #include "backends/cpu/backend.h"
@@ -40,11 +41,7 @@ constexpr Backend kBackends[] = {
 
 class Pipeline final : public Compiler {
  public:
-  Pipeline(const Settings& settings, const Backend& backend)
-      : fp16_(settings.convert_to_fp16),
-        clip_(settings.clip_fp16),
-        integers_(backend.multiplies_integers),
-        backend_(backend.make(torch_host())) {}
+  explicit Pipeline(Settings settings) : settings_(std::move(settings)) {}
 
   std::shared_ptr<const Executable> compile(const Graph& graph) override {
     return compile_at(graph, {});
@@ -52,17 +49,24 @@ class Pipeline final : public Compiler {
 
   std::shared_ptr<const Executable> compile_at(const Graph& graph,
                                                const Placement& placement) override {
+    const std::string name = backend_name(settings_, placement);
+    const auto* backend = std::ranges::find(kBackends, name, &Backend::name);
+    decline_unless(backend != std::end(kBackends), "the ", name, " backend is not built");
+    std::unique_ptr<Compiler>& compiler = compilers_[backend - kBackends];
+    if (!compiler) compiler = backend->make(torch_host());
+
     if (should_dump("lowered")) dump("lowered", text(graph));
-    decline_unless(integers_ || std::ranges::none_of(graph.nodes, is_integer_product),
+    const bool integers = backend->multiplies_integers;
+    decline_unless(integers || std::ranges::none_of(graph.nodes, is_integer_product),
                    "the backend has no int8 products");
-    Graph rewritten = integers_ ? use_integers(graph, placement.frozen) : graph;
-    if (fp16_) rewritten = convert_to_fp16(rewritten, clip_);
-    return backend_->compile_at(rewritten, placement);
+    Graph rewritten = integers ? use_integers(graph, placement.frozen) : graph;
+    if (settings_.convert_to_fp16) rewritten = convert_to_fp16(rewritten, settings_.clip_fp16);
+    return compiler->compile_at(rewritten, placement);
   }
 
  private:
-  bool fp16_, clip_, integers_;
-  std::unique_ptr<Compiler> backend_;
+  Settings settings_;
+  std::array<std::unique_ptr<Compiler>, std::size(kBackends)> compilers_;
 };
 
 }  // namespace
@@ -83,15 +87,13 @@ std::string backend_obstacle(std::string_view name) {
   }
 }
 
-std::string backend_name(const Settings& settings) {
-  return settings.backend == "Auto" ? "CPU" : settings.backend;
+std::string backend_name(const Settings& settings, const Placement& placement) {
+  if (settings.backend != "Auto") return settings.backend;
+  return placement.device == Placement::kHost ? "CPU" : "CUDA";
 }
 
 std::unique_ptr<Compiler> make_compiler(const Settings& settings) {
-  const std::string name = backend_name(settings);
-  const auto* found = std::ranges::find(kBackends, name, &Backend::name);
-  decline_unless(found != std::end(kBackends), "the ", name, " backend is not built");
-  return std::make_unique<Pipeline>(settings, *found);
+  return std::make_unique<Pipeline>(settings);
 }
 
 }  // namespace glow::fusion

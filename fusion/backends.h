@@ -16,10 +16,10 @@ std::vector<std::string> built_backends();
 std::string backend_obstacle(std::string_view name);
 
 // The settings' backend, with "Auto" decided.
-std::string backend_name(const Settings& settings);
+std::string backend_name(const Settings& settings, const Placement& placement);
 
-// A compiler that applies the settings' conversions and then their backend. Throws Unsupported if
-// that backend is not built.
+// A compiler that applies the settings' conversions and then their backend. It declines every
+// graph if that backend is not built.
 std::unique_ptr<Compiler> make_compiler(const Settings& settings);
 
 }  // namespace glow::fusion

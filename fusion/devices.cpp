@@ -62,8 +62,9 @@ const Devices& torch_devices() {
 const char* settle_device(Operands& operands, const Operands& frozen, const Settings& settings) {
   if (!operands.device) operands.device = frozen.device;
   if (frozen.device && frozen.device != operands.device) return kSeveralDevices;
-  const bool is_chosen = settings.backend == "CUDA";
-  if (operands.device && operands.device->is_cuda()) {
+  const bool on_gpu = operands.device && operands.device->is_cuda();
+  const bool is_chosen = settings.backend == "CUDA" || (on_gpu && settings.backend == "Auto");
+  if (on_gpu) {
     if (!is_chosen) return "a tensor is not on the CPU, and the backend is not CUDA";
     if (!c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCUDA))
       return "autocast is on";

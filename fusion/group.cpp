@@ -108,7 +108,8 @@ void Group::run(const SharedSettings& settings, Inputs inputs, Outputs& outputs,
   counters.compiled_runs.fetch_add(1, std::memory_order_relaxed);
   if (compare) compare_with_pytorch(inputs, outputs);
   if (Report::active && Report::active->is_new(this)) {
-    Report::active->groups.push_back(route->plan->describe(backend_name(*settings)));
+    Report::active->groups.push_back(
+        route->plan->describe(backend_name(*settings, placement_of(operands))));
   }
 }
 

@@ -4,11 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 import torch_glow
-from observing import compiled, falling_back, traced
+from observing import compiled, falling_back, run_python, traced
 from test_cuda import small_network
+from tools.bench.workloads import WORKLOADS, text
 from tools.families import FAMILIES
 
 pytestmark = [
@@ -47,9 +49,84 @@ def test_family(name):
     assert report.fused_fraction >= 0.99, str(report)
 
 
-def test_auto_leaves_cuda_tensors_to_pytorch():
-    with torch_glow.settings(fusion=True, backend="Auto"), falling_back():
-        assert traced(lambda x: x * 2 + 1, image())(image()).is_cuda
+def test_auto_follows_the_tensors():
+    with torch_glow.settings(fusion=True, backend="Auto"):
+        fused, x = traced(lambda x: x * 2 + 1, image()), image()
+        with compiled():
+            torch.testing.assert_close(fused(x), x * 2 + 1)
+    report = torch_glow.explain(torch_glow.lower(nn.ReLU(), x), x)
+    assert [group.backend for group in report.groups] == ["CUDA"]
+    with torch_glow.settings(fusion=True, backend="Interpreter"), falling_back():
+        assert fused(x).is_cuda
+
+
+def test_a_bad_index_stops_the_device_as_it_does_in_eager():
+    result = run_python(
+        """
+        import torch, torch_glow
+        good = torch.tensor([0, 4], device="cuda")
+        fast = torch_glow.lower(torch.nn.Embedding(5, 8).cuda(), good)
+        fast(good + 1)
+        torch.cuda.synchronize()
+        """
+    )
+    assert "an index is out of range" in result.stderr
+    assert "device-side assert" in result.stderr
+
+
+def test_a_division_by_zero_does_not_stop_the_device():
+    torch_glow.enableFusionPass()
+    x = torch.arange(4, device="cuda")
+    fused = traced(lambda x: 8 // x, x + 1)
+    assert fused(x).tolist() == (8 // x).tolist()
+
+
+def test_indices_are_checked_without_a_wait():
+    table, places = nn.Embedding(5, 8).cuda(), torch.tensor([0, 4], device="cuda")
+    fast = torch_glow.lower(table, places)
+    for _ in range(3):
+        fast(places)
+    torch.cuda._sleep(10**9)
+    result = fast(places)
+    assert not torch.cuda.current_stream().query()
+    assert result.equal(table(places))
+
+
+@pytest.mark.parametrize("off", ["libraries", "libraries,clusters", "tiles"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
+def test_products_are_as_accurate_as_eagers(dtype, off, monkeypatch):
+    def function(x, by_rows, by_depth, image, filters):
+        return x @ by_rows.T, x @ by_depth, nn.functional.conv2d(image, filters, padding=1)
+
+    monkeypatch.setenv("TORCH_GLOW_CUDA_OFF", off)
+    torch_glow.enableFusionPass()
+    for rows, depth, columns in [(128, 3072, 768), (49, 761, 250), (3000, 40, 136)]:
+        shapes = [(rows, depth), (columns, depth), (depth, columns), (1, depth // 8, 7, 7)]
+        # Errors that all go one way add up where all terms are positive.
+        inputs = [torch.rand(shape, device="cuda", dtype=dtype) for shape in shapes]
+        inputs.append(torch.randn(columns, depth // 8, 3, 3, device="cuda", dtype=dtype))
+        fused = traced(function, *inputs)
+        with compiled():
+            results = [fused(*inputs) for _ in range(3)]
+        exact = function(*(x.double().cpu() for x in inputs))
+        for *ours, eager, true in zip(*results, function(*inputs), exact, strict=True):
+            assert ours[0].equal(ours[1]) and ours[0].equal(ours[2])
+            limit = 4 * distance(eager.cpu(), true) + torch.finfo(dtype).eps
+            # For doubles, `true` has rounding errors of its own.
+            limit = max(limit, 1e-14)
+            assert distance(ours[0].cpu(), true) <= limit
+
+
+@pytest.mark.parametrize("name", ["resnet50", "distilbert", "distilgpt2"])
+def test_fp16_conversion_keeps_a_models_answers(name):
+    model, inputs = text(name, 128) if name == "distilbert" else WORKLOADS[name].build()
+    if name == "resnet50":
+        # With statistics of random images, the untrained network magnifies any rounding.
+        model = torchvision.models.resnet50()
+    model, inputs = model.eval().cuda(), [x.cuda() for x in inputs]
+    fast = torch_glow.lower(model, inputs, convert_to_fp16=True)
+    with compiled():
+        assert distance(fast(*inputs), model(*inputs)) < 1e-2
 
 
 def test_what_eager_makes_on_the_cpu_stays_there():
@@ -163,20 +240,16 @@ def test_tf32_follows_pytorchs_switches(switches, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize("length", [40, 1024], ids=["generated", "library"])
+@pytest.mark.parametrize("length", [40, 1024], ids=["short", "long"])
 def test_attention_and_products_in_other_dtypes(dtype, length):
     def function(x, weight):
         heads = (x @ weight).view(2, -1, 4, 64).transpose(1, 2)
         return nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
 
     torch_glow.enableFusionPass()
-    x, weight = (
-        torch.randn(2, length, 96).to("cuda", dtype),
-        (torch.randn(96, 256) / 16).to("cuda", dtype),
-    )
+    x, weight = torch.randn(2, length, 96).to(dtype), (torch.randn(96, 256) / 16).to(dtype)
+    # Eager runs on the CPU, since its attention on the GPU does not survive racecheck.
     fused, exact = traced(function, x, weight), function(x.double(), weight.double())
     with compiled():
-        assert (
-            distance(fused(x, weight).double(), exact)
-            < 50 * torch.finfo(torch.float64).eps + 2 * torch.finfo(dtype).eps
-        )
+        error = distance(fused(x.cuda(), weight.cuda()).cpu().double(), exact)
+    assert error < 50 * torch.finfo(torch.float64).eps + 2 * torch.finfo(dtype).eps

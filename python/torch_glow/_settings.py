@@ -13,7 +13,7 @@ from torch_glow._locks import new_lock
 
 
 class Backend(enum.StrEnum):
-    """Where groups run. `Auto` sends CPU tensors to `CPU`, and leaves CUDA tensors to PyTorch."""
+    """Where groups run. `Auto` sends CPU tensors to `CPU`, and CUDA tensors to `CUDA`."""
 
     Auto = "Auto"
     Interpreter = "Interpreter"
