@@ -38,7 +38,8 @@ bool varies_only_along(const Quantized& x, const Axes& free) {
 bool is_same_number(Value a, Value b) {
   const Graph& graph = a.builder->graph();
   const Node &x = graph[base_of(graph, a.id)], &y = graph[base_of(graph, b.id)];
-  if (x.is<op::Fill>() && y.is<op::Fill>()) return x.as<op::Fill>()->value == y.as<op::Fill>()->value;
+  if (x.is<op::Fill>() && y.is<op::Fill>())
+    return x.as<op::Fill>()->value == y.as<op::Fill>()->value;
   return x == y && numel(x.type.shape) == 1;
 }
 
@@ -103,7 +104,8 @@ class Conversion {
 
     const std::optional<Quantized> x = parts_of(left);
     if (x && varies_only_along(*x, {}) && suits_integers(node.op, right.shape()) &&
-        (!is_conv || holds_zero(*x))) {
+        holds_zero(*x) &&
+        are_codes(along_results(node.op, weights->zero_point), weights->codes.dtype())) {
       return integer_sums(node.op, *x, *weights) * (scales * first_element(x->scale));
     }
     if (is_conv || weights->codes.dtype() != DType::I8 || !is_filled_with(weights->zero_point, 0) ||
@@ -118,7 +120,10 @@ class Conversion {
     const std::optional<Quantized> first = parts_of(parts[0]);
     for (Value& part : parts) {
       const std::optional<Quantized> x = parts_of(part);
-      if (!first || !x || x->codes.dtype() != first->codes.dtype() || !is_same_number(x->scale, first->scale) || !is_same_number(x->zero_point, first->zero_point)) return std::nullopt;
+      if (!first || !x || x->codes.dtype() != first->codes.dtype() ||
+          !is_same_number(x->scale, first->scale) ||
+          !is_same_number(x->zero_point, first->zero_point))
+        return std::nullopt;
       part = x->codes;
     }
     return first ? std::optional(with_codes(*first, builder_.add(node.op, parts))) : std::nullopt;
@@ -172,10 +177,14 @@ class Conversion {
                      std::numeric_limits<float>::max());
   }
 
-  // Whether the one zero point is a code.
+  // For a single zero point.
   bool holds_zero(const Quantized& x) {
-    const int least = is_signed(x.codes.dtype()) ? -128 : 0;
-    return is_within(first_element(x.zero_point), least, least + 255);
+    return are_codes(first_element(x.zero_point), x.codes.dtype());
+  }
+
+  bool are_codes(Value zero_points, DType dtype) {
+    const int least = is_signed(dtype) ? -128 : 0;
+    return is_within(zero_points, least, least + 255);
   }
 
   // What is not known now is taken to be so, and a call in which it is not is left to PyTorch.

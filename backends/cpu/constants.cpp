@@ -7,6 +7,7 @@
 #include "backends/cpu/hash.h"
 #include "torch_glow/kernels/grouping.h"
 #include "torch_glow/kernels/layouts.h"
+#include "torch_glow/passes/integer_panels.h"
 #include "torch_glow/runtime/counters.h"
 #include "torch_glow/runtime/pages.h"
 #include "torch_glow/runtime/tasks.h"
@@ -166,7 +167,7 @@ void Constants::compute_stale(const Host& host, std::span<const void* const> inp
     // The old bytes are written over, unless a call is still reading them.
     if (constant.data.use_count() == 1) continue;
     homeless.push_back(&constant);
-    sizes.push_back(constant.bytes);
+    sizes.push_back(constant.bytes + kRunDepth);  // Codes may be read past their end.
   }
   std::atomic_thread_fence(std::memory_order_acquire);
   // In their order of use, on few pages.

@@ -30,8 +30,10 @@ Graph every_kind_of_step() {
   const Value live = matmul(mixed, transpose(floats(b, {130, 196}, Binding::Live), 0, 1));
   const Value few =
       matmul(slice(mixed, 1, 0, 5), transpose(floats(b, {9, 196}, Binding::Live), 0, 1));
-  const Value codes = matmul(add_input(b, {DType::U8, {13, 40}}), add_input(b, {DType::I8, {40, 70}}, Binding::Frozen));
- return finish({few, codes, softmax(matmul(live, add_input(b, {DType::F16, {130, 70}}, Binding::Frozen)), 2)});
+  const Value codes = matmul(add_input(b, {DType::U8, {13, 40}}),
+                             add_input(b, {DType::I8, {40, 70}}, Binding::Frozen));
+  return finish({few, codes,
+                 softmax(matmul(live, add_input(b, {DType::F16, {130, 70}}, Binding::Frozen)), 2)});
 }
 
 int64_t functions_generated(const cpu::Target& target) {
@@ -96,7 +98,7 @@ TEST(CpuTargets, PlainSse2AndWideVectorsGiveTheSameAnswers) {
 TEST(CpuTargets, CodeIsGeneratedForAvx512) {
   EXPECT_GT(functions_generated({"skylake-avx512", "", 64, 32, 1 << 20, false, "", Pairs}), 15);
   EXPECT_GT(functions_generated({"znver4", "", 64, 32, 1 << 20, true, "", Vnni}), 15);
- EXPECT_GT(functions_generated({"alderlake", "", 32, 16, 1 << 20, false, "", Vnni}), 15);
+  EXPECT_GT(functions_generated({"alderlake", "", 32, 16, 1 << 20, false, "", Vnni}), 15);
 }
 #endif
 
@@ -105,9 +107,12 @@ TEST(CpuTargets, CodeIsGeneratedForNeon) {
   LLVMInitializeAArch64Target();
   LLVMInitializeAArch64TargetMC();
   LLVMInitializeAArch64AsmPrinter();
-  EXPECT_GT(
-      functions_generated({"neoverse-n1", "+neon", 16, 32, 1 << 20, false, "aarch64-linux-gnu", ArmSigned}), 15);
- EXPECT_GT(functions_generated({"neoverse-v1", "+neon", 16, 32, 1 << 20, false, "aarch64-linux-gnu", ArmMixed}), 15);
+  EXPECT_GT(functions_generated(
+                {"neoverse-n1", "+neon", 16, 32, 1 << 20, false, "aarch64-linux-gnu", ArmSigned}),
+            15);
+  EXPECT_GT(functions_generated(
+                {"neoverse-v1", "+neon", 16, 32, 1 << 20, false, "aarch64-linux-gnu", ArmMixed}),
+            15);
 }
 
 TEST(CpuThreads, SixtyFourWorkersGiveTheSameAnswers) {

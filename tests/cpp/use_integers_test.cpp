@@ -58,7 +58,8 @@ TEST(UseIntegers, OnlyPartsOnOneGridAreJoinedAsCodes) {
     Builder b;
     const Value x = floats(b, {3, 8});
     const Value both = concat({rounded(x, 0.01, 100), rounded(-x, scale, 100)}, 0);
-    EXPECT_EQ(converted(matmul(both, rounded_weights(b, {8, 5}, 1))).first, scale == 0.01 ? DType::U8 : DType::F32);
+    EXPECT_EQ(converted(matmul(both, rounded_weights(b, {8, 5}, 1))).first,
+              scale == 0.01 ? DType::U8 : DType::F32);
   }
 }
 
@@ -99,6 +100,13 @@ TEST(UseIntegers, CodesThatWouldMisleadAreNotMoved) {
     const Value x = maximum(rounded(floats(b, {3, 8}), scale, zero_point), 0);
     EXPECT_EQ(converted(matmul(x, rounded_weights(b, {8, 5}, 1))).first, DType::F32);
   }
+}
+
+TEST(UseIntegers, AnOffsetThatWouldOverflowTheSumsStaysInFloats) {
+  Builder b;
+  const Value x = dequantize({add_input(b, {DType::U8, {3, 8}}), b.fill(0.5, DType::F32),
+                              b.fill(int64_t{1} << 28, DType::I32)});
+  EXPECT_EQ(converted(matmul(x, rounded_weights(b, {8, 5}, 1))).first, DType::F32);
 }
 
 TEST(UseIntegers, ALiveScaleIsCheckedInEachCall) {

@@ -125,7 +125,6 @@ class Arranger {
 
   Value arrange_integers(Op op, std::vector<Value> operands) {
     Value &x = operands[0], &weights = operands[1];
-
     auto* conv = std::get_if<op::Conv>(&op);
     const Axes order = conv != nullptr ? channels_last(x.rank()) : all_axes(x.rank());
     Axes depth_last = with_last(all_axes(weights.rank()), conv != nullptr ? 2 : weights.rank() - 2);
@@ -140,7 +139,7 @@ class Arranger {
         x = with_rows_padded(*conv, x, operands[2]);
         depth *= shape.end()[-2];
       }
-      // Only a temporary may be read past its end.
+      // The caller's memory may not be read past its end.
       x = held(x, order);
     }
 
@@ -213,8 +212,8 @@ class Arranger {
   }
 
   // `x`, read through views from a copy whose axes lie in `order`, but for `axis` being cut into
-  // zero-padded panels: `order` places the panels, and the position within one is
-  // innermost, but for the last `inside` axes.
+  // zero-padded panels: `order` places the panels, and the position within one is innermost,
+  // but for the last `inside` axes.
   Value panels(Value x, const Axes& order, int64_t axis, int64_t inside = 0) const {
     const int64_t width = panel_of(x);
     const int64_t extent = x.extent(axis);

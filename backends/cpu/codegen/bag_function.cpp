@@ -107,8 +107,7 @@ class BagGenerator {
     const auto width_at = [&](int at) { return std::min(lanes, size - at); };
     for (int at = 0; at < size; at += lanes) {
       for (int64_t part = 0; part < per_byte_; ++part)
-        totals[at / lanes].push_back(
-            f_.variable(llvm::Constant::getNullValue(f_.vector(F32, width_at(at)))));
+        totals[at / lanes].push_back(f_.zeroed(f_.vector(F32, width_at(at))));
     }
     f_.loop(first, limit, 1, [&](Val i) {
       prefetch(i, byte, size);

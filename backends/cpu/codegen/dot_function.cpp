@@ -72,7 +72,7 @@ void generate_dots(FunctionBuilder& f, int height) {
     }
     std::vector<Variable> sums;
     for (int i = 0; i < height * kDotColumns; ++i)
-      sums.push_back(f.variable(llvm::Constant::getNullValue(f.vector(DType::F32, lanes))));
+      sums.push_back(f.zeroed(f.vector(DType::F32, lanes)));
     f.loop(f.number(0), whole, lanes, [&](Val k) {
       for (int64_t i = 0; i < dot_prefetches(f.target); ++i) {
         f.prefetch(ahead.get());

@@ -77,6 +77,9 @@ class FunctionBuilder {
 
   llvm::AllocaInst* stack_memory(llvm::Type* type, int count);
   Variable variable(Val initial, bool in_memory = false);
+  Variable zeroed(llvm::Type* type, bool in_memory = false) {
+    return variable(llvm::Constant::getNullValue(type), in_memory);
+  }
   // for (i = begin; i < end; i += step) body(i)
   void loop(Val begin, Val end, int64_t step, llvm::function_ref<void(Val)> body);
   // do body() while (its result)

@@ -17,10 +17,6 @@ namespace {
 constexpr std::array<float, kPairedPeriod> kSigns{1, 0, 0, 0, -1, 0, 0, 0};
 constexpr int64_t kPeriodBytes = int64_t{4} * kPairedPeriod;
 
-Variable zeroed(FunctionBuilder& f, llvm::Type* type) {
-  return f.variable(llvm::Constant::getNullValue(type));
-}
-
 void add_product(FunctionBuilder& f, const Variable& sum, Val a, Val b, float sign = 1) {
   sum.set(emit_mul_add(f, sign < 0 ? f.ir.CreateFNeg(a) : a, b, sum.get()));
 }
@@ -81,9 +77,9 @@ void generate_measure_rows(FunctionBuilder& f) {
              *integers = f.vector(DType::I32, kPairedPeriod);
   std::vector<Variable> squares, magnitudes, bits;
   for (int r = 0; r < kPairedRows; ++r) {
-    squares.push_back(zeroed(f, period));
-    magnitudes.push_back(zeroed(f, period));
-    bits.push_back(zeroed(f, integers));
+    squares.push_back(f.zeroed(period));
+    magnitudes.push_back(f.zeroed(period));
+    bits.push_back(f.zeroed(integers));
   }
   for_each_row_vector(f, [&](int r, Val, Val x, int width) {
     if (width == 1) {
@@ -111,7 +107,7 @@ void generate_scale_rows(FunctionBuilder& f) {
   std::vector<Variable> neighbours;
   std::array<Val, kPairedRows> scales{};
   for (int r = 0; r < kPairedRows; ++r) {
-    neighbours.push_back(zeroed(f, f.vector(DType::F32, kPairedPeriod)));
+    neighbours.push_back(f.zeroed(f.vector(DType::F32, kPairedPeriod)));
     scales[r] = f.splat(f.load(ir.getFloatTy(), member(f, rows, offsetof(PairedRows, scales), r)),
                         kPairedPeriod);
   }
@@ -165,10 +161,10 @@ void generate_columns(FunctionBuilder& f, DType weights) {
   const Val bound = f.splat(f.float_argument(offsetof(Arguments, tiny)), lanes);
   std::vector<Variable> squares, surplus, tiny, bits;
   for (int v = 0; v < 2; ++v) {
-    for (int i = 0; i < kChains; ++i) squares.push_back(zeroed(f, type));
-    surplus.push_back(zeroed(f, type));
-    tiny.push_back(zeroed(f, integers));
-    bits.push_back(zeroed(f, integers));
+    for (int i = 0; i < kChains; ++i) squares.push_back(f.zeroed(type));
+    surplus.push_back(f.zeroed(type));
+    tiny.push_back(f.zeroed(integers));
+    bits.push_back(f.zeroed(integers));
   }
   walk(f, f.integer_argument(offsetof(Arguments, depth)), [&](Val k, int width) {
     std::array<Val, 2> before{};
@@ -227,7 +223,7 @@ class ProductGenerator {
 
   // Everything is pinned: on Zen 3, LLVM's own order and its indexed addresses are 10% slower.
   void multiply(Val tile, const Variable& ahead) {
-    for (int i = 0; i < 2 * kPairedRows; ++i) sums_.push_back(zeroed(f_, type_));
+    for (int i = 0; i < 2 * kPairedRows; ++i) sums_.push_back(f_.zeroed(type_));
     const Val prefetch_step = integer(offsetof(Arguments, prefetch_step));
     const Variable a = f_.variable(f_.advance(tile, sizeof(PairedTile)));
     const Variable b = f_.variable(pointer(offsetof(Arguments, b)));

@@ -84,7 +84,7 @@ void generate_transpose(FunctionBuilder& f, const TransposeSpec& spec) {
     const auto lanes_of = [&](size_t argument) {
       return ir.CreateGEP(ir.getFloatTy(), f.pointer_argument(argument), first);
     };
-    const Variable wild = f.variable(llvm::Constant::getNullValue(bits));
+    const Variable wild = f.zeroed(bits);
     f.loop(f.number(0), depth, side, [&](Val next) {
       const Val k = f.min(next, f.sub(depth, f.number(side)));
       Val line = f.advance(lanes_of(offsetof(Arguments, into)), f.mul(k, stride));

@@ -38,8 +38,7 @@ class SparseGenerator {
       next.set(f_.advance(pair, sizeof(SparsePair)));
       const Val end = f_.advance(next.get(), f_.mul(entries, f_.number(sizeof(SparseEntry))));
       sums_.clear();
-      for (int i = 0; i < sets_ * vectors_; ++i)
-        sums_.push_back(f_.variable(llvm::Constant::getNullValue(type_)));
+      for (int i = 0; i < sets_ * vectors_; ++i) sums_.push_back(f_.zeroed(type_));
       f_.repeat([&] {
         add_entry(next.get());
         next.set(f_.advance(next.get(), sizeof(SparseEntry)));

@@ -30,8 +30,7 @@ class TileGenerator {
       // The registers then hold sums of 16 bits.
       const bool in_memory = !is_float(dtype_) && f_.target.integer_dot == IntegerDot::Pairs;
       for (int i = 0; i < spec_.rows * vectors_; ++i) {
-        sums_.push_back(
-            f_.variable(llvm::Constant::getNullValue(f_.vector(dtype_, lanes_)), in_memory));
+        sums_.push_back(f_.zeroed(f_.vector(dtype_, lanes_), in_memory));
       }
       multiply(tile);
       // Adding the earlier blocks' sums last keeps each chain of roundings as short as a block.
@@ -208,7 +207,7 @@ void generate_depthwise(FunctionBuilder& f, const DepthwiseSpec& spec) {
       const Val channel = f.min(next, f.sub(end, f.number(spec.width)));
       std::vector<Variable> sums;
       for (int64_t i = 0; i < spec.pixels; ++i)
-        sums.push_back(f.variable(llvm::Constant::getNullValue(f.vector(dtype, spec.width))));
+        sums.push_back(f.zeroed(f.vector(dtype, spec.width)));
       f.loop(f.number(0), integer(offsetof(DepthwiseArguments, row_count)), 1, [&](Val i) {
         const Val row = f.advance(rows, f.mul(i, f.number(sizeof(DepthwiseRow))));
         const Val input =

@@ -121,8 +121,7 @@ void generate_output(FunctionBuilder& f, const Shape& tile) {
   const Matrix down = winograd_transforms(tile[0]).output,
                across = winograd_transforms(tile[1]).output;
   std::vector<Variable> magnitudes;
-  for (int64_t i = 0; i < numel(tile); ++i)
-    magnitudes.push_back(f.variable(llvm::Constant::getNullValue(type)));
+  for (int64_t i = 0; i < numel(tile); ++i) magnitudes.push_back(f.zeroed(type));
   f.loop(f.number(0), f.integer_argument(offsetof(Arguments, bytes)), f.target.vector_bytes,
          [&](Val offset) {
            Val point = f.advance(f.pointer_argument(offsetof(Arguments, points)), offset);
