@@ -39,7 +39,7 @@ struct Part : Grid {
 
 struct KernelText : Grid {
   // A multiprocessor has to drain before it divides its memory anew between cache and shared use.
-  // So short kernels divide it as products do, which saved 8 to 15% of a convolutional network.
+  // So short kernels divide it as products do, which saved 4 to 15% of a convolutional network.
   bool prefers_shared = false;
   std::string definition;
   std::vector<int64_t> numbers;  // The arguments that follow all the parts' pointers.
