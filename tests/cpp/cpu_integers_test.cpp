@@ -56,7 +56,7 @@ void expect_exact(MakeCompiler backend, const Case& shapes, DType x_type, DType 
   const Graph graph = finish({integer_sums(shapes.op, x, w)});
 
   Arrays inputs = random_inputs(graph);
-  std::mt19937 engine(1);
+  std::mt19937 engine(spread);
   inputs[1].set(0, int64_t{100});
   for (int64_t i = 0; i < inputs[0].size(); ++i)
     inputs[0].set(i, static_cast<int64_t>((engine() % 2 == 0 ? 255 : engine() % 256) >>
