@@ -145,3 +145,29 @@ def test_a_model_whose_train_returns_nothing():
             super().train(mode)
 
     assert not quantize(Frozen(nn.Linear(8, 8)), [images()]).training
+
+
+class Joining(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(16, 16, 1)
+
+    def forward(self, x, y):
+        return torch.relu(self.conv(x) + y)
+
+
+class SkippingAJoin(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.join, self.conv = Joining(), nn.Conv2d(16, 16, 1)
+
+    def forward(self, x):
+        x = self.join(x, x)
+        return x + self.conv(x)
+
+
+def test_a_block_with_two_arguments_can_still_be_scripted(cpu_backend):
+    x = torch.randn(4, 16, 6, 6)
+    q = quantize(SkippingAJoin().eval(), [x])
+    torch.testing.assert_close(torch_glow.jit.script(q)(x), q(x))
+    assert integer_products(torch_glow.lower(q, x), x) == 2

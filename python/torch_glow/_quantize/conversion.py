@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import inspect
 from dataclasses import dataclass
 
 import torch
@@ -92,6 +93,9 @@ def _attach(source: nn.Module, like: Quantizer, axes: int, is_skipped: bool) -> 
     """Puts a quantizer where a tensor is made, if that can save storing it in float."""
     is_pool = _pools_codes(source, axes)
     if not (is_pool or is_skipped) or hasattr(source, "result_quantizer"):
+        return None
+    # TorchScript wants a hook's type to name all of the module's arguments.
+    if len(inspect.signature(source.forward).parameters) != 1:
         return None
     source.result_quantizer = quantizer = copy.deepcopy(like)
     if is_pool:
