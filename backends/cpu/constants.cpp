@@ -18,8 +18,13 @@ struct Constant {
   Constant(Graph source, Jit& jit, int64_t plan)
       : graph(std::move(source)),
         program(graph, node_strides(graph), std::numeric_limits<int64_t>::max(), {jit}),
-        bytes(graph[graph.outputs[0].node].type.bytes()),
+        bytes(room_for(graph[graph.outputs[0].node].type)),
         plan(plan) {}
+
+  // Integer tiles read their left operand in whole runs, and so past its end.
+  static int64_t room_for(const TensorType& type) {
+    return type.bytes() + (type.dtype == DType::U8 ? kRunDepth : 0);
+  }
 
   Graph graph;
   Program program;
@@ -167,7 +172,7 @@ void Constants::compute_stale(const Host& host, std::span<const void* const> inp
     // The old bytes are written over, unless a call is still reading them.
     if (constant.data.use_count() == 1) continue;
     homeless.push_back(&constant);
-    sizes.push_back(constant.bytes + kRunDepth);  // Codes may be read past their end.
+    sizes.push_back(constant.bytes);
   }
   std::atomic_thread_fence(std::memory_order_acquire);
   // In their order of use, on few pages.
