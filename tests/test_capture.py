@@ -1,6 +1,8 @@
 """`lower` never bakes in what Python read while the model was traced."""
 
+import collections
 import math
+import types
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_glow
-from tests.observing import compiled, counting
+from tests.observing import compiled, counting, falling_back
 from torch_glow._reads import tracing_paused
 
 
@@ -283,10 +285,84 @@ def test_what_no_graph_can_stand_for_is_refused(step, cause):
         torch_glow.lower(Stateful(step), torch.ones(2), "Interpreter")
 
 
-def test_a_model_that_changes_its_argument_is_refused():
+class Memory:
+    def __init__(self):
+        self.rows, self.steps, self.unused = [torch.ones(1, 2)], 0, None
+
+
+def remember(x, memory, alias, notes):
+    memory.rows[0] = torch.cat([alias[0], x * memory.steps])
+    memory.steps += 1
+    vars(memory).pop("unused", None)
+    notes["sum"] = alias[0].sum()
+    notes.pop("old")
+    return memory
+
+
+@pytest.mark.parametrize("embedded", [False, True])
+def test_changes_to_arguments_are_repeated(backend, embedded):
+    x, ours, theirs = torch.rand(1, 2), Memory(), Memory()
+    example = x, ours, ours.rows, {"old": 1}
+    fast = torch_glow.lower(Function(remember), example, backend)
+    if embedded:
+        fast = torch_glow.lower(Function(fast), example, backend)
+    for _ in range(6):
+        notes, expected = {"old": 1}, {"old": 1}
+        with counting() as growth:
+            assert fast(x, ours, ours.rows, notes) is ours
+        assert growth["compiled_runs"] > 0
+        remember(x, theirs, theirs.rows, expected)
+        assert_close((vars(ours), notes), (vars(theirs), expected))
+        assert type(ours.steps) is int
+    assert embedded or captures(fast) == 3
+
+
+def test_a_change_that_cannot_be_repeated_is_refused():
     model = Function(lambda xs: xs.append(xs[0] + 1) or xs[1])
-    with pytest.raises(RuntimeError, match="changes a list"):
-        torch_glow.lower(model, ([torch.ones(2)],), "Interpreter")
+    with pytest.raises(RuntimeError, match="changes an argument"):
+        torch_glow.lower(model, (collections.deque([torch.ones(2)]),), "Interpreter")
+
+
+class Predictor(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.options = nn.Linear(2, 2), types.SimpleNamespace(shift=0)
+
+    def forward(self, x):
+        return self.layer(x) + self.options.shift
+
+    def predict(self, x, prepare=lambda model: None):
+        prepare(self)
+        return self(x)
+
+
+PREPARATIONS = {
+    "nothing": lambda model: None,
+    "option": lambda model: setattr(model.options, "shift", 5),
+    "weight": lambda model: model.layer.weight.mul_(2),
+    "layer": lambda model: setattr(model, "layer", nn.Tanh()),
+    "hook": lambda model: model.layer.register_forward_hook(lambda layer, args, y: -y),
+}
+
+
+@pytest.mark.parametrize("name", PREPARATIONS)
+def test_other_methods_reach_compiled_code(backend, name):
+    model, x = Predictor(), torch.rand(3, 2)
+    fast = torch_glow.lower(model, x, backend)
+    for prepare in (PREPARATIONS["nothing"], PREPARATIONS[name], PREPARATIONS[name]):
+        with compiled():
+            assert_close(fast.predict(x, prepare), model.predict(x, prepare))
+
+
+def test_a_method_that_needs_gradients_gets_them():
+    model, x = Predictor(), torch.rand(2, requires_grad=True)
+    fast = torch_glow.lower(model, x, "Interpreter")
+    with torch.enable_grad():
+        with falling_back():
+            fast.predict(x).sum().backward()
+        with torch_glow.settings(strict=True), pytest.raises(RuntimeError, match="strict"):
+            fast.predict(x)
+    assert_close(x.grad, model.layer.weight.sum(0))
 
 
 def test_a_branch_on_a_random_number_follows_eagers_draws():

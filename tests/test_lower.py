@@ -3,6 +3,7 @@ import concurrent.futures
 import copy
 import dataclasses
 import gc
+import inspect
 import io
 import pickle
 import threading
@@ -157,6 +158,22 @@ def test_bad_input_raises_what_eager_raises(backend):
     with compiled() as growth:
         assert_close(fast(torch.tensor([4, 0])), model.weight[[4, 0]])
     assert growth["plans_compiled"] == 0
+
+
+def test_it_looks_like_the_model(backend):
+    model = mlp()
+    fast = torch_glow.lower(model, X, backend)
+    assert_close(dict(fast.named_parameters()), dict(model.named_parameters()))
+    assert list(inspect.signature(fast.forward).parameters) == ["input"]
+    with compiled() as growth:
+        assert_close(fast.to("cpu", torch.float32).eval()(X), model(X))
+    assert growth["plans_compiled"] == 0
+    with compiled():
+        assert_close(fast.double()(X.double()), model.double()(X.double()))
+    with pytest.raises(RuntimeError, match="same dtype"):
+        fast(X)
+    with pytest.raises(RuntimeError, match="lower it again"):
+        torch_glow.lower(torch_glow.jit.script(mlp()), X, backend).double()
 
 
 def test_hooks_run():

@@ -12,6 +12,7 @@ from torch.jit._trace import TracerWarning
 from torch.nn.parameter import is_lazy
 
 from torch_glow import _native
+from torch_glow._outcome import Arguments, Trial
 from torch_glow._reads import Reads, tracing_paused
 from torch_glow._settings import Settings
 from torch_glow._sizes import are_sizes, departs_from_python
@@ -22,7 +23,7 @@ from torch_glow._snapshot import (
     storages_of,
     tensor_constants,
 )
-from torch_glow._structure import Structure, split
+from torch_glow._structure import Counters, Structure
 
 _C: Any = torch._C
 _DISAGREEMENT = (
@@ -156,6 +157,7 @@ class History:
     written: dict[int, Tensor] = field(default_factory=dict)  # In place, by id.
     assigned: set[str] = field(default_factory=set)  # By path, as are the next.
     read: set[str] = field(default_factory=set)
+    counters: Counters = frozenset()  # In their arguments.
 
 
 class Capture:
@@ -164,12 +166,14 @@ class Capture:
     def __init__(
         self,
         model: nn.Module,
+        part: nn.Module,
         structure: Structure,
         tensors: Sequence[Tensor],
         settings: Settings,
         history: History,
     ) -> None:
-        self._history = history
+        """`part` is what is called: the model, or one of its submodules."""
+        self._part, self._history = part, history
         owner = _script_owner(model)
         with (
             torch.inference_mode(False),
@@ -184,7 +188,7 @@ class Capture:
         self.layout = _layout(tensors) if self._reads_layout else None
         self.method = _native.Method(graph, None, owner, settings)
 
-    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+    def __call__(self, tensors: Sequence[Tensor], arguments: Arguments) -> Any:
         """Raises if a guard fails, and has then changed nothing."""
         if self.layout is not None and self.layout != _layout(tensors):
             raise RuntimeError("the model reads strides that differ from the traced ones")
@@ -200,7 +204,7 @@ class Capture:
                 for tensor, elements in saved:
                     tensor.copy_(elements)
             raise
-        return self.rebuild(results) if self.rebuild else results
+        return self.rebuild(results, arguments) if self.rebuild else results
 
     @property
     def is_direct(self) -> bool:
@@ -219,18 +223,17 @@ class Capture:
         with rehearsal(mutable), contextlib.suppress(Exception):
             return self._trace(model, structure, inputs, expected, owner, exact=False)
         with rehearsal(mutable):
-            _require_agreement(self._run_eagerly(model, structure, inputs), expected)
+            _require_agreement(
+                self._run_eagerly(model, structure, inputs).tensors, expected.tensors
+            )
         with rehearsal(mutable):
             return self._trace(model, structure, inputs, expected, owner, exact=True)
 
-    def _run_eagerly(
-        self, model: nn.Module, structure: Structure, inputs: list[Tensor]
-    ) -> list[Tensor]:
+    def _run_eagerly(self, model: nn.Module, structure: Structure, inputs: list[Tensor]) -> Trial:
         """Raises the user's own errors, finds what the model writes, and returns its results."""
         inputs = [t.detach() for t in inputs]
         lent = {id(t): t for t in lent_tensors(structure)}
         held = list(({id(t): t for _, t in held_tensors(model)} | lent).values())
-        args, kwargs = structure.fill(inputs)
         generator = torch.get_rng_state()
         named = [(f"`{p}`", t) for m in (model, *structure.modules()) for p, t in held_tensors(m)]
         with (
@@ -238,40 +241,41 @@ class Capture:
             _refusing_rebinding(named, with_layout=True),
             _refusing_rebinding((("an input", t) for t in inputs), with_layout=False),
         ):
-            results = split(model(*args, **kwargs))[1]
+            trial = Trial(self._part, structure, inputs)
         self._draws = not torch.equal(generator, torch.get_rng_state())
-        after, kept = split((args, kwargs))
-        if after != split(structure.fill(inputs))[0] or list(map(id, kept)) != list(
-            map(id, inputs)
-        ):
-            raise CaptureError("it changes a list, a dict or an object that is passed to it")
+        if not trial.can_be_repeated():
+            raise CaptureError(
+                "it changes an argument in something other than a list, a set, a dict or an "
+                "ordinary attribute"
+            )
+        self._history.counters |= trial.counters
         # Written buffers become inputs, because the tracer drops a write to a constant.
         written, changed = self._history.written, {id(t) for t, _ in writes}
         written.update({id(t): t for t in held if id(t) in changed})
         self._state = [t for t in held if id(t) in written or id(t) in lent]
         self._written = [i for i, t in enumerate((*inputs, *self._state)) if id(t) in changed]
-        return [result.clone() for result in results]
+        trial.tensors = [result.clone() for result in trial.tensors]
+        return trial
 
     def _trace(
         self,
         model: nn.Module,
         structure: Structure,
         inputs: list[Tensor],
-        expected: list[Tensor],
+        expected: Trial,
         owner: Any,
         exact: bool,
     ) -> torch.Graph:
         computed = storages_of(inputs)
 
         def flat_forward(*tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
-            args, kwargs = structure.fill(tensors)
             reads = Reads(exact)
-            output = reads.watch(lambda: model(*args, **kwargs))
+            trial = reads.watch(lambda: Trial(self._part, structure, tensors))
             if not exact and (reads.missed_size or departs_from_python(reads.graph)):
                 raise CaptureError("it uses a size in a way that the tracer cannot follow")
             self._reads_layout = reads.saw_layout
             computed.update(reads.computed)
-            return self._flatten_output(output, expected)
+            return self._flatten_output(trial, expected)
 
         before = dict(held_tensors(model))
         with warnings.catch_warnings():
@@ -297,20 +301,21 @@ class Capture:
             raise CaptureError(f"it keeps state between calls by assigning to `{path}`")
         history.read, history.assigned = read, assigned
 
-    def _flatten_output(
-        self, output: object, expected: list[Tensor]
-    ) -> Tensor | tuple[Tensor, ...]:
-        structure, tensors = split(output)
+    def _flatten_output(self, trial: Trial, expected: Trial) -> Tensor | tuple[Tensor, ...]:
+        output, outcome, tensors = trial.result, trial.outcome, trial.tensors
         sizes = are_sizes(tensors)
         proper = [tensor for tensor, is_size in zip(tensors, sizes, strict=True) if not is_size]
         with tracing_paused():
-            _require_agreement(proper, expected)
+            _require_agreement(proper, expected.tensors)
+            if not trial.counts_like(expected):
+                raise CaptureError(_DISAGREEMENT)
 
-        def rebuild(results: tuple[Tensor, ...]) -> Any:
+        def rebuild(results: tuple[Tensor, ...], arguments: Arguments | None = None) -> Any:
             pairs = zip(results, sizes, strict=True)
-            return structure.fill([r.item() if is_size else r for r, is_size in pairs])
+            return outcome.repeat([r.item() if size else r for r, size in pairs], arguments)
 
         is_flat = type(output) is tuple and list(map(id, output)) == list(map(id, tensors))
-        as_is = not any(sizes) and (is_flat or isinstance(output, Tensor))
+        is_plain = is_flat or isinstance(output, Tensor)
+        as_is = is_plain and not any(sizes) and not outcome.edits_arguments
         self.rebuild = None if as_is else rebuild
         return output if as_is and isinstance(output, Tensor) else tuple(tensors)

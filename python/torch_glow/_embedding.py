@@ -4,30 +4,35 @@ Either way the outer graph calls back into the module, which so keeps its guards
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_glow._outcome import Outcome, Trial
 from torch_glow._reads import tracing_paused
 from torch_glow._runners import Runner, refuse_gradients
 from torch_glow._structure import Structure, split
 
 
+def _try_out(runner: Runner, arguments: Structure, tensors: Sequence[Tensor]) -> Trial:
+    return Trial(lambda *args, **kwargs: runner.run(args, kwargs)[0], arguments, tensors)
+
+
 class _FlatCall:
     def __init__(self, runner: Runner, arguments: Structure) -> None:
         self.runner, self.arguments = runner, arguments
-        self.results: Structure | None = None
+        self.outcome: Outcome | None = None
 
     def __call__(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         with tracing_paused():
-            results, outputs = split(self.runner.run(*self.arguments.fill(tensors))[0])
-        self.results = self.results or results
-        if results != self.results:
+            trial = _try_out(self.runner, self.arguments, tensors)
+        self.outcome = self.outcome or trial.outcome
+        if trial.outcome != self.outcome:
             raise RuntimeError("A lowered module's result has another structure than was traced")
-        return tuple(outputs)
+        return tuple(trial.tensors)
 
     def __repr__(self) -> str:
         # The tracer checks itself by comparing the text of two traces.
@@ -46,8 +51,8 @@ def record_call(runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     refuse_gradients(tensors)
     call = _FlatCall(runner, arguments)
     outputs = LoweredModuleCall.apply(call, *tensors)
-    assert call.results is not None
-    return call.results.fill(outputs)
+    assert call.outcome is not None
+    return call.outcome.repeat(outputs, (args, kwargs))
 
 
 def _annotation(value: object) -> Any:
@@ -83,7 +88,12 @@ def scriptable_forward(runner: Runner, types: CallTypes) -> Callable[..., Any]:
     def lowered_module_forward(self: object, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self, torch.jit.ScriptModule):
             kwargs = dict(zip((name for name, _ in types.keywords), args[count:], strict=False))
-            return runner.run(args[:count], kwargs)[0]
+            trial = _try_out(runner, *split((args[:count], kwargs)))
+            if trial.outcome.edits_arguments:
+                raise RuntimeError(
+                    "A lowered module changed a list or a dict, of which TorchScript gave it a copy"
+                )
+            return trial.result
         return type(self).__mro__[1].forward(self, *args, **kwargs)  # type: ignore[attr-defined]
 
     named = [(f"input{i}", kind) for i, kind in enumerate(types.positional)] + list(types.keywords)

@@ -1,6 +1,9 @@
 """The module that `lower` returns."""
 
-from typing import Any, NoReturn
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +12,9 @@ from torch.nn.modules import module as torch_module
 from torch_glow import _native
 from torch_glow._capture import rehearsal
 from torch_glow._embedding import CallTypes, record_call, scriptable_forward
-from torch_glow._runners import Runner, ScriptRunner, Shortcut
-from torch_glow._snapshot import held_tensors
+from torch_glow._methods import diverted
+from torch_glow._runners import CaptureRunner, Runner, ScriptRunner, Shortcut
+from torch_glow._snapshot import held_tensors, snapshot
 from torch_glow._structure import split
 
 
@@ -23,6 +27,8 @@ class LoweredModule(_native.FastCall, nn.Module):
         self._runner = runner
         self._types = types
         self._shortcut: Shortcut | None = None
+        if isinstance(runner, CaptureRunner):
+            self.__class__ = _class_like(runner.source)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch._C._is_tracing():
@@ -66,7 +72,54 @@ class LoweredModule(_native.FastCall, nn.Module):
         except AttributeError:
             if name.startswith("_") or not hasattr(self._runner.source, name):
                 raise
-        return getattr(self._runner.source, name)
+        runner = self._runner
+        value = getattr(runner.source, name)
+        if isinstance(runner, CaptureRunner) and inspect.ismethod(value):
+            return diverted(runner.source, value, runner.run_for_method)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Hugging Face's `generate` reads it from the copy.
+        if name == "generation_config":
+            setattr(self._runner.source, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return self._weights().named_parameters(*args, **kwargs)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        return self._weights().named_buffers(*args, **kwargs)
+
+    def _weights(self) -> nn.Module:
+        source = self._runner.source
+        return source if isinstance(source, nn.Module) else nn.Module()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Does nothing: the copy's weights never need gradients."""
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to`, `cuda`, `half` and the like call."""
+        weights = (*self.parameters(), *self.buffers())
+        kinds = {(t.dtype, t.device) for t in weights if not t.is_quantized}
+        probes = [torch.empty(0, dtype=dtype, device=device) for dtype, device in kinds]
+        if all((fn(t).dtype, fn(t).device) == (t.dtype, t.device) for t in probes):
+            return self
+        if not isinstance(self._runner, CaptureRunner):
+            raise RuntimeError(
+                "This lowered module cannot change its device or its dtype. Convert the original "
+                "model, and lower it again."
+            )
+        with torch.inference_mode(False):
+            twin = snapshot(self._runner.source)._apply(fn)  # type: ignore[no-untyped-call]
+        self._runner = CaptureRunner(twin, self._runner.settings)
+        if self._shortcut:
+            self._shortcut.veto[id(twin)] = None
+        return self
+
+    def _get_name(self) -> str:
+        return "LoweredModule"
 
     def extra_repr(self) -> str:
         source = self._runner.source
@@ -78,10 +131,10 @@ class LoweredModule(_native.FastCall, nn.Module):
     def __prepare_scriptable__(self) -> "LoweredModule":
         if self._types is None:
             raise RuntimeError("Give this lowered module example inputs before it is scripted")
-        if type(self) is LoweredModule:
+        if not torch._jit_internal.is_ignored_fn(type(self).forward):
             # TorchScript looks for an uncompiled `forward` on the class.
             forward = scriptable_forward(self._runner, self._types)
-            self.__class__ = type("LoweredModule", (LoweredModule,), {"forward": forward})
+            self.__class__ = type(type(self).__name__, (type(self),), {"forward": forward})
         return self
 
     def save(self, *args: object, **kwargs: object) -> NoReturn:
@@ -92,6 +145,20 @@ class LoweredModule(_native.FastCall, nn.Module):
         )
 
     save_to_buffer = save
+
+
+def _class_like(model: nn.Module) -> type[LoweredModule]:
+    """Hugging Face's pipelines choose by the class's name, and by the signature of `forward`."""
+
+    def forward(self: LoweredModule, /, *args: Any, **kwargs: Any) -> Any:
+        return LoweredModule.forward(self, *args, **kwargs)
+
+    with contextlib.suppress(ValueError):
+        signature = inspect.signature(model.forward)
+        own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        parameters = [own, *signature.parameters.values()]
+        forward.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return type(type(model).__name__, (LoweredModule,), {"forward": forward})
 
 
 def _are_distinct_tensors(args: tuple[Any, ...]) -> bool:

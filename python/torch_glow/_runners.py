@@ -4,17 +4,19 @@ import io
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from torch_glow import _native, jit
-from torch_glow._capture import Capture, History, lent_tensors
+from torch_glow._capture import Capture, CaptureError, History, lent_tensors
 from torch_glow._locks import new_lock
-from torch_glow._settings import Settings
-from torch_glow._snapshot import own_constants, snapshot
-from torch_glow._structure import Structure, split
+from torch_glow._methods import Attributes
+from torch_glow._outcome import Arguments
+from torch_glow._settings import Settings, get_settings
+from torch_glow._snapshot import held_tensors, own_constants, snapshot
+from torch_glow._structure import Structure, split, split_counting
 
 _MAX_CAPTURES = 16
 
@@ -88,71 +90,141 @@ class ScriptRunner:
         return _load_script, (file.getvalue(), self._settings, self._name)
 
 
+class _Call(NamedTuple):
+    part: nn.Module
+    arguments: Arguments
+    structure: Structure
+    tensors: list[Tensor]
+    is_from_method: bool
+
+    def key(self) -> object:
+        """What must be equal for one capture to serve two calls."""
+        modes = [part.training for module in self.structure.modules() for part in module.modules()]
+        lent = lent_tensors(self.structure)
+        kinds = [(t.dtype, t.dim(), t.device, t.layout, t.is_nested) for t in self.tensors + lent]
+        # A method may have put the model into a state that other calls must not see.
+        return self.part, self.is_from_method, self.structure, kinds, modes, list(map(id, lent))
+
+
+class _Entry(NamedTuple):
+    key: object
+    capture: Capture
+    attributes: Attributes
+
+
 class CaptureRunner:
     """A Python model, which is captured again whenever no capture holds for a call."""
 
     def __init__(self, source: nn.Module, settings: Settings) -> None:
-        self.source, self._settings = source, settings
-        self._captures: list[tuple[object, Capture]] = []  # The most recently used first.
+        self.source, self.settings = source, settings
+        self._captures: list[_Entry] = []  # The most recently used first.
         self._lock = new_lock()
         self._history = History()
         self._veto: dict[int, Any] = {}
+        self._versions = [(t, t._version) for _, t in held_tensors(source) if not t.is_inference()]
+        self._refusals: dict[nn.Module, str] = {}
         self.capture_count = 0
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]:
-        structure, tensors = split((args, kwargs))
+        return self._run(self._call_of(self.source, (args, kwargs), is_from_method=False))
+
+    def _call_of(self, part: nn.Module, arguments: Arguments, is_from_method: bool) -> _Call:
+        if counters := self._history.counters:
+            device = next((t.device for t, _ in self._versions), torch.device("cpu"))
+            structure, tensors = split_counting(arguments, counters, device)
+        else:
+            structure, tensors = split(arguments)
         refuse_gradients(tensors)
-        key = _key(structure, tensors)
+        return _Call(part, arguments, structure, tensors, is_from_method)
+
+    def run_for_method(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that one of the model's methods makes. PyTorch runs what `run` would refuse."""
+        try:
+            call = self._call_of(part, (args, kwargs), is_from_method=True)
+        except (TypeError, RuntimeError) as error:
+            reason = str(error)
+        else:
+            if part not in self._refusals:
+                self._note_writes()
+                try:
+                    return self._run(call)[0]
+                except CaptureError as error:
+                    self._refusals[part] = str(error)
+                    warnings.warn(f"{error}. PyTorch runs it.", stacklevel=2)
+            reason = self._refusals[part]
+        self._fall_back(reason)
+        return part(*args, **kwargs)
+
+    def _note_writes(self) -> None:
+        """A tensor that a method has written is a constant no longer."""
+        written = self._history.written
+        if new := {id(t): t for t, old in self._versions if t._version != old}:
+            with self._lock:
+                known = len(written)
+                written.update(new)
+                self._drop_captures_unless(len(written) == known)
+
+    def _run(self, call: _Call) -> tuple[Any, Shortcut | None]:
+        key = call.key()
         seen = self._captures
-        if found := self._try(seen, key, tensors):
+        if found := self._try(seen, key, call):
             return found
         with self._lock:
             added = [entry for entry in self._captures if not any(entry is old for old in seen)]
-            if found := self._try(added, key, tensors):
+            if found := self._try(added, key, call):
                 return found
-            capture = self._capture(structure, tensors)
+            capture = self._capture(call)
             self._count_capture()
             try:
-                result = capture(tensors)
+                result = capture(call.tensors, call.arguments)
             except RuntimeError as error:
                 if _native.GUARD_FAILED not in str(error):
                     raise
             else:
-                self._captures = [(key, capture), *self._captures[: _MAX_CAPTURES - 1]]
+                entry = _Entry(key, capture, Attributes(self.source))
+                self._captures = [entry, *self._captures[: _MAX_CAPTURES - 1]]
                 return result, self._shortcut(capture)
             # The guard is on a random number, or on one that compiled code rounds differently.
-            if self._settings.strict:
-                raise RuntimeError(f"torch_glow is in strict mode, and {_native.GUARD_FAILED}")
-            _native.count_fallback()
+            self._fall_back(_native.GUARD_FAILED)
             with torch.no_grad():
-                return self.source(*args, **kwargs), None
+                return call.part(*call.arguments[0], **call.arguments[1]), None
+
+    def _fall_back(self, reason: str) -> None:
+        if self.settings.strict or get_settings().strict:
+            raise RuntimeError(f"torch_glow is in strict mode, and {reason}")
+        _native.count_fallback()
 
     def _try(
-        self, entries: list[tuple[object, Capture]], key: object, tensors: list[Tensor]
+        self, entries: list[_Entry], key: object, call: _Call
     ) -> tuple[Any, Shortcut | None] | None:
         for entry in entries:
-            if entry[0] != key:
+            if entry.key != key or (call.is_from_method and not entry.attributes.are_unchanged()):
                 continue
             try:
-                result = entry[1](tensors)
+                result = entry.capture(call.tensors, call.arguments)
             except (RuntimeError, torch.jit.Error):
                 # A guard failed, or an operator did on its way to one. If the input is at fault,
                 # the next capture raises eager's own exception.
                 continue
-            if self._captures[0] is not entry:
+            if not self._captures or self._captures[0] is not entry:
                 self._captures = [entry, *(e for e in self._captures if e is not entry)]
-            return result, self._shortcut(entry[1])
+            return result, self._shortcut(entry.capture)
         return None
 
-    def _capture(self, structure: Structure, tensors: list[Tensor]) -> Capture:
+    def _capture(self, call: _Call) -> Capture:
         known = len(self._history.written)
         try:
-            return Capture(self.source, structure, tensors, self._settings, self._history)
+            return Capture(
+                self.source, call.part, call.structure, call.tensors, self.settings, self._history
+            )
         finally:
-            if len(self._history.written) > known:
-                # The older captures took for a constant what this one writes.
-                self._veto.update(self._history.written)
-                self._captures, self._veto = [], {}
+            self._drop_captures_unless(len(self._history.written) == known)
+
+    def _drop_captures_unless(self, they_hold: bool) -> None:
+        """They do not if they took for a constant what has since been written."""
+        if not they_hold:
+            self._veto.update(self._history.written)
+            self._captures, self._veto = [], {}
 
     def _shortcut(self, capture: Capture) -> Shortcut | None:
         if not capture.is_direct:
@@ -170,15 +242,7 @@ class CaptureRunner:
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CaptureRunner, (self.source, self._settings)
+        return CaptureRunner, (self.source, self.settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CaptureRunner":
-        return CaptureRunner(snapshot(self.source), self._settings)
-
-
-def _key(structure: Structure, tensors: list[Tensor]) -> object:
-    """What must be equal for one capture to serve two calls."""
-    modes = [part.training for module in structure.modules() for part in module.modules()]
-    lent = lent_tensors(structure)
-    kinds = [(t.dtype, t.dim(), t.device, t.layout, t.is_nested) for t in (*tensors, *lent)]
-    return structure, kinds, modes, list(map(id, lent))
+        return CaptureRunner(snapshot(self.source), self.settings)

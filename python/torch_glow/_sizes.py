@@ -23,11 +23,16 @@ def _operands(node: Any) -> list[Any]:
     return [item for item in node.inputs() if item.node().kind() != "prim::Constant"]
 
 
+def _only_moves(node: Any) -> bool:
+    """Code that takes a number or a tensor moves a traced size to its device."""
+    return _name(node) == "to" and _dtype(node.output()) == _dtype(node.inputsAt(0))
+
+
 def _numbers(graph: Any, operators: set[str]) -> Iterator[Any]:
     """The sizes, and what these operators make of sizes and constants alone."""
     found: set[int] = set()
     for node in graph.nodes():
-        if _name(node) in operators:
+        if _name(node) in operators or _only_moves(node):
             operands = _operands(node)
             if not operands or not all(item.unique() in found for item in operands):
                 continue
