@@ -1,4 +1,4 @@
-// The operator behind a glow::FusionGroup node.
+// One call of a group, from whichever front end.
 #pragma once
 
 #include <memory>
@@ -12,9 +12,8 @@ namespace glow::fusion {
 // it, none of them holding the GIL.
 class Group : public std::enable_shared_from_this<Group> {
  public:
-  explicit Group(const jit::Node* node) : body_(node) {}
+  explicit Group(std::unique_ptr<const Body> body) : body_(std::move(body)) {}
 
-  size_t input_count() const { return body_.graph->inputs().size(); }
   // If `dry`, compiled code is only made ready, and the outputs' elements are unset.
   void run(Inputs inputs, Outputs& outputs, bool dry = false);
 
@@ -23,20 +22,16 @@ class Group : public std::enable_shared_from_this<Group> {
   static void forget_dead_modules();
 
  private:
-  void run(const SharedSettings& settings, Inputs inputs, Outputs& outputs, bool dry);
   void compare_with_pytorch(Inputs inputs, const Outputs& outputs);
-  void fall_back(const std::string& reason, bool is_unwanted, const Interpreted* pieces,
-                 Inputs inputs, Outputs& outputs);
-  const Interpreted& original();
+  void fall_back(const std::string& reason, bool is_error, const Fallback* pieces, Inputs inputs,
+                 Outputs& outputs);
   std::shared_ptr<PlanCache> cache_for(const SharedSettings& settings, const Operands& operands);
   // Moves the caches of dropped modules to `dead`. Returns whether any cache may be left.
   bool take_dead_caches(std::vector<std::shared_ptr<PlanCache>>& dead);
 
-  const Body body_;
+  const std::unique_ptr<const Body> body_;
   Mutex mutex_;
   std::vector<std::shared_ptr<PlanCache>> caches_;
-  Mutex original_mutex_;
-  std::optional<Interpreted> original_;
 };
 
 // Tells the user about torch.no_grad, once in a process.

@@ -9,7 +9,6 @@
 #include <bit>
 
 #include "fusion/modes.h"
-#include "fusion/pass.h"
 #include "fusion/quantized_tensors.h"
 
 namespace glow::fusion {
@@ -93,12 +92,14 @@ Operands::Operands(std::span<const Source> sources, Inputs inputs, bool is_snaps
     const IValue* value = &source.constant;
     if (source.kind == Source::Kind::Input) {
       value = inputs[values.size()];
-      if (!module && value->isObject() && !is_packed(*value)) module = &value->toObjectRef();
+      if (!owner && value->isObject() && !is_packed(*value)) owner = &value->toObjectRef();
     } else if (source.kind == Source::Kind::Attribute) {
-      value = &attributes_.emplace_back(values[source.owner]->toObjectRef().getSlot(source.slot));
+      value = &attributes_.emplace_back(values[source.holder]->toObjectRef().getSlot(source.slot));
     }
     values.push_back(value);
     add(*value, source.is_number);
+    if (source.is_owner && !obstacle && value->isTensor())
+      owner = value->unsafeToTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
   }
   if (!packed.empty()) add_packed_tensors(is_snapshot);
 }
@@ -189,40 +190,6 @@ void Operands::add_tensor(const at::Tensor& tensor, bool source_is_number) {
     obstacle = kSeveralDevices;
   }
   if (impl.is_quantized()) add_parameters(tensor);
-}
-
-Sources::Sources(jit::Graph& graph) {
-  std::unordered_map<const jit::Value*, size_t> position;
-  const auto add_varying = [&](Source source) {
-    position.emplace(source.value, varying.size());
-    varying.push_back(std::move(source));
-  };
-  for (const jit::Value* input : graph.inputs()) add_varying({input});
-  for_each_node(graph.block(), [&](jit::Node* node) {
-    if (node->kind() == c10::prim::GetAttr) {
-      const auto owner = position.find(node->input());
-      if (owner == position.end()) return;
-      const auto& type = node->input()->type()->expectRef<c10::ClassType>();
-      add_varying({node->output(), Source::Kind::Attribute, owner->second,
-                   type.getAttributeSlot(node->s(c10::attr::name))});
-    } else if (node->kind() == c10::prim::Constant &&
-               (holds_tensor(*node->output()->type()) || holds_packed(*node->output()->type()))) {
-      Source source{.value = node->output(),
-                    .kind = Source::Kind::Constant,
-                    .constant = *jit::toIValue(node->output())};
-      const bool is_frozen = node->hasAttribute(kFrozen);
-      source.is_number = source.constant.isTensor() && (is_frozen || node->hasAttribute(kReadOnly));
-      if (is_frozen) {
-        frozen.push_back(std::move(source));
-      } else {
-        add_varying(std::move(source));
-      }
-    }
-  });
-  const auto is_weight = [](const Source& source) {
-    return !source.is_number || !is_number(source.constant.toTensor(), true);
-  };
-  frozen_numbers = std::ranges::stable_partition(frozen, is_weight).size();
 }
 
 const char* thread_obstacle() {

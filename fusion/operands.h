@@ -7,9 +7,8 @@
 #include <optional>
 #include <span>
 
-#include "fusion/nodes.h"
 #include "fusion/packed.h"
-#include "torch_glow/ir/types.h"
+#include "torch_glow/ir/graph.h"
 
 namespace glow::fusion {
 
@@ -27,12 +26,13 @@ at::ScalarType scalar_type_of(DType dtype);
 struct Source {
   enum class Kind : uint8_t { Input, Attribute, Constant };
 
-  const jit::Value* value = nullptr;
   Kind kind = Kind::Input;
-  size_t owner = 0, slot = 0;  // Of an attribute: the source that is its object, and its place.
+  Binding binding = Binding::Activation;
+  size_t holder = 0, slot = 0;  // Of an attribute: the source that is its object, and its place.
   IValue constant;
   // It is a 0-dim tensor that the plan reads as a number, so that sizes may depend on it.
   bool is_number = false;
+  bool is_owner = false;  // It is a parameter, whose memory stands for the model.
 };
 
 // The sources' values on one call. It points into the inputs and the sources.
@@ -50,8 +50,9 @@ class Operands {
   // the values' in order. A quantized tensor is followed by its scale and its zero point.
   c10::SmallVector<const at::Tensor*, 16> tensors;
   Key key;
-  const c10::ivalue::Object* module = nullptr;  // The first other object among the inputs.
-  const char* obstacle = nullptr;               // Why no backend can take them.
+  // What the plans belong to: the first other object among the inputs, or a parameter's storage.
+  c10::intrusive_ptr_target* owner = nullptr;
+  const char* obstacle = nullptr;  // Why no backend can take them.
   bool needs_gradient = false;
   std::optional<c10::Device> device;  // Of all the tensors but the numbers.
 
@@ -68,8 +69,6 @@ class Operands {
 };
 
 struct Sources {
-  explicit Sources(jit::Graph& graph);
-
   std::vector<Source> varying;  // The inputs come first.
   std::vector<Source> frozen;   // The numbers come last, so that they do not move the weights.
   size_t frozen_numbers = 0;

@@ -1,5 +1,7 @@
 #include "fusion/packed.h"
 
+#include <ATen/core/class_type.h>
+#include <ATen/core/function.h>
 #include <ATen/native/quantized/cpu/fbgemm_utils.h>
 
 #include <algorithm>

@@ -1,13 +1,16 @@
 // The objects in which PyTorch's quantized layers keep their weights.
 #pragma once
 
+#include <ATen/core/ivalue.h>
+
 #include <memory>
 #include <string_view>
 #include <vector>
 
-#include "fusion/nodes.h"
-
 namespace glow::fusion {
+
+using c10::IValue;
+using c10::Symbol;
 
 // What one object holds, as plain tensors and numbers. torch_glow/aten/packed.h lists the fields.
 struct Unpacked {

@@ -1,12 +1,12 @@
 #include "fusion/plan.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/interned_strings.h>
 #include <ATen/ops/full.h>
 
 #include <algorithm>
 
 #include "fusion/devices.h"
-#include "fusion/guard.h"
 #include "fusion/quantized_tensors.h"
 #include "torch_glow/ir/error.h"
 

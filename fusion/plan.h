@@ -1,7 +1,7 @@
 // A group compiled for one kind of call, and all that it takes to run it on tensors.
 #pragma once
 
-#include "fusion/translate.h"
+#include "fusion/translation.h"
 #include "torch_glow/runtime/backend.h"
 
 namespace glow::fusion {

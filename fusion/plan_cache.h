@@ -1,35 +1,22 @@
-// All that one group has compiled for one module instance and its packed objects, under one set of
+// All that one group has compiled for one model and its packed objects, under one set of
 // settings.
 #pragma once
 
 #include <list>
 #include <map>
 
-#include "fusion/interpreted.h"
+#include "fusion/body.h"
 #include "fusion/plan.h"
 #include "torch_glow/runtime/mutex.h"
 
 namespace glow::fusion {
-
-// The parts of a group that never change.
-struct Body {
-  explicit Body(const jit::Node* group);
-
-  // The frozen tensors but for the numbers, which a plan holds itself.
-  std::span<const at::Tensor* const> weights() const;
-
-  std::shared_ptr<jit::Graph> graph;
-  GroupContext context;
-  Sources sources;
-  Operands frozen;
-};
 
 // How calls with one key are run: by a plan, in pieces around a node that PyTorch runs, or else
 // wholly by PyTorch.
 struct Route {
   Key key;
   std::optional<Plan> plan;
-  std::shared_ptr<const Interpreted> pieces;
+  std::shared_ptr<const Fallback> pieces;
   std::string reason;   // Why there is no plan.
   bool wanted = false;  // The user asked for it, so it is no error in strict mode.
   bool guard_fails = false;
@@ -40,7 +27,7 @@ class PlanCache {
   PlanCache(const Body& body, SharedSettings settings, const Operands& operands);
 
   bool serves(const Settings& settings, const Operands& operands) const;
-  // Whether the module or one of the objects has been dropped.
+  // Whether the owner or one of the objects has been dropped.
   bool outlived_module() const;
 
   std::shared_ptr<const Route> route_for(const Operands& operands);
@@ -53,13 +40,12 @@ class PlanCache {
 
   std::shared_ptr<const Route> find(const Key& key);
   void decide(const Operands& operands, Route& route);
-  std::shared_ptr<const Interpreted> pieces_around(const Refusal& refusal);
 
   const Body& body_;
   SharedSettings settings_;
-  // A weak reference keeps the address from being given to another module. It also keeps the
+  // A weak reference keeps the address from being given to another owner. It also keeps a
   // module's attributes, so the cache has to go soon after the module does.
-  std::optional<c10::weak_intrusive_ptr<c10::ivalue::Object>> module_;
+  std::optional<c10::weak_intrusive_ptr<c10::intrusive_ptr_target>> owner_;
   // Plans take their weights for constants, so a replaced object needs another cache.
   std::vector<std::shared_ptr<const Unpacked>> packed_;
 
@@ -69,7 +55,7 @@ class PlanCache {
 
   Mutex compile_mutex_;
   std::shared_ptr<Compiler> compiler_;
-  std::map<const jit::Node*, std::shared_ptr<const Interpreted>> pieces_;
+  std::map<std::optional<size_t>, std::shared_ptr<const Fallback>> pieces_;
 };
 
 }  // namespace glow::fusion

@@ -5,7 +5,8 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
-#include "fusion/program.h"
+#include "fusion/script/program.h"
+#include "python/bindings/gil.h"
 #include "python/bindings/settings.h"
 #include "torch_glow/runtime/mutex.h"
 
@@ -67,18 +68,8 @@ class Method {
 
  private:
   py::object run(std::span<const IValue> inputs, bool dry = false) const {
-    // Taking the GIL back ends a daemon thread when Python is exiting, by an unwinding that must
-    // not start in a destructor.
     IValue result;
-    std::exception_ptr failure;
-    PyThreadState* thread = PyEval_SaveThread();
-    try {
-      result = program_.run(inputs, dry);
-    } catch (const std::exception&) {
-      failure = std::current_exception();
-    }
-    PyEval_RestoreThread(thread);
-    if (failure) std::rethrow_exception(failure);
+    without_gil([&] { result = program_.run(inputs, dry); });
     return to_python(std::move(result));
   }
 

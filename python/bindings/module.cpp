@@ -1,15 +1,15 @@
-#include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/python/pybind.h>
 
-#include "fusion/activation.h"
 #include "fusion/backends.h"
 #include "fusion/group.h"
-#include "fusion/guard.h"
-#include "fusion/pass.h"
+#include "fusion/script/activation.h"
+#include "fusion/script/pass.h"
 #include "python/bindings/copies.h"
+#include "python/bindings/fx.h"
 #include "python/bindings/method.h"
 #include "python/bindings/settings.h"
+#include "python/bindings/watchers.h"
 #include "torch_glow/aten/lowering.h"
 #include "torch_glow/runtime/counters.h"
 
@@ -43,33 +43,6 @@ py::tuple observe(const py::function& action) {
   return py::make_tuple(result, groups, leftovers);
 }
 
-thread_local const py::function* item_watcher = nullptr;
-
-std::unique_ptr<at::ObserverContext> on_operator(const at::RecordFunction& call) {
-  if (std::string_view(call.name()) == "aten::item" && item_watcher &&
-      torch::jit::tracer::isTracing()) {
-    const py::gil_scoped_acquire gil;
-    (*item_watcher)(call.inputs()[0].toTensor());
-  }
-  return nullptr;
-}
-
-// Calls `action`, and `watcher` with each tensor that becomes a number while the tracer looks on. A
-// dispatch mode would miss some: torch.tensor([x.size(0)]) turns modes off while it reads its list.
-py::object watch_items(const py::function& watcher, const py::function& action) {
-  const at::RecordFunctionGuard enabled;
-  const at::CallbackHandle handle =
-      at::addThreadLocalCallback(at::RecordFunctionCallback(on_operator)
-                                     .needsInputs(true)
-                                     .scopes({at::RecordScope::FUNCTION}));
-  const py::function* outer = std::exchange(item_watcher, &watcher);
-  const auto undo = c10::make_scope_exit([&] {
-    item_watcher = outer;
-    at::removeCallback(handle);
-  });
-  return action();
-}
-
 void fuse_in_place(const std::shared_ptr<torch::jit::Graph>& graph,
                    std::optional<std::vector<std::string>> kinds) {
   fusion::fuse(graph, {.settings = current_settings(), .kinds = std::move(kinds)});
@@ -80,7 +53,7 @@ bool is_tensor_constant(torch::jit::Node* node) {
   return value && value->isTensor() && !value->unsafeToTensorImpl()->is_wrapped_number();
 }
 
-// Nothing tells of a TorchScript module's end, so the garbage collector's rounds stand in for it.
+// Nothing tells of a model's end, so the garbage collector's rounds stand in for it.
 void on_collection(std::string_view phase, py::handle /*details*/) {
   if (phase == "stop") fusion::Group::forget_dead_modules();
 }
@@ -97,7 +70,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("has_rule", aten::has_rule);
   module.def("stats", stats);
   module.def("observe", observe);
-  module.def("watch_items", watch_items);
   module.def("fuse", fuse_in_place);
   module.def(
       "is_node_supported", [](torch::jit::Node* node) { return fusion::is_node_supported(node); },
@@ -106,7 +78,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("count_fallback", [] { ++counters.fallback_runs; });
   module.attr("GUARD_FAILED") = fusion::GuardFailed::kMessage;
   bind_copies(module);
+  bind_fx(module);
   bind_methods(module);
+  bind_watchers(module);
   py::module_::import("gc").attr("callbacks").attr("append")(py::cpp_function(on_collection));
 }
 

@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "fusion/nodes.h"
+#include "fusion/script/nodes.h"
 
 namespace glow::fusion {
 

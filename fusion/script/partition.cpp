@@ -1,4 +1,4 @@
-#include "fusion/partition.h"
+#include "fusion/script/partition.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "fusion/effects.h"
+#include "fusion/script/effects.h"
 
 #include <torch/csrc/jit/ir/ir_views.h>
 

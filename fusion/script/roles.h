@@ -5,8 +5,8 @@
 #include <string>
 #include <unordered_map>
 
-#include "fusion/effects.h"
-#include "fusion/pass.h"
+#include "fusion/script/effects.h"
+#include "fusion/script/pass.h"
 
 namespace glow::fusion {
 

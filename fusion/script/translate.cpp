@@ -1,11 +1,8 @@
-#include "fusion/translate.h"
+#include "fusion/script/translate.h"
 
-#include <ATen/Context.h>
 #include <torch/csrc/jit/ir/alias_analysis.h>
 
-#include "fusion/guard.h"
-#include "fusion/pass.h"
-#include "fusion/quantized_tensors.h"
+#include "fusion/script/pass.h"
 #include "torch_glow/ir/error.h"
 
 namespace glow::fusion {
@@ -48,16 +45,7 @@ using Records = std::unordered_map<const torch::CustomClassHolder*, aten::Record
 aten::Argument to_argument(const IValue& value, const Records& records = {}) {
   if (is_packed(value)) return {records.at(identity_of(value))};
   if (value.isTensor()) return {placeholder_in(value).handle};
-  if (value.isNone()) return {};
-  if (value.isBool()) return {value.toBool()};
-  if (value.isInt()) return {value.toInt()};
-  if (value.isDouble()) return {value.toDouble()};
-  if (value.isString()) return {value.toStringRef()};
-  if (value.isDevice()) {
-    const c10::Device device = value.toDevice();
-    return {aten::Device{c10::DeviceTypeName(device.type(), true), device.index()}};
-  }
-  decline_unless(value.isList() || value.isTuple(), "an argument is a ", value.tagKind());
+  if (!value.isList() && !value.isTuple()) return plain_argument(value);
   std::vector<aten::Argument> items;
   for (const IValue& item : items_of(value)) items.push_back(to_argument(item, records));
   return {std::move(items)};
@@ -85,12 +73,6 @@ IValue from_argument(const aten::Argument& argument, const c10::TypePtr& type, b
       argument.held);
 }
 
-Scalar number_in(const at::Tensor& tensor) {
-  const at::Scalar number = tensor.item();
-  if (number.isBoolean()) return number.toBool();
-  return number.isFloatingPoint() ? Scalar(number.toDouble()) : Scalar(number.toLong());
-}
-
 // The tensor, if nothing can ever change it.
 std::optional<at::Tensor> frozen_tensor(const jit::Value* value) {
   if (!is_tensor(value) || !value->node()->hasAttribute(kFrozen)) return std::nullopt;
@@ -99,24 +81,18 @@ std::optional<at::Tensor> frozen_tensor(const jit::Value* value) {
 
 class Translator {
  public:
-  Translator(const std::shared_ptr<jit::Graph>& graph, c10::Device device, const Settings& settings)
+  Translator(const std::shared_ptr<jit::Graph>& graph, const Operands& operands,
+             const Settings& settings)
       : graph_(graph),
-        is_on_cpu_(device.is_cpu()),
-        lowering_({*dtype_of(c10::get_default_dtype_as_scalartype()),
-                   std::get<aten::Device>(to_argument(device).held),
-                   at::globalContext().qEngine() == at::QEngine::QNNPACK,
-                   settings.convert_fused_to_fp16, settings.clip_fp16, shifts_before_rounding}) {}
+        is_on_cpu_(operands.device.value_or(at::kCPU).is_cpu()),
+        importer_(operands, settings) {}
 
-  void import(std::span<const Source> sources, const Operands& operands, bool frozen) {
-    tensors_ = operands.tensors.begin();
+  void import(std::span<const Source> sources, std::span<const jit::Value* const> values,
+              const Operands& operands, bool frozen) {
+    importer_.start(operands);
     for (const auto& contents : operands.packed) import(*contents, frozen);
-    for (size_t i = 0; i < sources.size(); ++i) {
-      const bool is_input = sources[i].kind == Source::Kind::Input;
-      const Binding binding = frozen     ? Binding::Frozen
-                              : is_input ? Binding::Activation
-                                         : Binding::Live;
-      values_[sources[i].value] = import(*operands.values[i], sources[i], binding);
-    }
+    for (size_t i = 0; i < sources.size(); ++i)
+      values_[values[i]] = import(*operands.values[i], sources[i], values[i]);
   }
 
   void walk(const jit::Node* node) {
@@ -144,18 +120,12 @@ class Translator {
       results.push_back(result.handle);
     }
     results.insert(results.end(), verdicts_.begin(), verdicts_.end());
-    result_.lowered = lowering_.finish(results);
+    result_.lowered = importer_.lowering().finish(results);
     return std::move(result_);
   }
 
  private:
   // These visit tensors in the order in which Operands lists them.
-  aten::Tensor next_input(Binding binding) {
-    const at::Tensor& tensor = **tensors_++;
-    return lowering_.input(next_input_++, {*dtype_of(tensor.scalar_type()), tensor.sizes().vec()},
-                           tensor.strides().vec(), binding);
-  }
-
   void import(const Unpacked& contents, bool frozen) {
     aten::Call record;
     for (const auto& [name, value, is_live] : contents.fields) {
@@ -163,7 +133,7 @@ class Translator {
       if (value.isTensor()) {
         decline_unless(!value.toTensor().is_neg(), "a bias is lazily negated");
         record.arguments.push_back(
-            {next_input(is_live && !frozen ? Binding::Live : Binding::Frozen)});
+            {importer_.next_stored(is_live && !frozen ? Binding::Live : Binding::Frozen)});
       } else {
         record.arguments.push_back(to_argument(value, records_));
       }
@@ -172,32 +142,22 @@ class Translator {
         std::make_shared<aten::Call>(std::move(record));
   }
 
-  IValue import(const IValue& value, const Source& source, Binding binding) {
-    if (value.isTensor()) return import(value.toTensor(), source, binding);
+  IValue import(const IValue& value, const Source& source, const jit::Value* origin) {
+    if (value.isTensor()) return import(value.toTensor(), source, origin);
     if (!value.isList() && !value.isTuple()) return value;
     std::vector<IValue> items;
-    for (const IValue& item : items_of(value)) items.push_back(import(item, source, binding));
+    for (const IValue& item : items_of(value)) items.push_back(import(item, source, origin));
     if (value.isTuple()) return c10::ivalue::Tuple::create(std::move(items));
     return list_of(value.toList().elementType(), items);
   }
 
-  IValue import(const at::Tensor& tensor, const Source& source, Binding binding) {
-    if (is_number(tensor, source.is_number)) {
-      ++next_input_;
-      ++tensors_;
-      const DType dtype = *dtype_of(tensor.scalar_type());
-      const bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-      return placeholder(lowering_.known(number_in(tensor), dtype, wrapped), true);
-    }
-    const aten::Tensor stored = next_input(binding);
-    if (tensor.is_quantized()) {
-      const aten::Tensor scale = next_input(binding), zero_point = next_input(binding);
-      lowering_.set_quantization(stored, scale, zero_point, channel_axis(tensor));
-    }
+  IValue import(const at::Tensor& tensor, const Source& source, const jit::Value* origin) {
+    const aten::Tensor stored = importer_.next(source);
+    if (is_number(tensor, source.is_number)) return placeholder(stored, true);
     if (!tensor.is_neg()) return placeholder(stored, false);
     // The negated copy will do as long as nobody can tell that it is a copy.
     const jit::AliasDb aliases(graph_);
-    auto* value = const_cast<jit::Value*>(source.value);
+    auto* value = const_cast<jit::Value*>(origin);
     decline_unless(is_tensor(value) && !aliases.hasWriters(value) &&
                        !aliases.mayContainAlias(value, graph_->outputs()),
                    "a lazily negated tensor is written, or a view of it is returned");
@@ -274,7 +234,7 @@ class Translator {
     }
     result_.tensor_operators += !is_size && !reads_metadata(node);
     jit::Stack results;
-    for (const aten::Argument& result : lowering_.apply(call)) {
+    for (const aten::Argument& result : importer_.lowering().apply(call)) {
       results.push_back(from_argument(result, node->output(results.size())->type(), is_size));
     }
     return results;
@@ -282,7 +242,7 @@ class Translator {
 
   aten::Argument call(std::string_view op, std::string_view overload,
                       std::vector<aten::Argument> arguments, std::vector<std::string_view> names) {
-    return lowering_.apply({op, overload, std::move(arguments), std::move(names)}).at(0);
+    return importer_.lowering().apply({op, overload, std::move(arguments), std::move(names)}).at(0);
   }
 
   IValue known_number(aten::Tensor tensor) {
@@ -320,30 +280,79 @@ class Translator {
 
   std::shared_ptr<jit::Graph> graph_;
   bool is_on_cpu_;
-  aten::Lowering lowering_;
+  Importer importer_;
   std::unordered_map<const jit::Value*, IValue> values_;
   std::vector<aten::Tensor> verdicts_;
   Records records_;
-  const at::Tensor* const* tensors_ = nullptr;  // The next to be imported.
-  int64_t next_input_ = 0;
   Translation result_;
 };
 
 }  // namespace
 
+GraphSources sources_of(jit::Graph& graph) {
+  std::vector<std::pair<Source, const jit::Value*>> frozen, varying;
+  std::unordered_map<const jit::Value*, size_t> position;
+  const auto add_varying = [&](Source source, const jit::Value* value) {
+    position.emplace(value, varying.size());
+    varying.emplace_back(std::move(source), value);
+  };
+  for (const jit::Value* input : graph.inputs()) add_varying({}, input);
+  for_each_node(graph.block(), [&](jit::Node* node) {
+    if (node->kind() == c10::prim::GetAttr) {
+      const auto holder = position.find(node->input());
+      if (holder == position.end()) return;
+      const auto& type = node->input()->type()->expectRef<c10::ClassType>();
+      add_varying({Source::Kind::Attribute, Binding::Live, holder->second,
+                   type.getAttributeSlot(node->s(c10::attr::name))},
+                  node->output());
+    } else if (node->kind() == c10::prim::Constant &&
+               (holds_tensor(*node->output()->type()) || holds_packed(*node->output()->type()))) {
+      const bool is_frozen = node->hasAttribute(kFrozen);
+      Source source{.kind = Source::Kind::Constant,
+                    .binding = is_frozen ? Binding::Frozen : Binding::Live,
+                    .constant = *jit::toIValue(node->output())};
+      source.is_number = source.constant.isTensor() && (is_frozen || node->hasAttribute(kReadOnly));
+      if (is_frozen) {
+        frozen.emplace_back(std::move(source), node->output());
+      } else {
+        add_varying(std::move(source), node->output());
+      }
+    }
+  });
+  const auto is_weight = [](const auto& entry) {
+    return !entry.first.is_number || !is_number(entry.first.constant.toTensor(), true);
+  };
+  GraphSources found;
+  found.sources.frozen_numbers = std::ranges::stable_partition(frozen, is_weight).size();
+  for (const auto* entries : {&frozen, &varying}) {
+    for (const auto& [source, value] : *entries) {
+      (entries == &frozen ? found.sources.frozen : found.sources.varying).push_back(source);
+      found.values.push_back(value);
+    }
+  }
+  return found;
+}
+
 std::variant<Translation, Refusal> translate(const std::shared_ptr<jit::Graph>& graph,
-                                             const Sources& sources, const Operands& frozen,
+                                             const Body& body,
+                                             std::span<const jit::Value* const> values,
                                              const Operands& operands, const Settings& settings) {
   const jit::Node* current = nullptr;
+  size_t place = 0;
   try {
-    Translator translator(graph, operands.device.value_or(at::kCPU), settings);
-    translator.import(sources.frozen, frozen, true);
-    translator.import(sources.varying, operands, false);
-    for (const jit::Node* node : graph->nodes()) translator.walk(current = node);
+    Translator translator(graph, operands, settings);
+    const Sources& sources = body.sources;
+    translator.import(sources.frozen, values, body.frozen, true);
+    translator.import(sources.varying, values.subspan(sources.frozen.size()), operands, false);
+    for (const jit::Node* node : graph->nodes()) {
+      translator.walk(current = node);
+      ++place;
+    }
     current = nullptr;
     return translator.finish();
   } catch (const Unsupported& refusal) {
-    return Refusal{current, refusal.what()};
+    if (!current) return Refusal{refusal.what()};
+    return Refusal{refusal.what(), place, operator_name(current)};
   }
 }
 

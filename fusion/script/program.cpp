@@ -1,12 +1,13 @@
-#include "fusion/program.h"
+#include "fusion/script/program.h"
 
 #include <ATen/core/grad_mode.h>
 #include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/passes/lower_tuples.h>
 
-#include "fusion/group.h"
-#include "fusion/guard.h"
-#include "fusion/snapshot.h"
+#include "fusion/script/guard.h"
+#include "fusion/script/interpreted.h"
+#include "fusion/script/operator.h"
+#include "fusion/script/snapshot.h"
 
 namespace glow::fusion {
 
@@ -46,7 +47,7 @@ bool Program::adopt_only_group(jit::Graph& graph) {
     results_.push_back(result->offset());
   }
   for (const jit::Value* input : group->inputs()) group_inputs_.push_back(input->offset());
-  group_ = std::make_shared<Group>(group);
+  group_ = make_group(group);
   return true;
 }
 

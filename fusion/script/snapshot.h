@@ -1,6 +1,6 @@
 #pragma once
 
-#include "fusion/nodes.h"
+#include "fusion/script/nodes.h"
 
 namespace glow::fusion {
 

@@ -1,4 +1,4 @@
-#include "fusion/pass.h"
+#include "fusion/script/pass.h"
 
 #include <torch/csrc/jit/passes/remove_mutation.h>
 #include <torch/csrc/jit/runtime/custom_operator.h>
@@ -8,7 +8,7 @@
 
 #include "fusion/modes.h"
 #include "fusion/packed.h"
-#include "fusion/partition.h"
+#include "fusion/script/partition.h"
 
 namespace glow::fusion {
 namespace {

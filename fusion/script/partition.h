@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "fusion/roles.h"
+#include "fusion/script/roles.h"
 
 namespace glow::fusion {
 

@@ -1,9 +1,9 @@
-#include "fusion/snapshot.h"
+#include "fusion/script/snapshot.h"
 
 #include <torch/csrc/jit/passes/constant_propagation.h>
 
-#include "fusion/effects.h"
 #include "fusion/packed.h"
+#include "fusion/script/effects.h"
 
 namespace glow::fusion {
 namespace {

@@ -1,4 +1,4 @@
-#include "fusion/roles.h"
+#include "fusion/script/roles.h"
 
 #include <algorithm>
 #include <iostream>

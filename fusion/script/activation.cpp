@@ -1,4 +1,4 @@
-#include "fusion/activation.h"
+#include "fusion/script/activation.h"
 
 #include <ATen/core/grad_mode.h>
 #include <torch/csrc/jit/passes/pass_manager.h>
@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "fusion/group.h"
+#include "fusion/script/pass.h"
 
 namespace glow::fusion {
 namespace {

@@ -1,4 +1,4 @@
-#include "fusion/nodes.h"
+#include "fusion/script/nodes.h"
 
 #include <torch/csrc/jit/ir/constants.h>
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "fusion/pass.h"
+#include "fusion/script/pass.h"
 
 namespace glow::fusion {
 

@@ -1,6 +1,8 @@
-#include "fusion/guard.h"
+#include "fusion/script/guard.h"
 
 #include <torch/csrc/jit/runtime/custom_operator.h>
+
+#include "fusion/translation.h"
 
 namespace glow::fusion {
 namespace {

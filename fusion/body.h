@@ -1,0 +1,52 @@
+// What a front end tells the engine about one group.
+#pragma once
+
+#include <memory>
+
+#include "fusion/report.h"
+#include "fusion/translation.h"
+
+namespace glow::fusion {
+
+// Has PyTorch run a group's nodes, and appends the outputs. There may be smaller groups among them.
+class Fallback {
+ public:
+  virtual ~Fallback() = default;
+  virtual void run(Inputs inputs, Outputs& outputs) const = 0;
+};
+
+// The parts of a group that never change. Any number of threads use it, without the GIL.
+class Body {
+ public:
+  Body(Sources sources, size_t output_count)
+      : sources(std::move(sources)),
+        frozen(this->sources.frozen, {}, true),
+        output_count(output_count) {}
+  virtual ~Body() = default;
+
+  // The frozen tensors but for the numbers, which a plan holds itself.
+  std::span<const at::Tensor* const> weights() const {
+    return {frozen.tensors.data(), frozen.tensors.size() - sources.frozen_numbers};
+  }
+
+  // Those that hold for a call now, or null if the group is turned off.
+  virtual SharedSettings settings() const = 0;
+  // Throws GuardFailed if shapes and arguments alone show that a guard fails.
+  virtual std::variant<Translation, Refusal> translate(const Operands& operands,
+                                                       const Settings& settings) const = 0;
+
+  virtual const Fallback& original() const = 0;
+  // The nodes in smaller groups, around what was refused. Null if PyTorch must run them all.
+  virtual std::shared_ptr<const Fallback> pieces_around(const Refusal& refusal,
+                                                        const SharedSettings& settings) const = 0;
+
+  // Each tensor operator, as left to PyTorch for this reason.
+  virtual std::vector<Leftover> leftovers(const std::string& reason) const = 0;
+  virtual std::string listing() const = 0;
+
+  const Sources sources;
+  const Operands frozen;
+  const size_t output_count;
+};
+
+}  // namespace glow::fusion

@@ -1,0 +1,102 @@
+#include "fusion/script/operator.h"
+
+#include <torch/csrc/jit/runtime/custom_operator.h>
+
+#include "fusion/script/interpreted.h"
+#include "fusion/script/translate.h"
+
+namespace glow::fusion {
+namespace {
+
+// Each node that declines nests the rest of its group one call deeper.
+constexpr int kMaxDepth = 128;
+
+class ScriptBody final : public Body {
+ public:
+  ScriptBody(std::shared_ptr<jit::Graph> graph, const GraphSources& found, GroupContext context)
+      : Body(found.sources, graph->outputs().size()),
+        graph_(std::move(graph)),
+        values_(found.values),
+        context_(std::move(context)) {}
+
+  SharedSettings settings() const override {
+    if (context_.pinned) return context_.pinned;
+    SharedSettings current = current_settings();
+    return current->fusion ? std::move(current) : nullptr;
+  }
+
+  std::variant<Translation, Refusal> translate(const Operands& operands,
+                                               const Settings& settings) const override {
+    bool is_listed = false;
+    if (!settings.blocklist.empty()) {
+      for_each_node(graph_->block(), [&](const jit::Node* node) {
+        is_listed |= is_blocklisted(node, settings.blocklist);
+      });
+    }
+    if (is_listed) return Refusal{.is_wanted = true};
+    return fusion::translate(graph_, *this, values_, operands, settings);
+  }
+
+  const Fallback& original() const override {
+    const std::scoped_lock lock(original_mutex_);
+    if (!original_) original_.emplace(graph_, std::vector<Leftover>());
+    return *original_;
+  }
+
+  std::shared_ptr<const Fallback> pieces_around(const Refusal& refusal,
+                                                const SharedSettings& settings) const override {
+    if (refusal.node && context_.depth >= kMaxDepth) return nullptr;
+    const std::shared_ptr<jit::Graph> graph = graph_->copy();
+    FuseOptions options{
+        .settings = settings, .pinned = context_.pinned != nullptr, .depth = context_.depth + 1};
+    size_t place = 0;
+    for (const jit::Node* node : graph->nodes()) {
+      if (place++ == refusal.node) options.declined.emplace(node, refusal.reason);
+    }
+    std::vector<Leftover> leftovers = fuse(graph, options);
+    return std::make_shared<Interpreted>(graph, std::move(leftovers));
+  }
+
+  std::vector<Leftover> leftovers(const std::string& reason) const override {
+    std::vector<Leftover> found;
+    for_each_node(graph_->block(), [&](const jit::Node* node) {
+      if (is_tensor_operator(node))
+        found.push_back({operator_name(node), reason, source_line(node)});
+    });
+    return found;
+  }
+
+  std::string listing() const override { return graph_->toString(); }
+
+ private:
+  std::shared_ptr<jit::Graph> graph_;
+  std::vector<const jit::Value*> values_;
+  GroupContext context_;
+  mutable Mutex original_mutex_;
+  mutable std::optional<Interpreted> original_;
+};
+
+jit::Operation make_operation(const jit::Node* node) {
+  return [group = make_group(node), count = node->inputs().size()](jit::Stack& stack) {
+    c10::SmallVector<const IValue*, 16> inputs;
+    for (const IValue& input : jit::last(stack, count)) inputs.push_back(&input);
+    Outputs outputs;
+    group->run({inputs.data(), inputs.size()}, outputs);
+    jit::drop(stack, inputs.size());
+    for (at::Tensor& output : outputs) stack.emplace_back(std::move(output));
+  };
+}
+
+// A group may write to its inputs and return views of them, so it is not a pure function.
+const jit::RegisterOperators group_operator({jit::Operator(kFusionGroup, make_operation,
+                                                           c10::AliasAnalysisKind::CONSERVATIVE)});
+
+}  // namespace
+
+std::shared_ptr<Group> make_group(const jit::Node* node) {
+  const std::shared_ptr<jit::Graph> graph = node->g(c10::attr::Subgraph)->copy();
+  return std::make_shared<Group>(
+      std::make_unique<ScriptBody>(graph, sources_of(*graph), context_of(node)));
+}
+
+}  // namespace glow::fusion
