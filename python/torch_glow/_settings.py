@@ -43,10 +43,10 @@ class Settings:
 
     @property
     def fp16(self) -> bool:
-        return all(getattr(self, name) for name in _FP16_SWITCHES)
+        return all(getattr(self, name) for name in FP16_SWITCHES)
 
 
-_FP16_SWITCHES = ("convert_to_fp16", "convert_fused_to_fp16", "clip_fp16")
+FP16_SWITCHES = ("convert_to_fp16", "convert_fused_to_fp16", "clip_fp16")
 _TYPES = {field.name: field.type for field in dataclasses.fields(Settings)}
 _LEAST = {"num_devices": 1, "fusion_start_index": -1, "fusion_end_index": -1}
 _lock = new_lock()
@@ -113,7 +113,7 @@ def changed(base: Settings, **changes: object) -> Settings:
         if value is not None or (name != "fp16" and name not in _TYPES)
     }
     if "fp16" in values:
-        values = dict.fromkeys(_FP16_SWITCHES, values.pop("fp16")) | values
+        values = dict.fromkeys(FP16_SWITCHES, values.pop("fp16")) | values
     return dataclasses.replace(base, **values)
 
 

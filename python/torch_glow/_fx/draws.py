@@ -1,0 +1,95 @@
+"""Frees random draws from the tensors of which they only need the shape.
+
+PyTorch makes every draw, in the program's order, so the numbers are eager's. Without their
+operands the draws can all run ahead of the groups, and do not cut them apart.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torch_glow._fx.nodes import ORIGIN, arguments_of, kind_of, value_of
+from torch_glow._fx.sizes import Sizes
+
+aten = torch.ops.aten
+_BY_SHAPE = {
+    aten.bernoulli.p,
+    aten.cauchy.default,
+    aten.exponential.default,
+    aten.geometric.default,
+    aten.log_normal.default,
+    aten.normal_functional.default,
+    aten.rand_like.default,
+    aten.randint_like.default,
+    aten.randint_like.low_dtype,
+    aten.randn_like.default,
+    aten.uniform.default,
+}
+
+
+def blank(shape: list[int], strides: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def free_draws(graph: Graph, sizes: Sizes) -> None:
+    for node in list(graph.nodes):
+        if node.target is aten.native_dropout.default:
+            _split_dropout(node, sizes)
+        elif node.target in _BY_SHAPE and (like := _blank_like(node, sizes)):
+            node.update_arg(0, like)
+
+
+def _blank_like(draw: Node, sizes: Sizes, dtype: torch.dtype | None = None) -> Node | None:
+    """A tensor with no values in it, for the first operand."""
+    operand = draw.args[0]
+    assert isinstance(operand, Node)
+    model = torch.empty_like(value_of(operand), dtype=dtype)
+    shape, strides = ([sizes.find(size) for size in each] for each in (model.shape, model.stride()))
+    if None in shape or None in strides or statically_known_true(model.numel() == 0):
+        return None
+    with draw.graph.inserting_before(draw):
+        like = draw.graph.call_function(blank, (shape, strides, model.dtype, model.device))
+    like.meta["val"] = model
+    return like
+
+
+def _split_dropout(node: Node, sizes: Sizes) -> None:
+    x, rate, is_training = arguments_of(node).values()
+    if is_training is False or not isinstance(rate, float) or not 0 < rate < 1:
+        return
+    result, mask = value_of(node)
+    on_cpu = result.device.type == "cpu"
+    like = _blank_like(node, sizes, torch.bool if on_cpu else None)
+    if like is None:
+        return
+
+    def add(op: Any, value: Any, *arguments: Any) -> Node:
+        added = node.graph.call_function(op, arguments)
+        added.meta = node.meta | {"val": value, ORIGIN: kind_of(node)}
+        return added
+
+    with node.graph.inserting_before(node):
+        if on_cpu:
+            kept = add(_keep, mask, like, 1 - rate)
+        else:
+            kept = add(_keep_fused, mask, like, rate)
+        scaled = add(aten.mul.Tensor, result, add(aten.mul.Tensor, result, x, kept), 1 / (1 - rate))
+    for item in list(node.users):
+        item.replace_all_uses_with(kept if item.args[1] else scaled)
+        node.graph.erase_node(item)
+    node.graph.erase_node(node)
+
+
+def _keep(mask: Tensor, share: float) -> Tensor:
+    return mask.bernoulli_(share)
+
+
+def _keep_fused(like: Tensor, rate: float) -> Tensor:
+    """On a GPU, only the whole kernel draws as eager does."""
+    return torch.native_dropout(like, rate, True)[1]
+
+
+MASKS = (_keep, _keep_fused)

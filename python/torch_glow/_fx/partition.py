@@ -1,0 +1,128 @@
+"""Divides a graph into groups and what PyTorch runs between them."""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from torch_glow._fx import nodes
+from torch_glow._fx.draws import MASKS, blank
+
+
+@dataclass
+class Stage:
+    """Nodes in their original order. They are one group, unless `lane` is None."""
+
+    lane: Hashable
+    nodes: list[Node] = field(default_factory=list)
+
+
+def why_left(node: Node, blocklist: Collection[str]) -> str:
+    if node.target in MASKS:
+        return "it draws random numbers"
+    if blocklist and nodes.is_blocklisted(node, blocklist):
+        return "it is blocklisted"
+    return node.meta.get(nodes.DECLINED) or nodes.why_unsupported(node)
+
+
+def partition(graph: Graph, blocklist: Collection[str]) -> tuple[list[Stage], dict[Node, str]]:
+    """The stages, in which each node takes the first place that it can, and why some are left."""
+    body = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr", "output")]
+    from_data = _from_data(graph)
+    growing = _growing_symbols(body, from_data)
+    stages = [Stage(None)]
+    place: dict[Node, int] = {}
+    reasons: dict[Node, str] = {}
+    last_write = last_effect = last_data = 0
+    for node in body:
+        first = max((place.get(operand, 0) for operand in node.all_input_nodes), default=0)
+        if not (nodes.is_item(node) and node.args[0] in place):
+            if reason := why_left(node, blocklist):
+                reasons[node] = reason
+            lane = None if reason else _lane_of(node, growing)
+            has_effect = lane is None and _has_effect(node)
+            if has_effect:
+                first = max(first, last_effect)
+            if _may_write(node):
+                first = len(stages) - 1
+            elif any(map(nodes.tensors_in, node.all_input_nodes)) and node.target not in MASKS:
+                first = max(first, last_write)
+            # Work on weights and factories stays near its use, where it need not be written out.
+            if lane is not None and node not in from_data:
+                first = max(first, last_data)
+            while first < len(stages) and stages[first].lane != lane:
+                first += 1
+            if first == len(stages):
+                stages.append(Stage(lane))
+            last_effect = first if has_effect else last_effect
+            last_write = first if _may_write(node) else last_write
+            last_data = first if node in from_data else last_data
+        stages[first].nodes.append(node)
+        place[node] = first
+    return stages, reasons
+
+
+def _may_write(node: Node) -> bool:
+    return nodes.writes(node) or isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _has_effect(node: Node) -> bool:
+    """Whether it has to keep its place among the others that have."""
+    if isinstance(node.target, OpOverload):
+        return node.target.namespace != "aten" or nodes.is_random(node) or not node.users
+    return bool(nodes.tensors_in(node)) and node.target is not blank
+
+
+def _from_data(graph: Graph) -> set[Node]:
+    found: set[Node] = set()
+    for node in graph.nodes:
+        is_input = node.op == "placeholder" and not _is_weight(node)
+        is_fed = is_input or not found.isdisjoint(node.all_input_nodes)
+        if is_fed and nodes.tensors_in(node):
+            found.add(node)
+    return found
+
+
+def _is_weight(node: Node) -> bool:
+    return nodes.WEIGHT in node.meta or nodes.OWNER in node.meta
+
+
+def _symbols_of(node: Node) -> set[Any]:
+    return {
+        symbol
+        for tensor in nodes.tensors_around(node)
+        for size in tensor.shape
+        if isinstance(size, torch.SymInt)
+        for symbol in size.node.expr.free_symbols
+    }
+
+
+def _growing_symbols(body: list[Node], from_data: set[Node]) -> set[Any]:
+    """The sizes that never meet a weight, such as the length of a key-value cache.
+
+    Each new shape costs a group a new plan. The few nodes that depend on these sizes get small
+    groups of their own, which equal layers share, so that the rest keeps its plans.
+    """
+    everywhere: set[Any] = set()
+    at_weights: set[Any] = set()
+    weights: set[Node] = set()
+    has_layers = False
+    for node in body:
+        symbols = _symbols_of(node)
+        everywhere |= symbols
+        if not any(operand in weights or _is_weight(operand) for operand in node.all_input_nodes):
+            continue
+        if node in from_data:
+            at_weights |= symbols
+            has_layers = True
+        else:
+            weights.add(node)
+    return everywhere - at_weights if has_layers else set()
+
+
+def _lane_of(node: Node, growing: set[Any]) -> Hashable:
+    device = next((tensor.device for tensor in nodes.tensors_around(node)), None)
+    return device, bool(growing and growing & _symbols_of(node))

@@ -1,0 +1,130 @@
+"""Turns a graph of ATen operators into a function that calls native groups."""
+
+import functools
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import _BoxedCodeGen
+
+from torch_glow import _native
+from torch_glow._fx import nodes
+from torch_glow._fx.draws import MASKS, free_draws
+from torch_glow._fx.groups import Boxed, Part
+from torch_glow._fx.partition import partition
+from torch_glow._fx.sizes import Sizes, read_sizes_early
+
+# These only call the graphs that they are given, so each of those can have groups of its own.
+_CONTROL_FLOW = {"cond", "invoke_subgraph", "map_impl", "scan", "while_loop"}
+
+
+class Program:
+    """Takes a list of the graph's inputs, which it empties, and gives the graph's outputs.
+
+    `overrides` are the settings that it keeps, by name. It reads the others on each call. The
+    caller turns gradients off, and marks the weights in their nodes' `meta`.
+    """
+
+    _boxed_call = True
+
+    def __init__(self, module: GraphModule, overrides: dict[str, Any]) -> None:
+        self._graph = Graph()
+        self._graph.output(self._graph.graph_copy(module.graph, {}))
+        self._attributes = {
+            node.target: operator.attrgetter(node.target)(module)
+            for node in self._graph.find_nodes(op="get_attr")
+        }
+        self._overrides = overrides
+        sizes = Sizes(self._graph)
+        read_sizes_early(self._graph, sizes)
+        free_draws(self._graph, sizes)
+        self._functions: dict[tuple[str, ...], Boxed] = {}
+        self._function_for(_native.blocklist())
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        listed = _native.blocklist()
+        return (self._functions.get(listed) or self._function_for(listed))(inputs)
+
+    def module(self) -> GraphModule:
+        """The groups and what is between them, under the current blocklist."""
+        return self._function_for(_native.blocklist()).__self__  # type: ignore[attr-defined,no-any-return]
+
+    def _function_for(self, listed: tuple[str, ...]) -> Boxed:
+        if listed not in self._functions:
+            blocklist = self._overrides.get("blocklist", listed)
+            self._functions[listed] = _assemble(
+                self._attributes, self._overrides, blocklist, self._graph, True
+            )
+        return self._functions[listed]
+
+
+def _assemble(
+    attributes: dict[str, Any],
+    overrides: dict[str, Any],
+    blocklist: Collection[str],
+    source: Graph,
+    with_groups: bool,
+) -> Boxed:
+    if not with_groups:
+        return _function_of(source, attributes)
+    assemble = functools.partial(_assemble, attributes, overrides, blocklist)
+    stages, reasons = partition(source, blocklist)
+    graph, held = Graph(), dict(attributes)
+    twins = {node: graph.node_copy(node) for node in source.find_nodes(op="placeholder")}
+
+    def hold(value: object) -> Node:
+        held[name := f"glow_{len(held)}"] = value
+        return graph.create_node("get_attr", name)
+
+    def twin_of(node: Node) -> Node:
+        if node not in twins:
+            is_body = isinstance(attributes[str(node.target)], GraphModule) and all(
+                getattr(user.target, "__name__", "") in _CONTROL_FLOW for user in node.users
+            )
+            twins[node] = (
+                hold(_Body(attributes[str(node.target)], overrides))
+                if is_body
+                else graph.node_copy(node)
+            )
+        return twins[node]
+
+    leftovers = [
+        (str(node.meta.get(nodes.ORIGIN) or nodes.kind_of(node)), reason, nodes.source_of(node))
+        for node, reason in reasons.items()
+        if nodes.is_tensor_operator(node) or node.target in MASKS
+    ]
+    if leftovers:
+        graph.call_method("report", (hold(_native.FxLeftovers(leftovers)),))
+    groups: dict[object, Node] = {}
+    for stage in stages:
+        if stage.lane is None:
+            twins.update((node, graph.node_copy(node, twin_of)) for node in stage.nodes)
+            continue
+        part = Part(stage.nodes, attributes)
+        if not part.outputs and not any(map(nodes.writes, stage.nodes)):
+            continue
+        if (likeness := part.likeness()) not in groups:
+            groups[likeness] = hold(part.compile(overrides, assemble))
+        results = graph.call_method("run", (groups[likeness], *map(twin_of, part.inputs)))
+        for place, node in enumerate(part.outputs):
+            twins[node] = graph.call_function(operator.getitem, (results, place))
+    graph.node_copy(source.output_node(), twin_of)
+    return _function_of(graph, held)
+
+
+def _function_of(graph: Graph, attributes: dict[str, Any]) -> Boxed:
+    graph.set_codegen(_BoxedCodeGen())
+    return GraphModule(attributes, graph).forward
+
+
+class _Body(torch.nn.Module):
+    """A branch, or the body of a loop."""
+
+    def __init__(self, module: GraphModule, overrides: dict[str, Any]) -> None:
+        super().__init__()
+        self._program = Program(module, overrides)
+
+    def forward(self, *inputs: Any) -> Any:
+        return self._program(list(inputs))
