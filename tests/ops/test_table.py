@@ -8,7 +8,7 @@ from tools.opcheck.samples import DTYPES
 from tools.opcheck.table import CASES, call_of
 
 # Eager also takes integers for these, and they are left to it.
-FLOATS_ONLY = "conv|upsample_bi|rnn_"
+FLOATS_ONLY = "conv|upsample_bi|rnn_|embedding_dense_backward"
 
 
 @pytest.mark.parametrize("case", CASES, ids=[name for name, _, _ in CASES])

@@ -13,7 +13,11 @@ from tools.opcheck.compare import Mismatch, copy_tensors, expect_same_effects
 from torch_glow import _native
 
 # The results after the first serve only the backward pass, and are not computed.
-FIRST_RESULT_ONLY = {"aten::embedding_bag"}
+FIRST_RESULT_ONLY = {
+    "aten::embedding_bag",
+    "aten::_embedding_bag",
+    "aten::_embedding_bag_forward_only",
+}
 
 
 def has_rule(schema: torch.FunctionSchema) -> bool:

@@ -12,6 +12,11 @@ PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 SCRIPT_ONLY = """size sym_size dim numel sym_numel len is_floating_point item Int Float Bool
 IntImplicit FloatImplicit ScalarImplicit tensor prim::NumToTensor prim::data
 prim::device prim::dtype"""
+# These give no tensor, or need what a forward pass gave. They are tested in graphs too.
+IN_GRAPHS = "sym_stride _assert_async _assert_scalar _assert_tensor_metadata"
+WITH_FORWARD = "_scaled_dot_product_flash_attention_for_cpu_backward"
+GPU_ONLY = """_fused_rms_norm_backward _scaled_dot_product_cudnn_attention
+_scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention"""
 QUANTIZED = "^(?!.*fake_).*quantize|int_repr"
 
 
@@ -23,7 +28,12 @@ def names_by_family() -> dict[str, set[str]]:
     rows = {family: {case[0] for row in rows for case in row} for family, rows in FAMILIES.items()}
     # These are tested in tests/quantized.
     quantized = {name for name in names_with_rules() if re.search(QUANTIZED, name)}
-    return rows | {"Sizes and TorchScript's own": set(SCRIPT_ONLY.split()), "Quantized": quantized}
+    rows["Gradients"].add(WITH_FORWARD)
+    return rows | {
+        "Sizes, assertions and TorchScript's own": {*SCRIPT_ONLY.split(), *IN_GRAPHS.split()},
+        "Only on a GPU": set(GPU_ONLY.split()),
+        "Quantized": quantized,
+    }
 
 
 def table() -> str:

@@ -22,6 +22,9 @@ class Data:
         return (values * 3).long().to(dtype)
 
 
+DTYPE = object()  # Stands for the dtype under test.
+
+
 def x(*shape):
     return Data(shape, positive=False)
 
@@ -41,6 +44,8 @@ STATS = (V, V, V, positive(19))
 HEADS = x(2, 4, 5, 8)
 PROJECTIONS = (8, 2, x(24, 8), x(24), x(8, 8), x(8))
 HIDDEN_KEYS = torch.tensor([[0, 0, 0, 1, 1], [1, 0, 0, 0, 0]]).bool()
+CPU = torch.device("cpu")
+CLASSES, PIXEL_CLASSES = torch.tensor([18, 5, 0]), torch.arange(126).view(2, 7, 9) % 4
 
 
 def recurrent(gates):
@@ -105,6 +110,21 @@ MOVEMENT = [
     row("type_as", M, MASK),
     row("copy", M, V),
     row("fill", M, 1),
+    row("alias_copy detach_copy diagonal_copy squeeze_copy t_copy unbind_copy lift_fresh_copy", M),
+    row("view_copy", BATCH, [6, -1]),
+    row("expand_copy", M, [2, -1, 19]),
+    row("permute_copy", BATCH, [2, 0, 1]),
+    row("transpose_copy select_copy", BATCH, 2, 0),
+    row("slice_copy unfold_copy", M, 1, 4, 9),
+    row("split_copy unsqueeze_copy", M, 2),
+    row("split_with_sizes_copy", M, [5, 14], 1),
+    row("slice_scatter", M, x(3, 6), 1, 2, -1, 3),
+    row("select_scatter", BATCH, x(2, 19), 1, -2),
+    row("diagonal_scatter", M, x(3), 4),
+    row("prims::convert_element_type", M, torch.float16),
+    row("as_strided", M, [4, 2, 5], [7, 0, 3]),
+    row("as_strided_scatter", M, x(4, 5), [4, 5], [1, 6]),
+    row("diff", M, 2, 1, x(3, 1), x(3, 2)),
     row("repeat tile", M, [2, 1, 3]),
     row("repeat_interleave", M, 3, 1),
     row("flip", BATCH, [0, 2]),
@@ -126,6 +146,9 @@ FACTORIES = [
     row("new_full", M, [2, 5], 1),
     row("scalar_tensor arange eye", 19),
     row("arange linspace", 0.5, 40, 3),
+    row("empty_strided", [3, 19], [1, 3]),
+    row("new_empty_strided", M, [2, 5], [1, 2]),
+    row("prims::iota", 19, start=3, step=-2, dtype=torch.int32, device=CPU, requires_grad=False),
 ]
 
 REDUCTIONS = [
@@ -138,18 +161,25 @@ REDUCTIONS = [
 
 INDEXING = [
     row("embedding", x(19, 5), COLUMNS),
-    row("embedding_bag", x(19, 5), COLUMNS.flatten(), torch.tensor([0, 2, 2, 5]), False, 1),
+    row(
+        "embedding_bag _embedding_bag _embedding_bag_forward_only",
+        x(19, 5),
+        COLUMNS.flatten(),
+        torch.tensor([0, 2, 2, 5]),
+        False,
+        1,
+    ),
     row("index_select", M, 0, ROWS),
     row("gather", M, 1, COLUMNS),
     row("take", M, COLUMNS),
-    row("index", BATCH, [None, ROWS[:, None], -COLUMNS]),
+    row("index _unsafe_index", BATCH, [None, ROWS[:, None], -COLUMNS]),
     row("one_hot", COLUMNS, 19),
     row("scatter scatter_add", M, 1, COLUMNS, M),
     row("scatter_reduce", M, 1, COLUMNS // 8, M, "mean", include_self=False),
     row("index_add index_copy", M, 0, ROWS, x(2, 19)),
     row("index_reduce", M, 0, ROWS, x(2, 19), "amax"),
     row("index_fill", M, 0, ROWS, 1),
-    row("index_put _index_put_impl", M, [ROWS * 0], V, True),
+    row("index_put _index_put_impl _unsafe_index_put", M, [ROWS * 0], V, True),
     row("index_put", M, [MASK], x()),
     row("masked_scatter", M, MASK, V),
 ]
@@ -190,7 +220,9 @@ LAYERS = [
     row("grid_sampler grid_sampler_2d", IMAGE, x(2, 3, 5, 2), 0, 0, False),
     row("grid_sampler_3d", VOLUME, x(2, 2, 3, 5, 3), 0, 2, True),
     row("layer_norm", M, [19], V, V),
-    row("rms_norm", M, [19], V),
+    row("native_layer_norm", BATCH, [3, 19], M, None, 1e-5),
+    row("rms_norm _fused_rms_norm", M, [19], V, None),
+    row("native_group_norm", IMAGE, x(4), x(4), 2, 4, 63, 2, 1e-5),
     row("batch_norm instance_norm", x(2, 19, 3), *STATS, False, 0.1, 1e-5, False),
     row("group_norm", IMAGE, 2, x(4), x(4)),
     row("_weight_norm", M, x(3, 1)),
@@ -201,6 +233,10 @@ LAYERS = [
     row(
         "scaled_dot_product_attention", HEADS, *[x(2, 2, 7, 8)] * 2, None, 0, True, enable_gqa=True
     ),
+    row("_scaled_dot_product_flash_attention_for_cpu", HEADS, *[x(2, 2, 7, 8)] * 2, 0.0, True),
+    row("_scaled_dot_product_flash_attention_for_cpu", *[HEADS] * 3, attn_mask=x(2, 1, 5, 5)),
+    row("nll_loss_forward", M, CLASSES, positive(19), 1, 5),
+    row("nll_loss2d_forward", IMAGE, PIXEL_CLASSES, None, 0, 2),
     row("_native_multi_head_attention", *[x(2, 5, 8)] * 3, *PROJECTIONS, HIDDEN_KEYS, mask_type=1),
     row(
         "_transformer_encoder_layer_fwd",
@@ -221,6 +257,34 @@ LAYERS = [
     row("lstm_cell", x(2, 3), [x(2, 4)] * 2, *cell(4)),
     row("gru_cell", x(2, 3), x(2, 4), *cell(3)),
     row("rnn_tanh_cell rnn_relu_cell", x(2, 3), x(2, 4), *cell(1)),
+]
+
+GRADIENTS = [
+    row("gelu_backward silu_backward sigmoid_backward tanh_backward", M, M),
+    row("gelu_backward", M, M, approximate="tanh"),
+    row("threshold_backward", M, M, 1),
+    row("_softmax_backward_data _log_softmax_backward_data", BATCH, BATCH, 1, DTYPE),
+    row("native_layer_norm_backward", M, M, [19], x(3, 1), positive(3, 1), V, V, [True] * 3),
+    row("nll_loss_backward", x(), M, CLASSES, positive(19), 1, 5, positive()),
+    row("nll_loss2d_backward", x(2, 7, 9), IMAGE, PIXEL_CLASSES, None, 0, 2, positive()),
+    row("embedding_dense_backward", BATCH, COLUMNS % 4, 5, 2, True),
+    row("slice_backward", x(3, 6), [3, 19], 1, 2, -1, 3),
+    row("select_backward", M, [3, 4, 19], 1, -2),
+    row("diagonal_backward", x(3), [3, 19], 4, 0, 1),
+]
+
+LIST = [M, V]
+LISTS = [
+    row("_foreach_abs _foreach_neg _foreach_reciprocal _foreach_sign", LIST),
+    row("_foreach_rsqrt _foreach_sqrt", LIST),
+    row("_foreach_add _foreach_sub _foreach_mul _foreach_div _foreach_pow", LIST, 3),
+    row("_foreach_add _foreach_sub", LIST, LIST, alpha=2),
+    row("_foreach_mul _foreach_div", LIST, positive()),
+    row("_foreach_maximum _foreach_minimum _foreach_copy", LIST, LIST),
+    row("_foreach_clamp_min _foreach_clamp_max _foreach_mul", LIST, [1, 2]),
+    row("_foreach_pow", 2, [positive(3), positive()]),
+    row("_foreach_addcmul _foreach_addcdiv", LIST, LIST, [positive(19)] * 2, [2, 3]),
+    row("_foreach_lerp", LIST, LIST, 0.1),
 ]
 
 SCALES, ZERO_POINTS = torch.tensor([0.02, 0.5, 0.004]), torch.tensor([3, 0, 100], dtype=torch.int32)
@@ -280,6 +344,8 @@ FAMILIES = {
     "Reductions and scans": REDUCTIONS,
     "Indexing": INDEXING,
     "Layers": LAYERS,
+    "Gradients": GRADIENTS,
+    "Lists of tensors": LISTS,
     "Fake quantization": FAKE_QUANTIZATION,
 }
 CASES = [case for rows in FAMILIES.values() for cases in rows for case in cases]
@@ -287,7 +353,9 @@ CASES = [case for rows in FAMILIES.values() for cases in rows for case in cases]
 
 def call_of(case, dtype):
     name, args, kwargs = case
-    made = tree_map_only(Data, lambda data: data.make(dtype), args)
-    packet = getattr(torch.ops.aten, name)
-    overload = torch._C._jit_resolve_packet(f"aten::{name}", *made, **kwargs)
-    return Call.of(getattr(packet, overload), made, kwargs)
+    args = tuple(dtype if argument is DTYPE else argument for argument in args)
+    args, kwargs = tree_map_only(Data, lambda data: data.make(dtype), (args, kwargs))
+    space, _, name = name.rpartition("::")
+    packet = getattr(getattr(torch.ops, space or "aten"), name)
+    overload = torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs)
+    return Call.of(getattr(packet, overload), args, kwargs)

@@ -1,5 +1,7 @@
 #include "torch_glow/aten/layers.h"
 
+#include <algorithm>
+
 #include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
 #include "torch_glow/ir/composites.h"
@@ -25,6 +27,18 @@ std::optional<Value> computed(const std::optional<Ref>& x) {
 std::optional<Value> channel_vector(const std::optional<Ref>& x, int64_t count) {
   decline_unless(!x || x->shape() == Shape{count}, "expected a vector of ", count, " elements");
   return computed(x);
+}
+
+Axes normalized_axes(const Site& call) {
+  const Shape tail = call.integers("normalized_shape"), &shape = call.tensor("input").shape();
+  decline_unless(!tail.empty() && tail.size() <= shape.size() &&
+                     std::equal(tail.rbegin(), tail.rend(), shape.rbegin()),
+                 Listed{shape}, " does not end in ", Listed{tail});
+  for (const char* name : {"weight", "bias"}) {
+    decline_unless(!call.has(name) || call.tensor(name).shape() == tail,
+                   "a parameter is not of the shape ", Listed{tail});
+  }
+  return axes_from(std::ssize(shape) - std::ssize(tail), std::ssize(shape));
 }
 
 Value product(Value a, Value b) {

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "torch_glow/aten/tensors.h"
+#include "torch_glow/aten/site.h"
 
 namespace glow::aten {
 
@@ -11,6 +11,10 @@ namespace glow::aten {
 std::optional<Value> computed(const std::optional<Ref>& x);
 // A vector of `count` elements, in the compute type.
 std::optional<Value> channel_vector(const std::optional<Ref>& x, int64_t count);
+
+// The last axes of the call's `input`, whose extents are its `normalized_shape` and the shape of
+// any `weight` and `bias`.
+Axes normalized_axes(const Site& call);
 
 // torch.matmul of operands of one dtype, answered in its compute type.
 Value product(Value a, Value b);

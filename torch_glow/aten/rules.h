@@ -62,7 +62,8 @@ class Rules {
   X(factory) X(fake_quantize) X(gather) X(logic) X(normalization) X(pooling) X(product)      \
   X(quantized_conversion) X(quantized_embedding) X(quantized_movement)                       \
   X(quantized_pointwise) X(quantized_product) X(quantized_recurrent) X(rearrangement)        \
-  X(recurrent) X(reduction) X(resampling) X(scatter) X(size) X(unary) X(view)
+  X(recurrent) X(reduction) X(resampling) X(scatter) X(size) X(unary) X(view)            \
+  X(foreach) X(gradient) X(loss)
 // clang-format on
 
 #define GLOW_DECLARE(family) void add_##family##_rules(Rules& rules);

@@ -112,10 +112,14 @@ bool Ref::shares_storage(Ref other) const {
   return table->entry(handle).storage == table->entry(other.handle).storage;
 }
 
+bool Ref::knows_offset() const { return table->storage(handle).knows_offset; }
+void Ref::forget_offset() const { table->storage(handle).knows_offset = false; }
+
 Ref TensorTable::input(int64_t index, TensorType type, Strides strides, Binding binding) {
   const Value value = builder_.input(index, std::move(type), strides, binding);
   const Ref tensor = fresh(value, std::move(strides));
   storage(tensor.handle).input = index;
+  tensor.forget_offset();
   return tensor;
 }
 
@@ -209,6 +213,9 @@ Lowered TensorTable::finish(std::span<const Tensor> results) {
   };
   const auto result_of = [&](Tensor tensor) {
     const Storage& held = storage(tensor);
+    const Geometry& base = entry(held.base).geometry;
+    decline_unless(held.input || numel(base.shape) == 0 || is_dense(base),
+                   "a new tensor with gaps between its elements leaves the group");
     Result result = held.input ? Result{Result::Storage::Input, *held.input}
                                : Result{Result::Storage::Output, output_of(held)};
     if (tensor != held.base) result.view = entry(tensor).geometry;

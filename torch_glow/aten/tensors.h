@@ -47,6 +47,9 @@ struct Ref {
   // Replaces the elements with a value of the same type.
   void write(Value value) const;
   bool shares_storage(Ref other) const;
+  // Whether its offset is eager's storage offset. That of an input is not known.
+  bool knows_offset() const;
+  void forget_offset() const;
 
   bool operator==(const Ref&) const = default;
 };
@@ -78,7 +81,7 @@ class TensorTable {
     Value value;
     int64_t version = 0;
     std::optional<int64_t> input;
-    bool read_only = false;
+    bool read_only = false, knows_offset = true;
     std::optional<Quantization> quantization;
   };
 

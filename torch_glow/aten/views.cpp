@@ -80,4 +80,12 @@ Ref reshaped(const Site& call, Ref x, Shape shape) {
   return call.fresh(reshape(x.value(), std::move(shape)), x.dtype());
 }
 
+Ref strided_like(const Site& call, Value value, Ref model) {
+  if (may_overlap_itself(model.geometry())) return call.fresh_like(value, model);
+  const Ref copy = call.fresh(broadcast(value, model.shape()), model.dtype(), model.strides());
+  // Eager copies the whole storage.
+  if (!model.knows_offset() || model.geometry().offset != 0) copy.forget_offset();
+  return copy;
+}
+
 }  // namespace glow::aten

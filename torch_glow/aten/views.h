@@ -15,5 +15,8 @@ Ref unsqueezed(Ref x, int64_t axis);
 Ref expanded(Ref x, Shape shape);
 // A view where the strides allow one, and otherwise a copy. One extent may be -1.
 Ref reshaped(const Site& call, Ref x, Shape shape);
+// A new tensor with the dtype and the strides of `model`, gaps included, unless it overlaps itself.
+// One with gaps cannot leave the group.
+Ref strided_like(const Site& call, Value value, Ref model);
 
 }  // namespace glow::aten

@@ -38,9 +38,14 @@ Value log_softmax(Value x, int64_t axis) {
   return shifted - apply(ScalarOp::Log, reduce(ScalarOp::Add, exp(shifted), {axis}));
 }
 
+Normalized normalized(Value x, const Axes& axes, double epsilon) {
+  const Value centre = mean(x, axes), centred = x - centre;
+  const Value scale = rsqrt(mean(centred * centred, axes) + epsilon);
+  return {centred * scale, centre, scale};
+}
+
 Value normalize(Value x, const Axes& axes, double epsilon) {
-  const Value centred = x - mean(x, axes);
-  return centred * rsqrt(mean(centred * centred, axes) + epsilon);
+  return normalized(x, axes, epsilon).value;
 }
 
 Value affine(Value x, std::optional<Value> scale, std::optional<Value> shift) {

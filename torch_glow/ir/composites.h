@@ -14,7 +14,12 @@ Value gelu_tanh(Value x);
 Value mean(Value x, const Axes& axes);
 Value softmax(Value x, int64_t axis);
 Value log_softmax(Value x, int64_t axis);
-// (x - mean) / sqrt(biased variance + epsilon) over the axes.
+struct Normalized {
+  Value value;        // (x - mean) * scale
+  Value mean, scale;  // The scale is 1 / sqrt(biased variance + epsilon).
+};
+Normalized normalized(Value x, const Axes& axes, double epsilon);
+// Its value alone.
 Value normalize(Value x, const Axes& axes, double epsilon);
 // x * scale + shift, with either left out.
 Value affine(Value x, std::optional<Value> scale, std::optional<Value> shift);

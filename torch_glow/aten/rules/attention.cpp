@@ -47,19 +47,35 @@ bool follows_query(const Site& call, Ref query, Ref key, Ref value) {
          (mask_rank == 2 || mask_rank == rank);
 }
 
-Returns scaled_dot_product_attention(const Site& call) {
-  const Ref query = call.tensor("query"), key = call.tensor("key"), value = call.tensor("value");
-  const DType dtype = expect_float(expect_same_dtype({query, key, value}));
+// A call's operands as op::Attention takes them. Heads that share their keys have an axis of their
+// own, along which the keys and the values have the extent 1.
+struct Attending {
+  Attending(const Site& call, std::string_view mask, bool may_group);
+
+  Value result() const { return reshape(operands[0].builder->add(op, operands), shape); }
+  // What the softmax is taken of.
+  Value scores() const;
+
+  Ref query, key, value;
+  DType dtype;
+  op::Attention op;
+  std::vector<Value> operands;
+  Shape shape;  // Of the result.
+};
+
+Attending::Attending(const Site& call, std::string_view mask, bool may_group)
+    : query(call.tensor("query")),
+      key(call.tensor("key")),
+      value(call.tensor("value")),
+      dtype(expect_float(expect_same_dtype({query, key, value}))) {
   decline_unless(call.real("dropout_p") == 0, "it draws random numbers");
-  decline_unless(!call.flag("is_causal") || !call.has("attn_mask"), "it is both causal and masked");
   decline_unless(std::min({query.rank(), key.rank(), value.rank()}) >= 2, "expected matrices");
   decline_unless(!query.empty() && !key.empty() && !value.empty(), "an operand is empty");
   const int64_t rank = std::max({query.rank(), key.rank(), value.rank()});
-  std::vector<Value> operands;
   for (Ref x : {query, key, value}) operands.push_back(with_rank(x.value(), rank));
 
   const int64_t head_axis = rank - 3;
-  const bool grouped = call.flag("enable_gqa") && key.extent(-3) != query.extent(-3);
+  const bool grouped = may_group && key.extent(-3) != query.extent(-3);
   decline_unless(
       !grouped || (key.extent(-3) == value.extent(-3) && query.extent(-3) % key.extent(-3) == 0),
       "the keys' and values' heads do not divide the query's");
@@ -70,26 +86,121 @@ Returns scaled_dot_product_attention(const Site& call) {
     batch = broadcast_shapes(batch, own);
   }
   const auto matrices = [&](int64_t columns) {
-    Shape shape = batch;
-    shape.insert(shape.end(), {query.extent(-2), columns});
-    return shape;
+    Shape extents = batch;
+    extents.insert(extents.end(), {query.extent(-2), columns});
+    return extents;
   };
   operands[0] = broadcast(operands[0], matrices(query.extent(-1)));
-  if (call.has("attn_mask")) {
-    operands.push_back(additive_mask(call.tensor("attn_mask"), dtype, matrices(key.extent(-2))));
-  }
+  if (call.has(mask))
+    operands.push_back(additive_mask(call.tensor(mask), dtype, matrices(key.extent(-2))));
   if (grouped) {
     for (Value& x : operands) {
       const int64_t groups = std::min(x.extent(head_axis), key.extent(-3));
       x = regroup(x, head_axis, 1, {groups, x.extent(head_axis) / groups});
     }
   }
-  const double scale = call.real("scale", 1 / std::sqrt(static_cast<double>(query.extent(-1))));
-  const Value result =
-      reshape(call.builder().add(op::Attention{scale, call.flag("is_causal")}, operands),
-              matrices(value.extent(-1)));
-  return follows_query(call, query, key, value) ? call.fresh_like(result, query)
-                                                : call.fresh(result, dtype);
+  op = {call.real("scale", 1 / std::sqrt(static_cast<double>(query.extent(-1)))),
+        call.flag("is_causal")};
+  shape = matrices(value.extent(-1));
+}
+
+Value transposed(Value x) { return transpose(x, x.rank() - 2, x.rank() - 1); }
+
+Value Attending::scores() const {
+  Value x = matmul(operands[0], transposed(operands[1])) * op.scale;
+  if (operands.size() > 3) x = x + operands[3];
+  if (!op.causal) return x;
+  return where(le(positions(x, x.rank() - 1), positions(x, x.rank() - 2)), x, -kInfinity);
+}
+
+Returns scaled_dot_product_attention(const Site& call) {
+  decline_unless(!call.flag("is_causal") || !call.has("attn_mask"), "it is both causal and masked");
+  const Attending a(call, "attn_mask", call.flag("enable_gqa"));
+  return follows_query(call, a.query, a.key, a.value) ? call.fresh_like(a.result(), a.query)
+                                                      : call.fresh(a.result(), a.dtype);
+}
+
+// The operands of one of the kernels that scaled_dot_product_attention chooses among.
+Attending for_kernel(const Site& call, std::string_view device, std::string_view mask) {
+  decline_unless(call.environment().device.type == device, "it is only defined on ", device);
+  for (const char* name : {"query", "key", "value"}) {
+    const Ref x = call.tensor(name);
+    decline_unless(
+        x.rank() == 4 && x.extent(0) == call.tensor("query").extent(0) && x.strides().back() == 1,
+        "expected [batch, heads, length, features], with no gaps between the features");
+  }
+  decline_unless(call.tensor("key").extent(1) == call.tensor("value").extent(1),
+                 "the keys and the values differ in their heads");
+  if (const std::optional<Ref> given = call.optional_tensor(mask)) {
+    decline_unless(is_float(given->dtype()) && (given->rank() == 2 || given->rank() == 4),
+                   "expected a float mask with 2 or 4 axes");
+  }
+  return {call, mask, true};
+}
+
+Attending for_cpu_kernel(const Site& call) {
+  Attending a = for_kernel(call, "cpu", "attn_mask");
+  decline_unless(a.shape == a.query.shape(), "the values and the query differ in width");
+  return a;
+}
+
+// [batch, heads, length, ...] with the heads of each position side by side.
+Ref heads_inside(const Site& call, Value x, DType dtype) {
+  Axes order = all_axes(x.rank());
+  std::swap(order[1], order[2]);
+  return call.fresh(x, dtype, dense_strides(x.shape(), order));
+}
+
+Returns cpu_attention(const Site& call) {
+  const Attending a = for_cpu_kernel(call);
+  const Value scores = a.scores();
+  const Axes keys{scores.rank() - 1};
+  const Value top = reduce(ScalarOp::Max, scores, keys);
+  const Value total = log(reduce(ScalarOp::Add, exp(scores - top), keys)) + top;
+  const Value log_sum = reshape(where(eq(top, -kInfinity), 0, total), without_axes(a.shape, {3}));
+  return {call.fresh_like(a.result(), a.query), heads_inside(call, log_sum, log_sum.dtype())};
+}
+
+Returns cpu_attention_gradient(const Site& call) {
+  const Attending a = for_cpu_kernel(call);
+  const Ref gradient = call.self(), out = call.tensor("out"), log_sum = call.tensor("logsumexp");
+  expect_same_dtype({a.query, gradient, out});
+  decline_unless(gradient.shape() == a.shape && out.shape() == a.shape &&
+                     log_sum.shape() == without_axes(a.shape, {3}) &&
+                     log_sum.dtype() == compute_type(a.dtype),
+                 "the results of the forward pass do not suit the operands");
+  const Value query = a.operands[0], key = a.operands[1], value = a.operands[2];
+  const Value g = reshape(gradient.value(), query.shape());
+  const int64_t last = g.rank() - 1;
+  const Value expected =
+      reduce(ScalarOp::Add, reshape(gradient.computed() * out.computed(), g.shape()), {last});
+  const Value weights = exp(a.scores() - reshape(log_sum.value(), expected.shape()));
+  const Value slopes = weights * (matmul(g, transposed(value)) - expected) * a.op.scale;
+  const auto summed = [&](Value parts, Ref operand) {
+    if (parts.rank() > 4) parts = reshape(reduce(ScalarOp::Add, parts, {2}), operand.shape());
+    return heads_inside(call, parts, a.dtype);
+  };
+  return {heads_inside(call, reshape(matmul(slopes, key), a.shape), a.dtype),
+          summed(matmul(transposed(slopes), query), a.key),
+          summed(matmul(transposed(weights), g), a.value)};
+}
+
+// Their backward passes stay with PyTorch, and so do the calls that these follow.
+Returns cuda_attention(const Site& call) {
+  const Attending a = for_kernel(call, "cuda", "attn_bias");
+  const bool efficient = call.op() == "_scaled_dot_product_efficient_attention";
+  // The flash kernel aligns its triangle with the last key.
+  decline_unless(!a.op.causal || a.query.extent(2) == a.key.extent(2) ||
+                     call.op() != "_scaled_dot_product_flash_attention",
+                 "it is causal, and the keys and the query differ in length");
+  const Value mixed = a.result();
+  Returns results =
+      efficient ? heads_inside(call, mixed, a.dtype)
+      : a.shape == a.query.shape()
+          ? call.fresh_like(mixed, a.query)
+          : call.fresh(mixed, a.dtype, preserved_strides({a.shape, a.query.strides()}));
+  results.values.resize(efficient ? 4 : 9, {call.withheld().handle});
+  return results;
 }
 
 // The mask of the fast paths as Bool, true where a key is hidden, with the scores' 4 axes.
@@ -185,6 +296,13 @@ Returns encoder_layer(const Site& call) {
 
 void add_attention_rules(Rules& rules) {
   rules.add("scaled_dot_product_attention", "default", scaled_dot_product_attention);
+  rules.add("_scaled_dot_product_flash_attention_for_cpu", "default", cpu_attention);
+  rules.add("_scaled_dot_product_flash_attention_for_cpu_backward", "default",
+            cpu_attention_gradient);
+  rules.add(
+      "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "
+      "_scaled_dot_product_cudnn_attention",
+      "default", cuda_attention);
   rules.add("_native_multi_head_attention", "default", multi_head_attention);
   rules.add("_transformer_encoder_layer_fwd", "default", encoder_layer);
 }

@@ -1,5 +1,6 @@
 // Casts, copies and changes of memory format. Strides are only metadata, so a copy adds no node.
 #include "torch_glow/aten/rules.h"
+#include "torch_glow/aten/views.h"
 
 namespace glow::aten {
 namespace {
@@ -30,7 +31,7 @@ Returns contiguous(const Site& call) {
 }
 
 Returns copy(const Site& call) {
-  return call.fresh_like(call.tensor("src").to(call.self().dtype()), call.self());
+  return strided_like(call, call.tensor("src").to(call.self().dtype()), call.self());
 }
 
 Returns fill(const Site& call) {
@@ -45,8 +46,10 @@ Returns fill(const Site& call) {
 void add_copy_rules(Rules& rules) {
   rules.add("to", "device dtype other dtype_layout prim_Device prim_dtype prim_other", to);
   rules.add("type_as", "default", to);
-  rules.add("clone _to_copy", "default",
+  rules.add("clone _to_copy prims::convert_element_type", "default",
             [](const Site& call) { return copied(call, call.dtype(call.self().dtype())); });
+  rules.add("lift_fresh_copy", "default",
+            [](const Site& call) { return call.fresh(call.self().value(), call.self().dtype()); });
   rules.add("contiguous", "default", contiguous);
   rules.add("resolve_conj resolve_neg lift_fresh", "default",
             [](const Site& call) { return call.self(); });

@@ -33,7 +33,9 @@ Returns embedding_bag(const Site& call) {
   }
   const ScalarOp combine = mode == Greatest ? Max : Add;
   Value counted = call.builder().fill(true, DType::Bool, {indices.extent(0), 1});
-  if (call.has("padding_idx")) {
+  // For the internal forms, a negative index means that there is no padding.
+  if (call.has("padding_idx") &&
+      (call.op() == "embedding_bag" || call.integer("padding_idx") >= 0)) {
     const int64_t padding = call.integer("padding_idx"), height = table.extent(0);
     decline_unless(padding >= -height && padding < height, "the padding index is out of range");
     counted = unsqueeze(ne(indices.to(DType::I64), padding < 0 ? padding + height : padding), 1);
@@ -47,12 +49,32 @@ Returns embedding_bag(const Site& call) {
   return {call.fresh(result, dtype), call.withheld(), call.withheld(), call.withheld()};
 }
 
+Returns table_gradient(const Site& call) {
+  const Ref gradient = call.self(), indices = call.tensor("indices");
+  const DType dtype = expect_float(gradient.dtype());
+  const int64_t count = numel(indices.shape()), height = call.integer("num_weights");
+  const int64_t width = gradient.extent(-1), padding = call.integer("padding_idx");
+  decline_unless(height > 0, "the table is empty");
+  const Value places = reshape(checked_index(indices, height), {count, 1});
+  Value rows = reshape(gradient.computed(), {count, width});
+  const auto summed = [&](Value terms) {
+    const Value zeros = call.builder().fill(0.0, terms.dtype(), {height, terms.extent(1)});
+    return scatter_along(zeros, 0, places, terms, Add);
+  };
+  if (call.flag("scale_grad_by_freq"))
+    rows = rows / take_along(summed(call.builder().fill(1.0, rows.dtype(), {count, 1})), 0, places);
+  if (padding >= 0) rows = where(eq(places, padding), 0, rows);
+  return call.fresh(summed(rows), dtype);
+}
+
 }  // namespace
 
 void add_embedding_rules(Rules& rules) {
   rules.add("embedding", "default",
             [](const Site& call) { return call.fresh(rows_of(call), call.self().dtype()); });
   rules.add("embedding_bag", "default padding_idx", embedding_bag);
+  rules.add("_embedding_bag _embedding_bag_forward_only", "default", embedding_bag);
+  rules.add("embedding_dense_backward", "default", table_gradient);
 }
 
 }  // namespace glow::aten

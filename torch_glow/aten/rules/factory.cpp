@@ -65,6 +65,25 @@ Returns arange(const Site& call) {
   return call.fresh(values, dtype);
 }
 
+Returns iota(const Site& call) {
+  call.expect_local();
+  const DType dtype = call.dtype(DType::I64);
+  decline_unless(is_integer(dtype) && call.integer("step") != 0 && !call.flag("requires_grad"),
+                 "expected integers, and a step other than 0");
+  const Value steps = call.builder().iota(call.integer("length"));
+  return call.fresh(steps * call.integer("step") + call.integer("start"), dtype);
+}
+
+Returns empty_strided(const Site& call) {
+  const DType dtype =
+      call.dtype(call.has("self") ? call.self().dtype() : call.environment().default_dtype);
+  const Geometry wanted{call.integers("size"), call.integers("stride")};
+  decline_unless(wanted.shape.size() == wanted.strides.size() && is_dense(wanted) &&
+                     std::ranges::all_of(wanted.strides, [](int64_t step) { return step >= 0; }),
+                 "the strides leave gaps, or overlap");
+  return call.fresh(content(call, dtype, wanted.shape), dtype, wanted.strides);
+}
+
 Returns linspace(const Site& call) {
   call.expect_local();
   const DType dtype = expect_float(call.dtype(call.environment().default_dtype));
@@ -98,6 +117,8 @@ void add_factory_rules(Rules& rules) {
     return from_number(call, call.scalar("t"), dtype_for(call, {call.scalar("t")}));
   });
   rules.add("arange", "default start start_step", arange);
+  rules.add("prims::iota", "default", iota);
+  rules.add("empty_strided new_empty_strided", "default", empty_strided);
   rules.add("linspace", "default", linspace);
   rules.add("eye", "default m", eye);
 }

@@ -57,7 +57,7 @@ void add_gather_rules(Rules& rules) {
   rules.add("index_select", "default", index_select);
   rules.add("gather", "default", gather);
   rules.add("take", "default", take_flat);
-  rules.add("index", "Tensor Tensor_hacked_twin", index);
+  rules.add("index _unsafe_index", "Tensor Tensor_hacked_twin", index);
   rules.add("one_hot", "default", one_hot);
 }
 

@@ -19,23 +19,27 @@ DType layer_dtype(const Site& call) {
   return dtype;
 }
 
-Axes normalized_axes(const Site& call) {
-  const Shape tail = call.integers("normalized_shape"), &shape = call.self().shape();
-  decline_unless(!tail.empty() && tail.size() <= shape.size() &&
-                     std::equal(tail.rbegin(), tail.rend(), shape.rbegin()),
-                 Listed{shape}, " does not end in ", Listed{tail});
-  for (Ref parameter : call.other_tensors()) {
-    decline_unless(parameter.shape() == tail, "a parameter is not of the shape ", Listed{tail});
-  }
-  return axes_from(std::ssize(shape) - std::ssize(tail), std::ssize(shape));
+// The `native_` forms, and their like, also return the statistics that a backward pass needs.
+bool gives_statistics(const Site& call) {
+  return call.op().starts_with("native_") || call.op().starts_with('_');
+}
+
+Ref statistic(const Site& call, Value value) {
+  const std::vector<Ref> parameters = call.other_tensors();
+  if (call.environment().device.type != "cpu") return call.fresh(value, value.dtype());
+  return call.fresh(value, (parameters.empty() ? call.self() : parameters[0]).dtype());
 }
 
 Returns layer_norm(const Site& call) {
   const DType dtype = layer_dtype(call);
-  const Value normal = normalize(call.self().computed(), normalized_axes(call), call.real("eps"));
-  return call.fresh(affine(normal, computed(call.optional_tensor("weight")),
-                           computed(call.optional_tensor("bias"))),
-                    dtype);
+  const Normalized normal =
+      normalized(call.self().computed(), normalized_axes(call), call.real("eps"));
+  const Ref result = call.fresh(affine(normal.value, computed(call.optional_tensor("weight")),
+                                       computed(call.optional_tensor("bias"))),
+                                dtype);
+  if (!gives_statistics(call)) return result;
+  decline_unless(!result.empty(), "the input is empty");
+  return {result, statistic(call, normal.mean), statistic(call, normal.scale)};
 }
 
 Returns rms_norm(const Site& call) {
@@ -44,9 +48,12 @@ Returns rms_norm(const Site& call) {
   const double epsilon =
       call.real("eps", dtype == DType::F64 ? std::numeric_limits<double>::epsilon()
                                            : std::numeric_limits<float>::epsilon());
-  const Value normal = x * (1 / sqrt(mean(x * x, normalized_axes(call)) + epsilon));
-  return call.fresh(affine(normal, computed(call.optional_tensor("weight")), std::nullopt), dtype,
-                    suggested_format(call.self().geometry()));
+  const Value scale = 1 / sqrt(mean(x * x, normalized_axes(call)) + epsilon);
+  const Ref result =
+      call.fresh(affine(x * scale, computed(call.optional_tensor("weight")), std::nullopt), dtype,
+                 suggested_format(call.self().geometry()));
+  if (!gives_statistics(call)) return result;
+  return {result, call.fresh(scale, scale.dtype())};
 }
 
 std::optional<Value> per_channel_argument(const Site& call, std::string_view name) {
@@ -102,13 +109,20 @@ Returns instance_norm(const Site& call) {
 Returns group_norm(const Site& call) {
   const DType dtype = layer_dtype(call);
   const Ref x = call.self();
-  const int64_t groups = call.integer("num_groups");
+  const int64_t groups = call.integer(gives_statistics(call) ? "group" : "num_groups");
   decline_unless(groups > 0 && x.extent(1) % groups == 0, "the groups do not divide the channels");
   decline_unless(numel(without_axes(x.shape(), {0})) > 0, "an axis is empty");
   const Value split = regroup(x.computed(), 1, 1, {groups, x.extent(1) / groups});
-  const Value normal = normalize(split, axes_from(2, split.rank()), call.real("eps"));
-  return call.fresh(channel_affine(call, reshape(normal, x.shape())), dtype,
-                    suggested_format(x.geometry()));
+  const Normalized normal = normalized(split, axes_from(2, split.rank()), call.real("eps"));
+  const Ref result = call.fresh(channel_affine(call, reshape(normal.value, x.shape())), dtype,
+                                suggested_format(x.geometry()));
+  if (!gives_statistics(call)) return result;
+  const Shape sizes{call.integer("N"), call.integer("C"), call.integer("HxW")};
+  decline_unless(sizes == Shape{x.extent(0), x.extent(1), numel(without_axes(x.shape(), {0, 1}))},
+                 Listed{sizes}, " does not describe ", Listed{x.shape()});
+  const Shape shape{x.extent(0), groups};
+  return {result, statistic(call, reshape(normal.mean, shape)),
+          statistic(call, reshape(normal.scale, shape))};
 }
 
 Value length(Value x, const Axes& axes) { return sqrt(reduce(ScalarOp::Add, x * x, axes)); }
@@ -151,11 +165,11 @@ Rule along_axis(Value (*function)(Value, int64_t)) {
 }  // namespace
 
 void add_normalization_rules(Rules& rules) {
-  rules.add("layer_norm", "default", layer_norm);
-  rules.add("rms_norm", "default", rms_norm);
+  rules.add("layer_norm native_layer_norm", "default", layer_norm);
+  rules.add("rms_norm _fused_rms_norm", "default", rms_norm);
   rules.add("batch_norm", "default", batch_norm_rule);
   rules.add("instance_norm", "default", instance_norm);
-  rules.add("group_norm", "default", group_norm);
+  rules.add("group_norm native_group_norm", "default", group_norm);
   rules.add("_weight_norm", "default", weight_norm);
   rules.add("cosine_similarity", "default", cosine_similarity);
   rules.add("softmax _softmax special_softmax", "default int", along_axis(softmax));

@@ -38,6 +38,26 @@ Returns stack_rule(const Site& call) {
   return reshaped(call, joined(call, parts, axis), shape);
 }
 
+Returns differences(const Site& call) {
+  const Ref self = call.self();
+  const int64_t axis = wrap_axis(call.integer("dim"), self.rank()), order = call.integer("n");
+  decline_unless(self.rank() > 0 && order > 0, "expected an axis and a positive order");
+  std::vector<Ref> parts{self};
+  if (call.has("prepend")) parts.insert(parts.begin(), call.tensor("prepend"));
+  if (call.has("append")) parts.push_back(call.tensor("append"));
+  for (Ref part : parts) decline_unless(part.rank() == self.rank(), "the ranks differ");
+  Ref x = parts.size() == 1 ? self : joined(call, parts, axis);
+  decline_unless(order <= x.extent(axis), "the axis is too short");
+  for (int64_t i = 0; i < order; ++i) {
+    const int64_t count = x.extent(axis) - 1;
+    const Ref later = sliced(x, axis, 1, count), earlier = sliced(x, axis, 0, count);
+    const ScalarOp op = x.dtype() == DType::Bool ? ScalarOp::Xor : ScalarOp::Sub;
+    x = call.elementwise(map(op, {later.computed(), earlier.computed()}), x.dtype(),
+                         {later, earlier});
+  }
+  return x;
+}
+
 Returns repeat(const Site& call) {
   const Ref x = call.self();
   Shape times = call.integers(call.op() == "tile" ? "dims" : "repeats");
@@ -210,6 +230,7 @@ void add_rearrangement_rules(Rules& rules) {
     return joined(call, call.tensors("tensors"), call.integer("dim"));
   });
   rules.add("stack", "default", stack_rule);
+  rules.add("diff", "default", differences);
   rules.add("repeat tile", "default", repeat);
   rules.add("repeat_interleave", "self_int", repeat_interleave);
   rules.add("flip", "default", flip_rule);

@@ -162,6 +162,7 @@ void add_scatter_rules(Rules& rules) {
   rules.add_with_in_place("index_add index_copy index_reduce", "default", update_slices);
   rules.add_with_in_place("index_fill", "int_Scalar int_Tensor", update_slices);
   rules.add_with_in_place("index_put _index_put_impl", "default hacked_twin", index_put);
+  rules.add("_unsafe_index_put", "default hacked_twin", index_put);
   rules.add_with_in_place("masked_scatter", "default", masked_scatter);
 }
 

@@ -42,6 +42,24 @@ Returns shape_as_tensor(const Site& call) {
   return call.fresh(concat(extents, 0), DType::I64);
 }
 
+Returns nothing() { return std::initializer_list<Ref>{}; }
+
+Returns assert_metadata(const Site& call) {
+  const Ref x = call.self();
+  call.expect_local();
+  decline_unless(call.dtype(x.dtype()) == x.dtype() &&
+                     (!call.has("size") || call.integers("size") == x.shape()) &&
+                     (!call.has("stride") || call.integers("stride") == x.strides()),
+                 "the assertion does not hold");
+  return nothing();
+}
+
+Returns assert_true(const Site& call) {
+  decline_unless(numel(call.self().shape()) == 1, "expected one element");
+  require(call.self().to(DType::Bool), "the assertion does not hold");
+  return nothing();
+}
+
 }  // namespace
 
 void add_size_rules(Rules& rules) {
@@ -50,6 +68,8 @@ void add_size_rules(Rules& rules) {
   };
   rules.add("size sym_size prim::shape", "default int",
             [](const Site& call) { return list_or_element(call, call.self().shape()); });
+  rules.add("sym_stride", "default int",
+            [](const Site& call) { return list_or_element(call, call.self().strides()); });
   add("dim", "default", [](Ref x) -> Scalar { return x.rank(); });
   add("numel sym_numel", "default", [](Ref x) -> Scalar { return numel(x.shape()); });
   add("len", "Tensor", [](Ref x) -> Scalar { return x.extent(0); });
@@ -64,6 +84,8 @@ void add_size_rules(Rules& rules) {
   rules.add("prim::NumToTensor", "Scalar bool",
             [](const Site& call) { return call.fresh(call.self().value(), call.self().dtype()); });
   rules.add("_shape_as_tensor", "default", shape_as_tensor);
+  rules.add("_assert_tensor_metadata", "default", assert_metadata);
+  rules.add("_assert_async _assert_scalar", "default msg", assert_true);
 }
 
 }  // namespace glow::aten

@@ -1,4 +1,4 @@
-// Operators whose results share their operand's memory.
+// Operators whose results share their operand's memory, and the forms of them that copy.
 #include <algorithm>
 
 #include "torch_glow/aten/movement.h"
@@ -8,10 +8,12 @@
 namespace glow::aten {
 namespace {
 
-int64_t axis_of(const Site& call) {
-  decline_unless(call.self().rank() > 0, "a 0-dim tensor has no axis");
-  return wrap_axis(call.integer("dim"), call.self().rank());
+int64_t axis_of(const Site& call, Ref x) {
+  decline_unless(x.rank() > 0, "a 0-dim tensor has no axis");
+  return wrap_axis(call.integer("dim"), x.rank());
 }
+
+int64_t axis_of(const Site& call) { return axis_of(call, call.self()); }
 
 // The shape in the second argument, or that of the tensor there.
 Shape target_shape(const Site& call) {
@@ -66,11 +68,11 @@ Returns squeeze(const Site& call) {
   return without(x, axes);
 }
 
-Returns select_rule(const Site& call) {
-  const int64_t axis = axis_of(call), extent = call.self().extent(axis);
+Ref selected(const Site& call, Ref x) {
+  const int64_t axis = axis_of(call, x), extent = x.extent(axis);
   const int64_t index = call.integer("index");
   decline_unless(index >= -extent && index < extent, "the index ", index, " is out of range");
-  return without(call.self(), {axis}, index < 0 ? index + extent : index);
+  return without(x, {axis}, index < 0 ? index + extent : index);
 }
 
 Ref swapped(Ref x, int64_t a, int64_t b) {
@@ -112,9 +114,9 @@ Ref python_slice(Ref x, int64_t axis, int64_t start, int64_t end, int64_t step =
   return sliced(x, axis, start, ceil_div(end - start, step), step);
 }
 
-Returns slice_rule(const Site& call) {
-  return python_slice(call.self(), axis_of(call), call.integer("start", 0),
-                      call.integer("end", INT64_MAX), call.integer("step"));
+Ref slice_of(const Site& call, Ref x) {
+  return python_slice(x, axis_of(call, x), call.integer("start", 0), call.integer("end", INT64_MAX),
+                      call.integer("step"));
 }
 
 Returns narrow(const Site& call) {
@@ -180,8 +182,7 @@ Returns unbind(const Site& call) {
   return Returns::list(parts);
 }
 
-Returns diagonal(const Site& call) {
-  const Ref x = call.self();
+Ref diagonal_of(const Site& call, Ref x) {
   const Axes pair = wrap_axes({call.integer("dim1"), call.integer("dim2")}, x.rank());
   const int64_t rows = x.extent(pair[0]), columns = x.extent(pair[1]);
   const int64_t offset = std::clamp(call.integer("offset"), -rows, columns);
@@ -197,6 +198,39 @@ Returns diagonal(const Site& call) {
     reindex.start[pair[1]] = column;
   }
   return x.view(reindex);
+}
+
+// Only the memory of `x` itself can be reached.
+Ref restrided(const Site& call, Ref x) {
+  const Geometry wanted{call.integers("size"), call.integers("stride")};
+  decline_unless(!call.has("storage_offset") || x.knows_offset(),
+                 "the tensor's place in its storage is not known");
+  const int64_t own = x.geometry().offset, count = numel(x.shape());
+  const int64_t first = std::max<int64_t>(call.integer("storage_offset", own), -1) - own;
+  decline_unless(is_dense(x.geometry()) && wanted.shape.size() == wanted.strides.size(),
+                 "expected a tensor without gaps, and a stride for each axis");
+  op::Reindex reindex{wanted.shape, {first}, {}};
+  auto last = static_cast<double>(first);
+  for (int64_t axis = 0; axis < std::ssize(wanted.shape); ++axis) {
+    const int64_t extent = wanted.shape[axis], stride = wanted.strides[axis];
+    decline_unless(extent > 0 && stride >= 0, "the view is empty, or has a negative stride");
+    reindex.terms.push_back({axis, 0, stride});
+    last += static_cast<double>(extent - 1) * static_cast<double>(stride);
+  }
+  decline_unless(first >= 0 && last < static_cast<double>(count),
+                 "the view reaches outside the tensor");
+  const Ref memory = permuted(x, order_of(x.strides())).view({count}, {1});
+  if (!is_dense(wanted)) return memory.view(reindex);
+
+  // A reshape and a permutation fuse better, and can be written to without a scatter.
+  const Axes order = order_of(wanted.strides);
+  Shape nested;
+  op::Reindex back{wanted.shape, Shape(order.size()), {}};
+  for (int64_t axis : order) {
+    back.terms.push_back({axis, std::ssize(nested), 1});
+    nested.push_back(wanted.shape[axis]);
+  }
+  return reshaped(call, sliced(memory, 0, first, numel(nested)), nested).view(back, wanted.strides);
 }
 
 Returns unfold(const Site& call) {
@@ -240,6 +274,43 @@ Returns meshgrid(const Site& call) {
   return Returns::list(grids);
 }
 
+// A view that takes part of a tensor, the operator that replaces that part in a copy, and the
+// view's gradient.
+void add_part_rules(Rules& rules, const std::string& op, std::string_view overload,
+                    Ref (*part_of)(const Site&, Ref)) {
+  const auto replaced = [part_of](const Site& call, Ref whole, Ref source) {
+    const Ref part = part_of(call, whole);
+    decline_unless(source.shape() == part.shape(), "expected the shape ", Listed{part.shape()},
+                   ", but got ", Listed{source.shape()});
+    part.write(source.to(part.dtype()));
+    return whole;
+  };
+  rules.add(op, overload, [part_of](const Site& call) { return part_of(call, call.self()); });
+  rules.add(op + "_scatter", "default", [replaced](const Site& call) {
+    return replaced(call, strided_like(call, call.self().value(), call.self()), call.tensor("src"));
+  });
+  if (op == "as_strided") return;
+  rules.add(op + "_backward", "default", [replaced](const Site& call) {
+    const DType dtype = call.self().dtype();
+    const Value zeros = call.builder().fill(0.0, dtype, call.integers("input_sizes"));
+    return replaced(call, call.fresh(zeros, dtype), call.self());
+  });
+}
+
+Returns copy_of_view(const Site& call) {
+  Call plain = call.whole();
+  plain.op.remove_suffix(std::string_view("_copy").size());
+  if (plain.op == "aten::view") plain.op = "aten::reshape";
+  const Rule* rule = Rules::find(plain.op, plain.overload);
+  decline_unless(rule != nullptr, "there is no rule for this overload");
+  Returns results = (*rule)(call.at(plain));
+  Argument& result = results.values.at(0);
+  auto* list = std::get_if<std::vector<Argument>>(&result.held);
+  for (Argument& each : list ? std::span(*list) : std::span(&result, 1))
+    each.held = call.fresh(call.ref(each).value(), call.self().dtype()).handle;
+  return results;
+}
+
 }  // namespace
 
 void add_view_rules(Rules& rules) {
@@ -270,8 +341,10 @@ void add_view_rules(Rules& rules) {
             [](const Site& call) { return swapped(call.self(), -2, -1); });
   rules.add("t numpy_T", "default a", reverse_axes);
   rules.add("movedim moveaxis", "int intlist", move_axes);
-  rules.add("select", "int", select_rule);
-  rules.add("slice", "Tensor", slice_rule);
+  add_part_rules(rules, "select", "int", selected);
+  add_part_rules(rules, "slice", "Tensor", slice_of);
+  add_part_rules(rules, "diagonal", "default", diagonal_of);
+  add_part_rules(rules, "as_strided", "default", restrided);
   rules.add("narrow", "default", narrow);
   rules.add("split unsafe_split", "Tensor",
             [](const Site& call) { return even_pieces(call, call.integer("split_size")); });
@@ -283,10 +356,14 @@ void add_view_rules(Rules& rules) {
   rules.add("tensor_split", "sections", split_into_sections);
   rules.add("tensor_split", "indices", split_at_indices);
   rules.add("unbind", "int", unbind);
-  rules.add("diagonal", "default", diagonal);
   rules.add("unfold", "default", unfold);
   rules.add("broadcast_tensors", "default", broadcast_tensors);
   rules.add("meshgrid", "default indexing", meshgrid);
+  rules.add(
+      "alias_copy detach_copy diagonal_copy expand_copy permute_copy select_copy slice_copy "
+      "split_copy split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy "
+      "unsqueeze_copy view_copy",
+      "default int Tensor dim dims", copy_of_view);
 }
 
 }  // namespace glow::aten
