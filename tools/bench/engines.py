@@ -53,15 +53,22 @@ def frozen(case: Case) -> Call:
     return partial(jit.optimize_for_inference(traced), *inputs)
 
 
-def inductor(case: Case) -> Call:
+def prepare_inductor() -> Any:
+    """Returns its configuration."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(CACHE / "inductor")
     # A pool of compiling processes would still be starting while we time.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    import torch
     from torch._inductor import config, cpu_vec_isa
 
     if not cpu_vec_isa.pick_vec_isa():
         raise RuntimeError("Inductor found no vector instruction set, and would run scalar code")
+    return config
+
+
+def inductor(case: Case) -> Call:
+    config = prepare_inductor()
+    import torch
+
     config.freezing = config.cpp_wrapper = True
     torch.compiler.reset()
     module, inputs = build(case)

@@ -1,9 +1,10 @@
 """The results, and their table."""
 
 import statistics
+from collections.abc import Container
 from dataclasses import dataclass, field
 
-from tools.bench.engines import OURS, PEERS
+from tools.bench.engines import OURS
 
 
 @dataclass
@@ -25,13 +26,13 @@ class Row:
         result = self.results[engine]
         return None if result.failure else statistics.median(result.rounds)
 
-    def best(self, among: dict[str, object]) -> float | None:
+    def best(self, among: Container[str]) -> float | None:
         times = [self.seconds(engine) for engine in self.results if engine in among]
         return min(filter(None, times), default=None)
 
     def speedup(self, engine: str) -> float | None:
         """Over the fastest peer."""
-        peer, ours = self.best(PEERS), self.seconds(engine)
+        peer, ours = self.best(self.results.keys() - OURS), self.seconds(engine)
         return peer / ours if peer and ours else None
 
 
