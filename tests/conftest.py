@@ -86,3 +86,10 @@ def cuda_backend(request, fresh_state):
     if "CUDA" not in (request.config.getoption("backend") or BACKENDS) or not is_present("CUDA"):
         pytest.skip("the CUDA backend is not under test")
     torch_glow.setGlowBackend("CUDA")
+
+
+@pytest.fixture
+def fresh_dynamo():
+    """Dynamo keeps what it compiled with the code, where the next test would find it."""
+    yield
+    torch.compiler.reset()

@@ -102,8 +102,11 @@ class _Function(nn.Module):
 def explain(model: Callable[..., Any], /, *inputs: Any, **kwargs: Any) -> Explanation:
     """Runs a module or a function once, compiled, and reports on that call.
 
-    A lowered module keeps its own settings. Anything else gets the current ones.
+    A lowered module keeps its own settings. Anything else gets the current ones. What
+    `torch.compile` returned is simply called.
     """
+    if hasattr(model, "_torchdynamo_orig_callable") or getattr(model, "_compiled_call_impl", None):
+        return observe(lambda: model(*inputs, **kwargs))[1]
     if isinstance(model, LoweredModule):
         lowered = model
     else:
