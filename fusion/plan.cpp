@@ -1,50 +1,16 @@
 #include "fusion/plan.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/core/interned_strings.h>
 #include <ATen/ops/full.h>
 
 #include <algorithm>
 
 #include "fusion/devices.h"
+#include "fusion/overlap.h"
 #include "fusion/quantized_tensors.h"
 #include "torch_glow/ir/error.h"
 
 namespace glow::fusion {
-namespace {
-
-// The bytes from a tensor's first element to just past its last.
-std::pair<const char*, const char*> extent_of(const at::Tensor& tensor) {
-  const auto* start = static_cast<const char*>(tensor.const_data_ptr());
-  if (tensor.numel() == 0) return {start, start};
-  int64_t last = 0;
-  for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
-    last += (tensor.size(axis) - 1) * tensor.stride(axis);
-  }
-  return {start, start + (last + 1) * tensor.itemsize()};
-}
-
-bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
-  const auto [a_start, a_end] = extent_of(a);
-  const auto [b_start, b_end] = extent_of(b);
-  return a_start < b_end && b_start < a_end;
-}
-
-// False if each axis steps over all that the axes with smaller strides cover.
-bool may_overlap_itself(const at::Tensor& tensor) {
-  if (tensor.is_non_overlapping_and_dense()) return false;
-  Axes order = order_of(tensor.strides().vec());
-  std::ranges::reverse(order);
-  int64_t covered = 1;
-  for (const int64_t axis : order) {
-    if (tensor.size(axis) <= 1) continue;
-    if (tensor.stride(axis) < covered) return true;
-    covered += (tensor.size(axis) - 1) * tensor.stride(axis);
-  }
-  return false;
-}
-
-}  // namespace
 
 Plan::Plan(Translation translation, size_t output_count, const Operands& frozen, Compiler& compiler,
            const Placement& placement)
@@ -58,20 +24,26 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
       tensor_operators_(translation.tensor_operators) {
   verdicts_.assign(results_.begin() + static_cast<int64_t>(output_count), results_.end());
   results_.resize(output_count);
-  if (std::ranges::count(kinds_, Symbol(c10::aten::detach)) > 0) {
+  if (translation.detaches) {
     for (const aten::Result& result : results_) {
       if (result.storage == aten::Result::Storage::Input) detached_.push_back(result.index);
     }
   }
 
+  constexpr const char* kFrozenWrite = "it writes to a frozen weight";
   Graph& graph = translation.lowered.graph;
   for (Node& node : graph.nodes) {
     auto* input = std::get_if<op::Input>(&node.op);
     if (!input || std::ranges::count(write_backs_, input->index, &aten::WriteBack::input) == 0) {
       continue;
     }
-    decline_unless(input->binding != Binding::Frozen, "it writes to a frozen weight");
+    decline_unless(input->binding != Binding::Frozen, kFrozenWrite);
     input->binding = Binding::Activation;
+  }
+  for (const aten::WriteBack& write : write_backs_) {
+    const int64_t index = write.input - std::ssize(frozen_.tensors);
+    decline_unless(index >= 0, kFrozenWrite);
+    written_.push_back(index);
   }
   for (const Output& output : graph.outputs) {
     const TensorType& type = graph[output.node].type;
@@ -99,16 +71,12 @@ const at::Tensor& Plan::input(const Operands& operands, int64_t index) const {
 }
 
 const char* Plan::aliasing_obstacle(const Operands& operands) const {
-  for (const aten::WriteBack& write : write_backs_) {
-    const at::Tensor& written = input(operands, write.input);
-    if (may_overlap_itself(written)) return "an input that is written overlaps itself";
-    for (size_t i = 0; i < operands.tensors.size(); ++i) {
-      if (std::cmp_not_equal(i + frozen_.tensors.size(), write.input) &&
-          may_overlap(written, *operands.tensors[i])) {
-        return "an input that is written overlaps another input";
-      }
-    }
+  for (const size_t index : written_) {
+    if (may_overlap_itself(*operands.tensors[index]))
+      return "an input that is written overlaps itself";
   }
+  if (may_overlap_another({operands.tensors.data(), operands.tensors.size()}, written_))
+    return "an input that is written overlaps another input";
   for (const int64_t index : detached_) {
     if (input(operands, index).requires_grad()) return "it detaches a tensor that needs gradients";
   }

@@ -41,6 +41,7 @@ class Plan {
   std::vector<aten::Result> results_, verdicts_;
   std::vector<aten::QuantizedOutput> quantized_;
   std::vector<aten::WriteBack> write_backs_;
+  std::vector<size_t> written_;    // Their places among the call's tensors.
   std::vector<int64_t> detached_;  // Inputs that may come back through aten::detach.
   std::vector<Symbol> kinds_;
   int64_t tensor_operators_;

@@ -22,6 +22,7 @@ struct Translation {
   aten::Lowered lowered;
   std::vector<Symbol> kinds;  // Of the nodes that were walked.
   int64_t tensor_operators = 0;
+  bool detaches = false;          // It calls aten::detach, whose result must not need a gradient.
   std::vector<SizeOutput> sizes;  // Only beside CUDA tensors.
 };
 

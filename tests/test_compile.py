@@ -166,7 +166,8 @@ def test_shapes_that_depend_on_data(backend):
             assert growth["compiled_runs"] >= 2
 
 
-def test_inputs_are_written(backend):
+@pytest.mark.parametrize("order", [(False, True, False), (True, False, True)])
+def test_inputs_are_written_whether_or_not_they_overlap(backend, order):
     def function(x, y):
         doubled = x * 2
         y.add_(5)
@@ -178,12 +179,10 @@ def test_inputs_are_written(backend):
         return x, x[2:] if aliased else torch.ones(2)
 
     fast = glow(function)
-    for aliased in (False, True, False):
+    for aliased in order:
         ours, theirs = inputs(aliased), inputs(aliased)
-        torch._dynamo.reset()  # Dynamo does not guard on aliasing between inputs.
-        with counting() as growth:
+        with falling_back() if aliased and not order[0] else compiled():
             actual = fast(*ours)
-        assert growth["compiled_runs"] > 0
         assert_close((actual, ours), (function(*theirs), theirs))
         assert actual[1].data_ptr() == ours[1].data_ptr() and ours[1]._version > 0
 

@@ -1,5 +1,7 @@
 #include "fusion/fx/body.h"
 
+#include <algorithm>
+
 #include "torch_glow/ir/error.h"
 
 namespace glow::fusion::fx {
@@ -91,7 +93,8 @@ std::variant<Translation, Refusal> PartBody::translate(const Operands& operands,
       results.push_back(*tensor);
     }
     suspect.reset();
-    return Translation{importer.lowering().finish(results), kinds_, std::ssize(kinds_)};
+    return Translation{importer.lowering().finish(results), kinds_, std::ssize(kinds_),
+                       std::ranges::count(nodes_, "aten::detach", &Node::op) > 0};
   } catch (const Unsupported& refusal) {
     return Refusal{refusal.what(), suspect, suspect ? nodes_[*suspect].kind : ""};
   }

@@ -97,6 +97,7 @@ class Translator {
 
   void walk(const jit::Node* node) {
     result_.kinds.push_back(node->kind());
+    result_.detaches |= node->kind() == c10::aten::detach;
     if (node->outputs().size() == 1 && values_.contains(node->output())) return;
     if (node->kind() == c10::prim::Constant) {
       values_[node->output()] = *jit::toIValue(node->output());

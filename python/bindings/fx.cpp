@@ -9,6 +9,7 @@
 
 #include "fusion/fx/body.h"
 #include "fusion/group.h"
+#include "fusion/overlap.h"
 #include "python/bindings/gil.h"
 
 namespace glow::python {
@@ -153,6 +154,20 @@ class FxGroup {
   std::shared_ptr<fusion::Group> group_;
 };
 
+bool writes_overlap(const py::tuple& arguments, const std::vector<size_t>& written) {
+  std::vector<const at::Tensor*> tensors(arguments.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    PyObject* argument = PyTuple_GET_ITEM(arguments.ptr(), i);
+    if (!THPVariable_Check(argument)) continue;
+    const at::Tensor& tensor = THPVariable_Unpack(argument);
+    if (tensor.has_storage() && !tensor.key_set().has(c10::DispatchKey::Python) &&
+        !tensor.is_nested() && tensor.storage().data() != nullptr)
+      tensors[i] = &tensor;
+  }
+  TORCH_CHECK_INDEX(written.empty() || std::ranges::max(written) < tensors.size(), "no such argument");
+  return fusion::may_overlap_another(tensors, written);
+}
+
 // The operators that PyTorch runs between the groups of one graph.
 struct FxLeftovers {
   explicit FxLeftovers(const std::vector<std::array<std::string, 3>>& described) {
@@ -178,6 +193,7 @@ void bind_fx(py::module_& module) {
   py::class_<FxLeftovers>(module, "FxLeftovers")
       .def(py::init<const std::vector<std::array<std::string, 3>>&>())
       .def("report", &FxLeftovers::report);
+  module.def("writes_overlap", writes_overlap);
   module.def("has_dtype", [](at::ScalarType type) { return fusion::dtype_of(type).has_value(); });
   module.def("blocklist", [] {
     const SharedSettings settings = current_settings();

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch import config as autograd_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -22,6 +24,7 @@ from torch_glow._fx.groups import Boxed
 from torch_glow._fx.program import Program
 from torch_glow._settings import FP16_SWITCHES, changed, get_settings
 
+aten = torch.ops.aten
 _OPTIONS = ("backend", "blocklist", "fp16", *FP16_SWITCHES, "num_devices", "strict")
 
 
@@ -37,11 +40,55 @@ def glow(
         inference_compiler=functools.partial(compiler.forward, is_inference=True),
         fw_compiler=functools.partial(compiler.forward, is_inference=False),
         bw_compiler=compiler.backward,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
-    return _native.watch_calls(_note_origin, lambda: through_autograd(module, example_inputs))
+    memories = [memory for x in example_inputs if (memory := _memory_of(x))]
+    # Views that AOTAutograd replays on inputs which it has merged start at the wrong element.
+    replays = autograd_config.view_replay_for_aliased_outputs and len(set(memories)) == len(
+        memories
+    )
+    with (
+        # Otherwise a draw that nobody reads is dropped, and all later numbers differ from eager's.
+        inductor_config.patch(fallback_random=True),
+        autograd_config.patch(view_replay_for_aliased_outputs=replays),
+    ):
+        compiled = _native.watch_calls(
+            _note_origin, lambda: through_autograd(module, example_inputs)
+        )
+    # With fewer, it has seen inputs overlap, and guards on that itself.
+    if any(compiler.are_written) and len(compiler.are_written) == len(example_inputs):
+        return _unless_overlapping(compiled, module, compiler)
+    return compiled
+
+
+def _unless_overlapping(
+    compiled: Callable[..., Any], original: GraphModule, compiler: "_Compiler"
+) -> Callable[..., Any]:
+    """AOTAutograd moves all writes to the end, and nothing checks that later calls allow that."""
+    written = [place for place, is_written in enumerate(compiler.are_written) if is_written]
+    is_strict = compiler.overrides.get("strict")
+
+    def run(*inputs: Any) -> Any:
+        if not _native.writes_overlap(inputs, written):
+            return compiled(*inputs)
+        _native.count_fallback()
+        outputs = original(*inputs)
+        if is_strict or get_settings().strict:
+            raise RuntimeError("torch_glow is in strict mode, and a written input overlaps another")
+        return outputs
+
+    return run
+
+
+def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+    for node in joint.graph.nodes:
+        # The backward graph would keep a copy of every draw whose operands it has.
+        is_forward = node.meta.get("partitioner_tag") == "is_forward"
+        if is_forward and nodes.is_seeded(node) and not must_recompute(node):
+            node.meta["partitioner_tag"] = "must_be_in_forward"
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def _overrides_of(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,7 +116,8 @@ class _Compiler:
     """Compiles what AOTAutograd makes of one of Dynamo's graphs."""
 
     def __init__(self, overrides: dict[str, Any]) -> None:
-        self._overrides = overrides
+        self.overrides = overrides
+        self.are_written: list[bool] = []  # For each input of the forward graph.
         self._parameters: set[StorageWeakRef] = set()
 
     def forward(self, module: GraphModule, inputs: Sequence[Any], is_inference: bool) -> Boxed:
@@ -77,6 +125,7 @@ class _Compiler:
         context = TracingContext.try_get()
         metadata = context and context.fw_metadata
         static = [placeholders[i] for i in metadata.static_input_indices] if metadata else []
+        self.are_written = [info.mutates_data for info in metadata.input_info] if metadata else []
         self._parameters = {
             _memory_of(node)
             for node, value in zip(placeholders, inputs, strict=True)
@@ -97,9 +146,15 @@ class _Compiler:
             if (memory := _memory_of(node)) and memory in self._parameters:
                 node.meta[nodes.OWNER] = True
         for node in module.graph.find_nodes(op="get_attr"):
-            if all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users):
+            if all(user.target is aten.lift_fresh_copy.default for user in node.users):
                 node.meta[nodes.WEIGHT] = nodes.Weight.FROZEN
-        program = Program(module, self._overrides)
+        # AOTAutograd decides what needs gradients.
+        for node in module.graph.find_nodes(op="call_function", target=aten.detach.default):
+            with module.graph.inserting_before(node):
+                alias = module.graph.call_function(aten.alias.default, node.args)
+            node.replace_all_uses_with(alias, propagate_meta=True)
+            module.graph.erase_node(node)
+        program = Program(module, self.overrides)
 
         def run(inputs: list[Any]) -> Any:
             if torch._C._len_torch_dispatch_stack() and _is_first_call():
@@ -110,8 +165,8 @@ class _Compiler:
         return run
 
 
-def _memory_of(node: Any) -> StorageWeakRef | None:
-    value = nodes.value_of(node) if isinstance(node, Node) else None
+def _memory_of(item: Any) -> StorageWeakRef | None:
+    value = nodes.value_of(item) if isinstance(item, Node) else item
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return None
     return StorageWeakRef(value.untyped_storage())

@@ -95,8 +95,13 @@ def source_of(node: Node) -> str:
     return next((f"{file}:{line}" for file, line in reversed(frames) if "/torch/" not in file), "")
 
 
+def is_seeded(node: Node) -> bool:
+    """Whether its operator draws random numbers for some arguments."""
+    return _has_tag(node, torch.Tag.nondeterministic_seeded)
+
+
 def is_random(node: Node) -> bool:
-    if not _has_tag(node, torch.Tag.nondeterministic_seeded):
+    if not is_seeded(node):
         return False
     arguments = arguments_of(node)
     if "train" in arguments:
