@@ -166,7 +166,7 @@ def test_shapes_that_depend_on_data(backend):
             assert growth["compiled_runs"] >= 2
 
 
-@pytest.mark.parametrize("order", [(False, True, False), (True, False, True)])
+@pytest.mark.parametrize("order", [(False, True, False), (True, True, False)])
 def test_inputs_are_written_whether_or_not_they_overlap(backend, order):
     def function(x, y):
         doubled = x * 2

@@ -142,6 +142,28 @@ def fusion_pass(case: Case, reload: bool = False) -> Call:
     return compiled_only(partial(traced, *inputs))
 
 
+def through_dynamo(case: Case, backend: Any = "glow") -> Call:
+    import torch
+
+    torch.compiler.reset()
+    module, inputs = build(case)
+    return partial(torch.compile(module, backend=backend, dynamic=False), *inputs)
+
+
+def compile_glow(case: Case) -> Call:
+    return compiled_only(through_dynamo(case))
+
+
+def dynamo_alone(case: Case) -> Call:
+    """Dynamo's own cost: its backend gives the answer that it worked out beforehand."""
+
+    def remember(graph: Any, examples: Any) -> Any:
+        answer = graph(*examples)
+        return lambda *inputs: answer
+
+    return through_dynamo(case, remember)
+
+
 PEERS = {
     "eager": eager,
     "frozen": frozen,
@@ -149,8 +171,8 @@ PEERS = {
     "onnxruntime": onnxruntime,
     "openvino": openvino,
 }
-OURS = {"lower": lower, "pass": fusion_pass, "loaded": partial(fusion_pass, reload=True)}
-ENGINES: dict[str, Callable[[Case], Call]] = PEERS | OURS
+OURS = {"lower": lower, "pass": fusion_pass, "compile": compile_glow, "loaded": partial(fusion_pass, reload=True)}
+ENGINES: dict[str, Callable[[Case], Call]] = PEERS | OURS | {"dynamo": dynamo_alone}
 READ_ONNX = {"onnxruntime", "openvino"}
 # These skip autograd's bookkeeping on each operator in inference mode.
 PREFER_INFERENCE_MODE = {"eager", "frozen", "x86"}

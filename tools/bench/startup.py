@@ -155,10 +155,35 @@ def cold_and_warm(name: str, way: str, rounds: int) -> list[str]:
     return [f"{statistics.median(column):.2f} s" for column in zip(*times, strict=True)]
 
 
+def first_compiled_result(name: str, backend: str) -> float:
+    """What the first call takes beyond a later one."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        # Imports, and Inductor's probes of the C++ compiler, are paid once and not for each model.
+        torch.compile(lambda x: x.sin() + 1, backend=backend)(torch.ones(64))
+        model, inputs = ALL[name].build()
+        fast = torch.compile(model, backend=backend)
+        return seconds(fast, inputs) - seconds(fast, inputs)
+
+
+def backend_times(name: str) -> list[str]:
+    """`aot_eager` stops after Dynamo and AOTAutograd, so the rest is the backend's."""
+    front, ours, inductor = (
+        in_new_process(first_compiled_result, name, backend)
+        for backend in ("aot_eager", "glow", "inductor")
+    )
+    times = (front, ours - front, inductor - front)
+    return [*(f"{each:.2f} s" for each in times), f"{times[1] / times[2]:.2f}"]
+
+
 TABLES = {
     "first": (["resnet50", "bert_base"], ["Empty cache", "Warm cache"]),
     "length": (["minilm"], ["Extra time", "Lengths with new code", "Over a fixed plan"]),
     "memory": (["resnet50", "bert_base"], ["Weights", "One shape", "Many", "Arena over live"]),
+    "backend": (
+        ["resnet50", "bert_base"],
+        ["Dynamo and AOTAutograd", "Our backend", "Inductor", "Ours over Inductor's"],
+    ),
 }
 
 
@@ -177,6 +202,9 @@ def main() -> None:
         print("| Workload | Way in |", " | ".join(columns), "|")
         print("| --- | --- |" + " ---: |" * len(columns))
         for name in options.workloads or workloads:
+            if measure == "backend":
+                print(f"| {name} | compile |", " | ".join(backend_times(name)), "|", flush=True)
+                continue
             if not traced_file(name).exists():
                 in_new_process(save_traced, name)
             for way in options.ways:
