@@ -300,7 +300,9 @@ def test_models_that_share_a_graph_keep_their_own_packed_weights(cpu_backend):
     models, x = [Net(), Net()], image()
     fasts = [glow(model) for model in models]
     for fast in fasts:
-        fast(x)
+        with compiled() as growth:
+            fast(x)
+        assert growth["weights_prepared"] > 0
     with compiled() as growth:
         for model, fast in zip(models * 2, fasts * 2, strict=True):
             assert_close(fast(x), model(x))

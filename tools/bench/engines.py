@@ -171,7 +171,12 @@ PEERS = {
     "onnxruntime": onnxruntime,
     "openvino": openvino,
 }
-OURS = {"lower": lower, "pass": fusion_pass, "compile": compile_glow, "loaded": partial(fusion_pass, reload=True)}
+OURS = {
+    "lower": lower,
+    "pass": fusion_pass,
+    "compile": compile_glow,
+    "loaded": partial(fusion_pass, reload=True),
+}
 ENGINES: dict[str, Callable[[Case], Call]] = PEERS | OURS | {"dynamo": dynamo_alone}
 READ_ONNX = {"onnxruntime", "openvino"}
 # These skip autograd's bookkeeping on each operator in inference mode.

@@ -9,6 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as autograd_config
+from torch._functorch._aot_autograd.descriptors import (
+    ParamAOTInput,
+    PlainAOTInput,
+    SubclassGetAttrAOTInput,
+)
 from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
@@ -35,7 +40,7 @@ def glow(
     options: Mapping[str, Any] | None = None,
     **_inductor_arguments: Any,
 ) -> Callable[..., Any]:
-    compiler = _Compiler(_overrides_of(options or {}))
+    compiler = _Compiler(_overrides_of(options or {}), example_inputs)
     through_autograd = aot_autograd(
         inference_compiler=functools.partial(compiler.forward, is_inference=True),
         fw_compiler=functools.partial(compiler.forward, is_inference=False),
@@ -115,10 +120,11 @@ def _note_origin(name: str) -> None:
 class _Compiler:
     """Compiles what AOTAutograd makes of one of Dynamo's graphs."""
 
-    def __init__(self, overrides: dict[str, Any]) -> None:
+    def __init__(self, overrides: dict[str, Any], example_inputs: Sequence[Any]) -> None:
         self.overrides = overrides
+        self._are_parameters = [isinstance(x, nn.Parameter) for x in example_inputs]
         self.are_written: list[bool] = []  # For each input of the forward graph.
-        self._parameters: set[StorageWeakRef] = set()
+        self._parameters: set[StorageWeakRef | None] = set()
 
     def forward(self, module: GraphModule, inputs: Sequence[Any], is_inference: bool) -> Boxed:
         placeholders = module.graph.find_nodes(op="placeholder")
@@ -126,11 +132,7 @@ class _Compiler:
         metadata = context and context.fw_metadata
         static = [placeholders[i] for i in metadata.static_input_indices] if metadata else []
         self.are_written = [info.mutates_data for info in metadata.input_info] if metadata else []
-        self._parameters = {
-            _memory_of(node)
-            for node, value in zip(placeholders, inputs, strict=True)
-            if isinstance(value, nn.Parameter)
-        }
+        self._parameters = {_memory_of(node) for node in placeholders if self._is_parameter(node)}
         # An optimizer's graph is one for inference too, but all that it reads keeps changing.
         written = {_memory_of(node.args[0]) for node in module.graph.nodes if nodes.writes(node)}
         if is_inference and written.isdisjoint(self._parameters):
@@ -140,6 +142,14 @@ class _Compiler:
 
     def backward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
         return self._compile(module)
+
+    def _is_parameter(self, placeholder: Node) -> bool:
+        source = placeholder.meta.get("desc")
+        while isinstance(source, SubclassGetAttrAOTInput):
+            source = source.base
+        if isinstance(source, PlainAOTInput):
+            return self._are_parameters[source.idx]
+        return isinstance(source, ParamAOTInput)
 
     def _compile(self, module: GraphModule) -> Boxed:
         for node in module.graph.find_nodes(op="placeholder"):
