@@ -57,6 +57,51 @@ class Matrices {
   std::vector<int64_t> starts_;
 };
 
+// A convolution's padded input as one matrix [channels * window, positions] for each image and
+// group.
+class Patches {
+ public:
+  Patches(const op::Conv& conv, const Array& input, const Array& outside, const Shape& kernel,
+          const Shape& result)
+      : shape_(kernel.begin() + 2, kernel.end()) {
+    op::Pad border{{0, 0}, {0, 0}};
+    TensorType padded = input.type();
+    for (size_t i = 0; i < conv.stride.size(); ++i) {
+      border.before.push_back(conv.pad_before[i]);
+      border.after.push_back(conv.pad_after[i]);
+      padded.shape[i + 2] += conv.pad_before[i] + conv.pad_after[i];
+    }
+    image_ = evaluate(border, padded, {input, outside}).reals();
+    const Strides strides = contiguous_strides(padded.shape);
+    depth = numel(shape_);
+    steps_ = {strides[1]};
+    for (size_t i = 0; i < conv.stride.size(); ++i)
+      steps_.push_back(conv.dilation[i] * strides[i + 2]);
+    for (size_t i = 0; i < conv.stride.size(); ++i) {
+      shape_.push_back(result[i + 2]);
+      steps_.push_back(conv.stride[i] * strides[i + 2]);
+      positions *= result[i + 2];
+    }
+    matrix_.resize(depth * positions);
+  }
+
+  // It lasts until the next is asked for.
+  const double* matrix(int64_t n) {
+    walk(shape_, steps_, n * shape_[0] * steps_[0],
+         [&](int64_t i, int64_t place) { matrix_[i] = image_[place]; });
+    return matrix_.data();
+  }
+
+  int64_t depth = 0, positions = 1;
+
+ private:
+  Shape shape_;  // [channels, window..., positions...]
+  Strides steps_;
+  Reals image_, matrix_;
+};
+
+Array zero(DType dtype) { return rounded({dtype, {}}, {0}); }
+
 // Turns scores into weights.
 void softmax(Reals& scores) {
   double greatest = -INFINITY, sum = 0;
@@ -102,42 +147,35 @@ Array evaluate(const op::MatMul&, const TensorType& type, const Operands& in) {
   return rounded(type, out);
 }
 
-// For each image and group: the weights times a matrix whose columns are the padded input's
-// windows.
 Array evaluate(const op::Conv& conv, const TensorType& type, const Operands& in) {
   const Shape& kernel = in[1].shape();
-  const int64_t groups = kernel[0], filters = kernel[1], channels = kernel[2];
-  op::Pad border{{0, 0}, {0, 0}};
-  TensorType padded = in[0].type();
-  for (size_t i = 0; i < conv.stride.size(); ++i) {
-    border.before.push_back(conv.pad_before[i]);
-    border.after.push_back(conv.pad_after[i]);
-    padded.shape[i + 2] += conv.pad_before[i] + conv.pad_after[i];
-  }
-  const Array outside = in.size() > 2 ? in[2] : rounded({padded.dtype, {}}, {0});
-  const Reals image = evaluate(border, padded, {in[0], outside}).reals();
+  const int64_t groups = kernel[0], filters = kernel[1];
+  Patches patches(conv, in[0], in.size() > 2 ? in[2] : zero(in[0].type().dtype), kernel,
+                  type.shape);
   const Reals weights = in[1].reals();
-
-  // The matrix's axes are [channels, window..., positions...].
-  const Strides strides = contiguous_strides(padded.shape);
-  Shape shape(kernel.begin() + 2, kernel.end());
-  const int64_t depth = numel(shape);
-  Strides steps{strides[1]};
-  for (size_t i = 0; i < conv.stride.size(); ++i)
-    steps.push_back(conv.dilation[i] * strides[i + 2]);
-  int64_t positions = 1;
-  for (size_t i = 0; i < conv.stride.size(); ++i) {
-    shape.push_back(type.shape[i + 2]);
-    steps.push_back(conv.stride[i] * strides[i + 2]);
-    positions *= type.shape[i + 2];
-  }
-
-  Reals out(numel(type.shape)), windows(depth * positions);
+  Reals out(numel(type.shape));
   for (int64_t n = 0; n < type.shape[0] * groups; ++n) {
-    walk(shape, steps, n * channels * strides[1],
-         [&](int64_t i, int64_t place) { windows[i] = image[place]; });
-    add_product(weights.data() + n % groups * filters * depth, windows.data(),
-                out.data() + n * filters * positions, filters, depth, positions);
+    add_product(weights.data() + n % groups * filters * patches.depth, patches.matrix(n),
+                out.data() + n * filters * patches.positions, filters, patches.depth,
+                patches.positions);
+  }
+  return rounded(type, out);
+}
+
+Array evaluate(const op::WeightGradient& gradient, const TensorType& type, const Operands& in) {
+  const int64_t groups = gradient.groups, filters = type.shape[1];
+  Patches patches(gradient.conv, in[0], zero(type.dtype), type.shape, in[1].shape());
+  const Reals results = in[1].reals();
+  Reals out(numel(type.shape));
+  for (int64_t n = 0; n < in[0].shape()[0] * groups; ++n) {
+    const double* matrix = patches.matrix(n);
+    for (int64_t filter = 0; filter < filters; ++filter) {
+      for (int64_t k = 0; k < patches.depth; ++k) {
+        out[(n % groups * filters + filter) * patches.depth + k] +=
+            dot(results.data() + (n * filters + filter) * patches.positions,
+                matrix + k * patches.positions, patches.positions);
+      }
+    }
   }
   return rounded(type, out);
 }

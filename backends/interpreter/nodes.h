@@ -29,6 +29,7 @@ Array evaluate(const op::BagSum& sum, const TensorType& type, const Operands& in
 // contractions.cpp
 Array evaluate(const op::MatMul& matmul, const TensorType& type, const Operands& in);
 Array evaluate(const op::Conv& conv, const TensorType& type, const Operands& in);
+Array evaluate(const op::WeightGradient& gradient, const TensorType& type, const Operands& in);
 Array evaluate(const op::Attention& attention, const TensorType& type, const Operands& in);
 Array evaluate(const op::Recurrence& recurrence, const TensorType& type, const Operands& in);
 

@@ -1,6 +1,7 @@
 """One call of every operator that has a rule. Those that take the same arguments share a row."""
 
 from dataclasses import dataclass
+from math import prod
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -46,6 +47,13 @@ PROJECTIONS = (8, 2, x(24, 8), x(24), x(8, 8), x(8))
 HIDDEN_KEYS = torch.tensor([[0, 0, 0, 1, 1], [1, 0, 0, 0, 0]]).bool()
 CPU = torch.device("cpu")
 CLASSES, PIXEL_CLASSES = torch.tensor([18, 5, 0]), torch.arange(126).view(2, 7, 9) % 4
+
+
+def places(image):
+    """The indices that a max pool gives when each window is one element."""
+    return torch.zeros(image.shape).long() + torch.arange(prod(image.shape[2:])).view(
+        image.shape[2:]
+    )
 
 
 def recurrent(gates):
@@ -209,6 +217,25 @@ LAYERS = [
     row("adaptive_avg_pool1d adaptive_max_pool1d", BATCH, [4]),
     row("adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d", IMAGE, [4, 3]),
     row("adaptive_avg_pool3d _adaptive_avg_pool3d adaptive_max_pool3d", VOLUME, [1, 3, 9]),
+    row(
+        "convolution_backward",
+        *(x(2, 6, 4, 5), IMAGE, x(6, 2, 3, 2), [6]),
+        *([2, 2], [1, 1], [1, 1], False, [0, 0], 2, [True] * 3),
+    ),
+    row(
+        "max_pool2d_with_indices_backward",
+        *(x(2, 4, 7, 9), IMAGE, [1, 1], [1, 1], [0, 0], [1, 1], False, places(IMAGE)),
+    ),
+    row(
+        "max_pool3d_with_indices_backward",
+        *(VOLUME, VOLUME, [1] * 3, [1] * 3, [0] * 3, [1] * 3, False, places(VOLUME)),
+    ),
+    row("adaptive_max_pool2d_backward", IMAGE, IMAGE, places(IMAGE)),
+    row("adaptive_max_pool3d_backward", VOLUME, VOLUME, places(VOLUME)),
+    row("avg_pool2d_backward", x(2, 4, 4, 5), IMAGE, [3, 3], [2, 2], [1, 1], False, False, None),
+    row("avg_pool3d_backward", x(2, 4, 2, 3, 3), VOLUME, [2] * 3, [], [0] * 3, False, True, 3),
+    row("_adaptive_avg_pool2d_backward", x(2, 4, 4, 11), IMAGE),
+    row("_adaptive_avg_pool3d_backward", x(2, 4, 1, 4, 3), VOLUME),
     row("im2col", IMAGE, [2, 3], [2, 1], [1, 2], [1, 2]),
     row("upsample_nearest1d _upsample_nearest_exact1d", BATCH, [30]),
     row("upsample_nearest2d _upsample_nearest_exact2d", IMAGE, None, [2.0, 1.7]),
@@ -224,6 +251,14 @@ LAYERS = [
     row("rms_norm _fused_rms_norm", M, [19], V, None),
     row("native_group_norm", IMAGE, x(4), x(4), 2, 4, 63, 2, 1e-5),
     row("batch_norm instance_norm", x(2, 19, 3), *STATS, False, 0.1, 1e-5, False),
+    row("native_batch_norm", x(4, 19, 3), V, V, None, None, True, 0.1, 1e-5),
+    row("_native_batch_norm_legit", x(4, 19, 3), V, V, True, 0.1, 1e-5),
+    row("_native_batch_norm_legit_functional", x(4, 19, 3), *STATS, True, 0.1, 1e-5),
+    row("_native_batch_norm_legit_no_training", x(2, 19, 3), *STATS, 0.1, 1e-5),
+    row(
+        "native_batch_norm_backward",
+        *(x(4, 19, 3), x(4, 19, 3), V, None, None, V, positive(19), True, 1e-5, [True] * 3),
+    ),
     row("group_norm", IMAGE, 2, x(4), x(4)),
     row("_weight_norm", M, x(3, 1)),
     row("cosine_similarity", M, V),

@@ -41,6 +41,34 @@ Axes normalized_axes(const Site& call) {
   return axes_from(std::ssize(shape) - std::ssize(tail), std::ssize(shape));
 }
 
+DType layer_dtype(Ref x, const std::vector<Ref>& parameters) {
+  const DType dtype = expect_float(x.dtype());
+  const DType theirs = parameters.empty() ? dtype : expect_same_dtype(parameters);
+  decline_unless(theirs == dtype || theirs == compute_type(dtype), "the parameters are of ", theirs,
+                 ", but the input is of ", dtype);
+  return dtype;
+}
+
+DType layer_dtype(const Site& call) { return layer_dtype(call.self(), call.other_tensors()); }
+
+Value channel_affine(const Site& call, Value x) {
+  const auto spread = [&](std::string_view name) -> std::optional<Value> {
+    const std::optional<Value> vector = channel_vector(call.optional_tensor(name), x.extent(1));
+    return vector ? std::optional(per_channel(*vector, x.rank())) : vector;
+  };
+  return affine(x, spread("weight"), spread("bias"));
+}
+
+Returns wanted_gradients(const Site& call, std::initializer_list<Ref> gradients) {
+  const std::vector<int64_t> mask = call.integers("output_mask");
+  decline_unless(mask.size() == gradients.size(), "expected a flag for each gradient");
+  Returns returns(gradients);
+  for (size_t i = 0; i < mask.size(); ++i) {
+    if (mask[i] == 0) returns.values[i].held = None{};
+  }
+  return returns;
+}
+
 Value product(Value a, Value b) {
   decline_unless(a.rank() > 0 && b.rank() > 0, "a 0-dim tensor is no matrix");
   decline_unless(a.dtype() == b.dtype() && a.dtype() != DType::Bool, a.dtype(), " and ", b.dtype(),

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "torch_glow/aten/site.h"
+#include "torch_glow/aten/rules.h"
 
 namespace glow::aten {
 
@@ -15,6 +15,14 @@ std::optional<Value> channel_vector(const std::optional<Ref>& x, int64_t count);
 // The last axes of the call's `input`, whose extents are its `normalized_shape` and the shape of
 // any `weight` and `bias`.
 Axes normalized_axes(const Site& call);
+// A norm's operand's dtype. Its parameters share it, or are all F32 beside a half operand.
+DType layer_dtype(Ref x, const std::vector<Ref>& parameters);
+// For the first argument, with all other tensors as its parameters.
+DType layer_dtype(const Site& call);
+// Applies the call's optional weight and bias along axis 1.
+Value channel_affine(const Site& call, Value x);
+// None in the place of each that the call's `output_mask` leaves out.
+Returns wanted_gradients(const Site& call, std::initializer_list<Ref> gradients);
 
 // torch.matmul of operands of one dtype, answered in its compute type.
 Value product(Value a, Value b);

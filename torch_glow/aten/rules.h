@@ -58,12 +58,12 @@ class Rules {
 
 // clang-format off
 #define GLOW_RULE_FAMILIES(X)                                                                \
-  X(activation) X(arithmetic) X(attention) X(convolution) X(copy) X(einsum) X(embedding)     \
-  X(factory) X(fake_quantize) X(gather) X(logic) X(normalization) X(pooling) X(product)      \
-  X(quantized_conversion) X(quantized_embedding) X(quantized_movement)                       \
-  X(quantized_pointwise) X(quantized_product) X(quantized_recurrent) X(rearrangement)        \
-  X(recurrent) X(reduction) X(resampling) X(scatter) X(size) X(unary) X(view)            \
-  X(foreach) X(gradient) X(loss)
+  X(activation) X(arithmetic) X(attention) X(batch_norm) X(convolution) X(copy) X(einsum)    \
+  X(embedding) X(factory) X(fake_quantize) X(foreach) X(gather) X(gradient) X(logic) X(loss) \
+  X(normalization) X(pooling) X(pooling_gradient) X(product) X(quantized_conversion)         \
+  X(quantized_embedding) X(quantized_movement) X(quantized_pointwise) X(quantized_product)   \
+  X(quantized_recurrent) X(rearrangement) X(recurrent) X(reduction) X(resampling) X(scatter) \
+  X(size) X(unary) X(view)
 // clang-format on
 
 #define GLOW_DECLARE(family) void add_##family##_rules(Rules& rules);

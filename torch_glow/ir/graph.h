@@ -164,10 +164,20 @@ struct MatMul {
 // padded with a third, 0-dim operand.
 struct Conv {
   Shape stride, dilation, pad_before, pad_after;
-  // Set only by `use_winograd`, for the backends that ask for it: the weights are then in
-  // Winograd's domain for this many results along each axis.
+  // Set only by `use_winograd`, for the backends that ask for it: this many results along each axis
+  // are made at once. Weights that are no longer 3x3 are already in Winograd's domain.
   Shape tile;
   bool operator==(const Conv&) const = default;
+};
+
+// The gradient of a Conv by its weights, from its input and the gradient of its result, which may
+// lack the last positions: [N, G * C, spatial...] x [N, G * O, positions...] -> [G, O, C,
+// window...]. Both are F32, or both F64.
+struct WeightGradient {
+  Conv conv;
+  int64_t groups = 1;
+  Shape window;
+  bool operator==(const WeightGradient&) const = default;
 };
 
 // Operands: query [batch..., L, E], key [batch..., S, E], value [batch..., S, V] and an optional
@@ -203,10 +213,10 @@ struct Layout {
 
 }  // namespace op
 
-using Op =
-    std::variant<op::Input, op::Constant, op::Fill, op::Iota, op::Map, op::Reshape, op::Reindex,
-                 op::Pad, op::Concat, op::Gather, op::Scatter, op::Reduce, op::Scan, op::ArgSort,
-                 op::BagSum, op::MatMul, op::Conv, op::Attention, op::Recurrence, op::Layout>;
+using Op = std::variant<op::Input, op::Constant, op::Fill, op::Iota, op::Map, op::Reshape,
+                        op::Reindex, op::Pad, op::Concat, op::Gather, op::Scatter, op::Reduce,
+                        op::Scan, op::ArgSort, op::BagSum, op::MatMul, op::Conv, op::WeightGradient,
+                        op::Attention, op::Recurrence, op::Layout>;
 
 struct Node {
   Op op;

@@ -69,6 +69,10 @@ struct OpPrinter {
         << " pad=" << Listed{op.pad_before} << Listed{op.pad_after};
     if (!op.tile.empty()) out << " winograd=" << Listed{op.tile};
   }
+  void operator()(const op::WeightGradient& op) const {
+    out << "weight_gradient groups=" << op.groups << " window=" << Listed{op.window} << " of ";
+    (*this)(op.conv);
+  }
   void operator()(const op::Attention& op) const {
     out << "attention scale=" << to_string(Literal::of(op.scale, DType::F64), DType::F64)
         << (op.causal ? " causal" : "");

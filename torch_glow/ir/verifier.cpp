@@ -168,28 +168,29 @@ class Inference {
   }
 
   TensorType operator()(const op::Conv& conv) const {
-    const Shape &x = in(0).shape, &w = in(1).shape;
-    const size_t spatial = conv.stride.size();
+    const Shape& w = in(1).shape;
     const bool has_border = in(0).dtype == DType::U8;
     expect(!has_border || in(2) == TensorType{DType::U8, {}}, "a code to pad with");
-    expect(count() == (has_border ? 3 + has_bounds(3) : 2) && spatial > 0 &&
-               x.size() == spatial + 2 && w.size() == spatial + 3 &&
-               conv.dilation.size() == spatial && conv.pad_before.size() == spatial &&
-               conv.pad_after.size() == spatial,
-           "one number of spatial axes");
-    expect(x[1] == w[0] * w[2], "as many channels as the weights have");
-    Shape shape{x[0], w[0] * w[1]};
-    for (size_t i = 0; i < spatial; ++i) {
-      expect(conv.stride[i] > 0 && conv.dilation[i] > 0 && w[i + 3] > 0 &&
-                 conv.pad_before[i] >= 0 && conv.pad_after[i] >= 0,
-             "positive strides, dilations and windows, and no negative padding");
-      const int64_t room =
-          x[i + 2] + conv.pad_before[i] + conv.pad_after[i] -
-          conv.dilation[i] * (w[i + 3] - (conv.tile.empty() ? 1 : conv.tile.at(i))) - 1;
-      expect(room >= 0, "a window no larger than the padded input");
-      shape.push_back(room / conv.stride[i] + 1);
-    }
+    expect(count() == (has_border ? 3 + has_bounds(3) : 2) && w.size() > 3, "an input and weights");
+    const Shape window = conv.tile.empty() ? Shape(w.begin() + 3, w.end()) : Shape(w.size() - 3, 3);
+    Shape shape = slid(conv, window);
+    expect(shape[1] == w[0] * w[2], "as many channels as the weights have");
+    shape[1] = w[0] * w[1];
     return {sum_type(), shape};
+  }
+
+  TensorType operator()(const op::WeightGradient& gradient) const {
+    expect(count() == 2 && in(0).dtype == in(1).dtype && accepts(Domain::Float, in(0).dtype),
+           "two f32 or two f64 operands");
+    const Shape most = slid(gradient.conv, gradient.window), &result = in(1).shape;
+    const int64_t groups = gradient.groups;
+    expect(result.size() == most.size() && result[0] == most[0] &&
+               std::equal(result.begin() + 2, result.end(), most.begin() + 2, std::less_equal()),
+           "a gradient within the convolution's result");
+    expect(groups > 0 && most[1] % groups == 0 && result[1] % groups == 0, "whole groups");
+    Shape shape{groups, result[1] / groups, most[1] / groups};
+    shape.insert(shape.end(), gradient.window.begin(), gradient.window.end());
+    return {in(0).dtype, shape};
   }
 
   TensorType operator()(const op::Attention&) const {
@@ -270,6 +271,26 @@ class Inference {
                  : within(axes[i], std::ssize(shape)) && shape[axes[i]] <= in(0).shape[i],
              "indices within the source");
     }
+  }
+
+  // The first operand's shape, with the window's positions in place of its spatial extents.
+  Shape slid(const op::Conv& conv, const Shape& window) const {
+    Shape shape = in(0).shape;
+    const size_t spatial = window.size();
+    expect(spatial > 0 && shape.size() == spatial + 2 && conv.stride.size() == spatial &&
+               conv.dilation.size() == spatial && conv.pad_before.size() == spatial &&
+               conv.pad_after.size() == spatial,
+           "one number of spatial axes");
+    for (size_t i = 0; i < spatial; ++i) {
+      expect(conv.stride[i] > 0 && conv.dilation[i] > 0 && window[i] > 0 &&
+                 conv.pad_before[i] >= 0 && conv.pad_after[i] >= 0,
+             "positive strides, dilations and windows, and no negative padding");
+      const int64_t room = shape[i + 2] + conv.pad_before[i] + conv.pad_after[i] -
+                           conv.dilation[i] * (window[i] - 1) - 1;
+      expect(room >= 0, "a window no larger than the padded input");
+      shape[i + 2] = room / conv.stride[i] + 1;
+    }
+    return shape;
   }
 
   // `assign_layouts` gives an integer product its `run_bounds`.

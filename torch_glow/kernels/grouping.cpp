@@ -372,8 +372,8 @@ class Grouper {
 bool has_epilogue(const Node& node) { return node.is<op::MatMul, op::Conv, op::Attention>(); }
 
 bool is_anchor(const Node& node) {
-  return has_epilogue(node) ||
-         node.is<op::Scatter, op::Scan, op::ArgSort, op::BagSum, op::Recurrence>();
+  return has_epilogue(node) || node.is<op::Scatter, op::Scan, op::ArgSort, op::BagSum,
+                                       op::WeightGradient, op::Recurrence>();
 }
 
 Axes tile_order(const Node& contraction) {

@@ -19,6 +19,8 @@ struct Pass {
 bool is_empty(const Node& node) { return numel(node.type.shape) == 0; }
 bool has_half_type(const Node& node) { return is_half(node.type.dtype); }
 bool is_conv(const Node& node) { return node.is<op::Conv>(); }
+bool is_weight_gradient(const Node& node) { return node.is<op::WeightGradient>(); }
+bool slides_window(const Node& node) { return is_conv(node) || is_weight_gradient(node); }
 
 bool is_gather(const Node& node) { return node.is<op::Gather>(); }
 bool is_matmul(const Node& node) { return node.is<op::MatMul>(); }
@@ -35,8 +37,9 @@ constexpr std::array kPipeline{
     Pass{"widen_rows", widen_rows, has_half_type},
     Pass{"fold_batch_norm", fold_batch_norm, is_conv},
     Pass{"scale_weights", scale_weights, is_conv},
+    Pass{"expand_weight_gradients", expand_weight_gradients, is_weight_gradient},
     Pass{"expand_thin_products", expand_thin_products},
-    Pass{"use_winograd", use_winograd, is_conv},
+    Pass{"use_winograd", use_winograd, slides_window},
     Pass{"widen_short_axes", widen_short_axes, folds_several_axes},
     Pass{"split_reductions", split_reductions},
     Pass{"assign_layouts", assign_layouts},

@@ -65,6 +65,10 @@ Graph use_winograd(const Graph& graph, const PassOptions& options = {});
 // spend longer packing an operand than using it.
 Graph expand_thin_products(const Graph& graph, const PassOptions& options = {});
 
+// Turns into a matmul with a copy of the input's windows each WeightGradient that is of F64, or is
+// for a GPU.
+Graph expand_weight_gradients(const Graph& graph, const PassOptions& options = {});
+
 // Lets vectors run across a short innermost axis and the next one, as in a group norm with its
 // channels last: a reduction folds that axis last, and what is broadcast along it is stored so.
 Graph widen_short_axes(const Graph& graph, const PassOptions& options = {});
@@ -81,6 +85,7 @@ Graph split_reductions(const Graph& graph, const PassOptions& options = {});
 //               In Winograd's domain the weights are [points..., panels, C, panel]
 //               The weights of either stay in place if `is_packed_as_it_goes`
 //               For I8 weights beside U8, see integer_panels.h
+//   WeightGradient  channels innermost in both
 //   Attention   E innermost, either of the last two axes innermost twice, and S innermost
 //   Recurrence  H innermost, but for the weights: [gates, panels, H in, panel]
 // For a GPU nothing is in panels: a convolution's weights are [G, O, window..., C], and the right

@@ -1,4 +1,4 @@
-// Convolutions in 1, 2 and 3 dimensions.
+// Convolutions in 1, 2 and 3 dimensions, and their gradients.
 #include <algorithm>
 #include <numeric>
 
@@ -17,20 +17,40 @@ namespace {
 struct Transposed {
   Shape stride, dilation, padding, extents;
 
+  // `weights` is [G, C, O, window...].
+  Value operator()(Value x, Value weights) const {
+    Value result = from_axis(x, transpose(weights, 1, 2), {});
+    Shape merged{result.extent(0), result.extent(1)};
+    for (int64_t axis = 2; axis < result.rank(); axis += 2)
+      merged.push_back(result.extent(axis) * result.extent(axis + 1));
+    result = reshape(result, merged);
+    for (int64_t axis = 2; int64_t extent : extents) result = slice(result, axis++, 0, extent);
+    return result;
+  }
+
+  int64_t count(size_t i) const { return ceil_div(extents[i], stride[i]); }
+  int64_t phases(size_t i) const { return std::min(stride[i], extents[i]); }
+
+  // Each spatial axis is followed by one for its phases, of which the first `chosen` axes have one.
+  Shape shape_of_phases(Value x, Value weights, size_t chosen) const {
+    Shape shape{x.extent(0), weights.extent(0) * weights.extent(1)};
+    for (size_t i = 0; i < stride.size(); ++i)
+      shape.insert(shape.end(), {count(i), i < chosen ? 1 : phases(i)});
+    return shape;
+  }
+
   // `weights` is [G, O, C, window...]. `conv` describes the axes whose phase is chosen.
   Value from_axis(Value x, Value weights, const op::Conv& conv) const {
     const size_t i = conv.stride.size();
-    if (i == stride.size()) return x.builder->add(conv, {x, weights});
-    const int64_t axis = static_cast<int64_t>(i) + 2, count = ceil_div(extents[i], stride[i]);
-    std::vector<Value> phases;
-    for (int64_t phase = 0; phase < std::min(stride[i], extents[i]); ++phase) {
-      phases.push_back(one_phase(x, weights, conv, phase, count));
-    }
-    const int64_t total = count * std::ssize(phases);
-    return slice(regroup(stack(phases, axis + 1), axis, 2, {total}), axis, 0, extents[i]);
+    if (i == stride.size())
+      return reshape(x.builder->add(conv, {x, weights}), shape_of_phases(x, weights, i));
+    std::vector<Value> parts;
+    for (int64_t phase = 0; phase < phases(i); ++phase)
+      parts.push_back(one_phase(x, weights, conv, phase));
+    return concat(parts, 2 * static_cast<int64_t>(i) + 3);
   }
 
-  Value one_phase(Value x, Value weights, op::Conv conv, int64_t phase, int64_t count) const {
+  Value one_phase(Value x, Value weights, op::Conv conv, int64_t phase) const {
     const size_t i = conv.stride.size();
     const int64_t axis = static_cast<int64_t>(i) + 2, shared = std::gcd(stride[i], dilation[i]);
     const auto reach = [&](int64_t tap) { return phase + padding[i] - tap * dilation[i]; };
@@ -38,15 +58,10 @@ struct Transposed {
     while (last >= 0 && reach(last) % stride[i] != 0) --last;
     const int64_t tap_step = stride[i] / shared, taps = last / tap_step + 1;
     const int64_t begin = reach(last) / stride[i];
-    const int64_t end = begin + count + (taps - 1) * (dilation[i] / shared);
+    const int64_t end = begin + count(i) + (taps - 1) * (dilation[i] / shared);
     const int64_t first = std::max<int64_t>(begin, 0), limit = std::min(end, x.extent(axis));
-    if (last < 0 || first >= limit) {
-      Shape shape{x.extent(0), weights.extent(0) * weights.extent(1)};
-      for (size_t j = 0; j < stride.size(); ++j) {
-        shape.push_back(j <= i ? ceil_div(extents[j], stride[j]) : extents[j]);
-      }
-      return x.builder->fill(0.0, compute_type(x.dtype()), shape);
-    }
+    if (last < 0 || first >= limit)
+      return x.builder->fill(0.0, compute_type(x.dtype()), shape_of_phases(x, weights, i + 1));
     conv.stride.push_back(1);
     conv.dilation.push_back(dilation[i] / shared);
     conv.pad_before.push_back(first - begin);
@@ -71,7 +86,7 @@ Value transposed(const Site& call, Value x, Value weights, const op::Conv& conv)
                        plan.extents[i] > 0,
                    "the stride, dilation and padding give no output");
   }
-  return plan.from_axis(x, transpose(weights, 1, 2), {});
+  return plan(x, weights);
 }
 
 op::Conv window_of(const Site& call, Ref weight) {
@@ -104,6 +119,29 @@ Strides result_strides(Ref x, Ref weight, int64_t groups, const Shape& shape) {
   return strides != plain || copied ? strides : image_strides(x.geometry(), shape);
 }
 
+// The weights as [G, all but G, ...], once they and the batched input are known to suit each other.
+Value grouped_weights(const Site& call, Ref x, Ref weight) {
+  decline_unless(x.rank() == weight.rank() && x.rank() >= 3 && x.rank() <= 5, "the shapes ",
+                 Listed{x.shape()}, " and ", Listed{weight.shape()}, " do not fit");
+  decline_unless(!weight.empty() && numel(without_axes(x.shape(), {0})) > 0, "an axis is empty");
+  const int64_t groups = call.integer("groups");
+  decline_unless(groups > 0 && weight.extent(0) % groups == 0,
+                 "the groups do not divide the weights");
+  return regroup(weight.value(), 0, 1, {groups, weight.extent(0) / groups});
+}
+
+bool is_transposed(const Site& call) {
+  return call.flag("transposed", call.op().starts_with("conv_transpose"));
+}
+
+Value convolved(const Site& call, Value x, Value weights, const op::Conv& conv) {
+  decline_unless(
+      std::ranges::all_of(call.integers("output_padding"), [](int64_t n) { return n >= 0; }),
+      "the output padding is negative");
+  return is_transposed(call) ? transposed(call, x, weights, conv)
+                             : call.builder().add(conv, {x, weights});
+}
+
 Returns convolution(const Site& call) {
   const Ref weight = call.tensor("weight");
   const std::optional<Ref> bias = call.optional_tensor("bias");
@@ -111,26 +149,52 @@ Returns convolution(const Site& call) {
   const bool general = call.op().find("convolution") != std::string_view::npos;
   const bool batched = general || call.self().rank() == weight.rank();
   const Ref x = batched ? call.self() : unsqueezed(call.self(), 0);
-  decline_unless(x.rank() == weight.rank() && x.rank() >= 3 && x.rank() <= 5 &&
-                     (general || x.rank() == call.spatial_rank() + 2),
-                 "the shapes ", Listed{x.shape()}, " and ", Listed{weight.shape()}, " do not fit");
-  decline_unless(!weight.empty() && numel(without_axes(x.shape(), {0})) > 0, "an axis is empty");
-  const int64_t groups = call.integer("groups");
-  decline_unless(groups > 0 && weight.extent(0) % groups == 0,
-                 "the groups do not divide the weights");
-
-  const op::Conv conv = window_of(call, weight);
-  const Value weights = regroup(weight.value(), 0, 1, {groups, weight.extent(0) / groups});
-  const bool is_transposed = call.flag("transposed", call.op().starts_with("conv_transpose"));
-  decline_unless(
-      std::ranges::all_of(call.integers("output_padding"), [](int64_t n) { return n >= 0; }),
-      "the output padding is negative");
-  Value result = is_transposed ? transposed(call, x.value(), weights, conv)
-                               : call.builder().add(conv, {x.value(), weights});
+  decline_unless(general || x.rank() == call.spatial_rank() + 2, "the input's shape ",
+                 Listed{x.shape()}, " does not fit");
+  const Value weights = grouped_weights(call, x, weight);
+  Value result = convolved(call, x.value(), weights, window_of(call, weight));
   if (bias) result = result + per_channel(*channel_vector(bias, result.extent(1)), result.rank());
-  Strides strides = result_strides(x, weight, groups, result.shape());
+  Strides strides = result_strides(x, weight, weights.extent(0), result.shape());
   if (batched) return call.fresh(result, dtype, strides);
   return call.fresh(select(result, 0, 0), dtype, without_axes(strides, {0}));
+}
+
+// A convolution and its transpose are each other's gradient by the input.
+Value input_gradient(const Site& call, Value gradient, Value weights, const op::Conv& conv,
+                     const Shape& input) {
+  if (!is_transposed(call)) {
+    const Shape extents(input.begin() + 2, input.end());
+    return Transposed{conv.stride, conv.dilation, conv.pad_before, extents}(gradient, weights);
+  }
+  // Output padding beyond the stride gives positions that the input lacks.
+  Value result = call.builder().add(conv, {gradient, weights});
+  for (int64_t axis = 2; axis < result.rank(); ++axis) result = slice(result, axis, 0, input[axis]);
+  return result;
+}
+
+Returns convolution_backward(const Site& call) {
+  decline_unless(call.environment().device.type == "cpu", "cuDNN computes these gradients faster");
+  const Ref gradient = call.tensor("grad_output"), x = call.tensor("input"),
+            weight = call.tensor("weight");
+  const DType dtype = expect_float(expect_same_dtype({gradient, x, weight}));
+  const Value weights = grouped_weights(call, x, weight);
+  const int64_t groups = weights.extent(0);
+  const op::Conv conv = window_of(call, weight);
+  decline_unless(convolved(call, x.value(), weights, conv).shape() == gradient.shape(),
+                 "the gradient is not of the result's shape");
+  const auto laid_out = [&](Value value) {
+    return call.fresh(value, dtype, result_strides(x, weight, groups, value.shape()));
+  };
+
+  std::vector<Value> factors{x.computed(), gradient.computed()};
+  if (is_transposed(call)) std::swap(factors[0], factors[1]);
+  const op::WeightGradient by_weights{conv, groups, without_axes(weight.shape(), {0, 1})};
+  const Value by_bias =
+      reduce(ScalarOp::Add, gradient.computed(), without_axes(all_axes(x.rank()), {1}));
+  return wanted_gradients(
+      call, {laid_out(input_gradient(call, gradient.value(), weights, conv, x.shape())),
+             laid_out(reshape(call.builder().add(by_weights, factors), weight.shape())),
+             call.fresh(reshape(by_bias, {gradient.extent(1)}), dtype)});
 }
 
 }  // namespace
@@ -138,6 +202,7 @@ Returns convolution(const Site& call) {
 void add_convolution_rules(Rules& rules) {
   rules.add("_convolution convolution _convolution_mode", "default deprecated", convolution);
   rules.add("conv1d conv2d conv3d", "default padding", convolution);
+  rules.add("convolution_backward", "default", convolution_backward);
   rules.add("conv_transpose1d conv_transpose2d conv_transpose3d", "default input", convolution);
 }
 

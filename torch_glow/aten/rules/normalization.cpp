@@ -9,16 +9,6 @@
 namespace glow::aten {
 namespace {
 
-// The operand's dtype. Its parameters share it, or are all F32 beside a half operand.
-DType layer_dtype(const Site& call) {
-  const DType dtype = expect_float(call.self().dtype());
-  const std::vector<Ref> parameters = call.other_tensors();
-  const DType theirs = parameters.empty() ? dtype : expect_same_dtype(parameters);
-  decline_unless(theirs == dtype || theirs == compute_type(dtype), "the parameters are of ", theirs,
-                 ", but the input is of ", dtype);
-  return dtype;
-}
-
 // The `native_` forms, and their like, also return the statistics that a backward pass needs.
 bool gives_statistics(const Site& call) {
   return call.op().starts_with("native_") || call.op().starts_with('_');
@@ -54,56 +44,6 @@ Returns rms_norm(const Site& call) {
                  suggested_format(call.self().geometry()));
   if (!gives_statistics(call)) return result;
   return {result, call.fresh(scale, scale.dtype())};
-}
-
-std::optional<Value> per_channel_argument(const Site& call, std::string_view name) {
-  return channel_vector(call.optional_tensor(name), call.self().extent(1));
-}
-
-Value channel_affine(const Site& call, Value x) {
-  const auto spread = [&](std::string_view name) -> std::optional<Value> {
-    const std::optional<Value> vector = per_channel_argument(call, name);
-    return vector ? std::optional(per_channel(*vector, x.rank())) : vector;
-  };
-  return affine(x, spread("weight"), spread("bias"));
-}
-
-// With the running statistics, or else with those of the input over `axes`.
-Value channel_norm(const Site& call, bool measured, const Axes& axes) {
-  const Ref x = call.self();
-  decline_unless(!x.empty(), "the input is empty");
-  const std::optional<Value> centre = per_channel_argument(call, "running_mean");
-  const std::optional<Value> variance = per_channel_argument(call, "running_var");
-  if (measured) {
-    decline_unless(!centre && !variance, "it updates running statistics");
-    return channel_affine(call, normalize(x.computed(), axes, call.real("eps")));
-  }
-  decline_unless(centre && variance, "there are no running statistics");
-  return batch_norm(x.computed(), *centre, *variance, per_channel_argument(call, "weight"),
-                    per_channel_argument(call, "bias"), call.real("eps"));
-}
-
-Returns batch_norm_rule(const Site& call) {
-  const DType dtype = layer_dtype(call);
-  const Geometry& x = call.self().geometry();
-  MemoryFormat format = suggested_format(x);
-  const bool dense_vectors = std::ranges::all_of(
-      std::array{"weight", "bias", "running_mean", "running_var"}, [&](const char* name) {
-        const std::optional<Ref> vector = call.optional_tensor(name);
-        return !vector || is_contiguous(vector->geometry(), MemoryFormat::Contiguous);
-      });
-  for (MemoryFormat exact :
-       {MemoryFormat::ChannelsLast, MemoryFormat::ChannelsLast3d, MemoryFormat::Contiguous}) {
-    if (dense_vectors && is_contiguous(x, exact)) format = exact;
-  }
-  const Axes axes = without_axes(all_axes(call.self().rank()), {1});
-  return call.fresh(channel_norm(call, call.flag("training"), axes), dtype, format);
-}
-
-Returns instance_norm(const Site& call) {
-  const DType dtype = layer_dtype(call);
-  const Axes axes = axes_from(2, call.self().rank());
-  return call.fresh(channel_norm(call, call.flag("use_input_stats"), axes), dtype);
 }
 
 Returns group_norm(const Site& call) {
@@ -167,8 +107,6 @@ Rule along_axis(Value (*function)(Value, int64_t)) {
 void add_normalization_rules(Rules& rules) {
   rules.add("layer_norm native_layer_norm", "default", layer_norm);
   rules.add("rms_norm _fused_rms_norm", "default", rms_norm);
-  rules.add("batch_norm", "default", batch_norm_rule);
-  rules.add("instance_norm", "default", instance_norm);
   rules.add("group_norm native_group_norm", "default", group_norm);
   rules.add("_weight_norm", "default", weight_norm);
   rules.add("cosine_similarity", "default", cosine_similarity);

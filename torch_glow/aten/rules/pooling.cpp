@@ -1,7 +1,7 @@
 // Sliding windows: the pools, and im2col.
 #include <algorithm>
-#include <numeric>
 
+#include "torch_glow/aten/grid.h"
 #include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
 
@@ -10,80 +10,12 @@ namespace {
 
 using enum ScalarOp;
 
-// The windows along one axis. Adaptive ones that are uneven have no stride, and `size` is the most.
-struct Windows {
-  int64_t extent = 0, count = 0, size = 0, stride = 0, dilation = 1, padding = 0;
-
-  bool uneven() const { return stride == 0; }
-  int64_t span() const { return dilation * (size - 1) + 1; }
-  int64_t overhang() const { return (count - 1) * stride + span() - padding - extent; }
-
-  Value starts(Builder& builder) const {
-    const Value index = builder.iota(count);
-    return uneven() ? index * extent / count : index * stride - padding;
-  }
-
-  Value ends(Builder& builder) const {
-    return uneven() ? ((builder.iota(count) + 1) * extent + (count - 1)) / count
-                    : starts(builder) + size;
-  }
-};
-
-using Grid = std::vector<Windows>;
-
-Ref operand_of(const Site& call, int64_t spatial) {
-  const Ref x = call.self();
-  const int64_t leading = x.rank() - spatial;
-  decline_unless(leading == 1 || leading == 2, "expected ", spatial, " spatial axes, but got ",
-                 Listed{x.shape()});
-  decline_unless(numel(without_axes(x.shape(), all_axes(leading - 1))) > 0, "an axis is empty");
-  return x;
-}
-
-Grid sliding(const Site& call, Ref x, int64_t spatial) {
-  const Shape sizes = call.per_axis("kernel_size", spatial);
-  const Shape strides = call.integers("stride").empty() ? sizes : call.per_axis("stride", spatial);
-  const Shape dilations = call.per_axis("dilation", spatial, 1);
-  const Shape paddings = call.per_axis("padding", spatial);
-  const bool ceil = call.flag("ceil_mode");
-  Grid grid;
-  for (int64_t i = 0; i < spatial; ++i) {
-    Windows w{x.extent(i - spatial), 0, sizes[i], strides[i], dilations[i], paddings[i]};
-    decline_unless(std::min({w.size, w.stride, w.dilation, w.padding + 1}) > 0 &&
-                       std::max({w.size, w.stride, w.dilation, w.padding}) < INT32_MAX &&
-                       (w.padding <= w.size / 2 || call.op() == "im2col"),
-                   "the window's size, stride, dilation or padding is out of range");
-    const int64_t room = w.extent + 2 * w.padding - w.span() + (ceil ? w.stride - 1 : 0);
-    decline_unless(room >= 0, "the window is larger than the padded input");
-    w.count = room / w.stride + 1;
-    if (ceil && (w.count - 1) * w.stride >= w.extent + w.padding) --w.count;
-    grid.push_back(w);
-  }
-  return grid;
-}
-
-Grid adaptive(const Site& call, Ref x, int64_t spatial) {
-  const Shape counts = call.integers("output_size");
-  decline_unless(std::ssize(counts) == spatial, "expected ", spatial, " output sizes");
-  Grid grid;
-  for (int64_t i = 0; i < spatial; ++i) {
-    const int64_t extent = x.extent(i - spatial), count = counts[i];
-    decline_unless(count > 0 && count < INT32_MAX, "an output size is out of range");
-    const int64_t size = ceil_div(extent + count - std::gcd(extent, count), count);
-    grid.push_back({extent, count, size, extent % count == 0 ? size : 0});
-  }
-  return grid;
-}
-
-Grid grid_of(const Site& call, Ref x) {
-  return (call.has("output_size") ? adaptive : sliding)(call, x, call.spatial_rank());
-}
-
 // A new last axis runs through each window. `x` is already padded.
 Value windows_along(Value x, int64_t axis, const Windows& w, Scalar border) {
   if (!w.uneven()) return windows(x, axis, w.count, w.stride, w.size, w.dilation);
-  const Value places = unsqueeze(w.starts(*x.builder), 1) + x.builder->iota(w.size);
-  const Value inside = lt(places, unsqueeze(w.ends(*x.builder), 1));
+  const Value numbers = x.builder->iota(w.count);
+  const Value places = unsqueeze(w.start(numbers), 1) + x.builder->iota(w.size);
+  const Value inside = lt(places, unsqueeze(w.end(numbers), 1));
   const Value mask = regroup(inside, 2, 0, Shape(x.rank() - axis - 1, 1));
   return move_axis(where(mask, take(x, axis, places), border), axis + 1, x.rank());
 }
@@ -99,11 +31,6 @@ Value gather_windows(Value x, const Grid& grid, Scalar border) {
   x = pad(x, before, after, border);
   for (int64_t axis = first; const Windows& w : grid) x = windows_along(x, axis++, w, border);
   return x;
-}
-
-Value fold_windows(ScalarOp combine, Value all, const Grid& grid) {
-  const int64_t rank = all.rank() - std::ssize(grid);
-  return regroup(reduce(combine, all, axes_from(rank, all.rank())), rank, std::ssize(grid), {});
 }
 
 Value pooled(ScalarOp combine, Value x, const Grid& grid) {
@@ -124,16 +51,6 @@ Value pooled(ScalarOp combine, Value x, const Grid& grid) {
   return fold_windows(combine, gather_windows(x, grid, border), grid);
 }
 
-Ref pool_result(const Site& call, Value value, DType dtype) {
-  const Ref x = call.self();
-  const std::string_view op = call.op();
-  const bool keeps_format = x.rank() == call.spatial_rank() + 2 && op != "max_pool1d" &&
-                            (call.spatial_rank() < 3 || op.starts_with("max"));
-  return call.fresh(value, dtype,
-                    keeps_format ? image_strides(x.geometry(), value.shape())
-                                 : contiguous_strides(value.shape()));
-}
-
 // Each window's first maximum, or its last NaN, as a position in the flattened spatial axes.
 Value positions_of_maxima(Value x, Value best, const Grid& grid) {
   Shape plane;
@@ -142,7 +59,8 @@ Value positions_of_maxima(Value x, Value best, const Grid& grid) {
     plane.push_back(w.extent);
   }
   const int64_t count = numel(plane);
-  const Value places = gather_windows(reshape(x.builder->iota(count), plane), grid, count);
+  const Value places = cast(gather_windows(reshape(x.builder->iota(count), plane), grid, count),
+                            position_type(grid));
   const Value all = gather_windows(x, grid, neutral(Max, x.dtype()));
   const Value spread = regroup(best, best.rank(), 0, Shape(grid.size(), 1));
   // A NaN's position is complemented, so that the last one is least.
@@ -170,30 +88,6 @@ Returns max_pool(const Site& call) {
   const Ref values = pool_result(call, best, x.dtype());
   if (!is_adaptive && !call.op().ends_with("indices")) return values;
   return {values, pool_result(call, positions_of_maxima(x.computed(), best, grid), DType::I64)};
-}
-
-// How many elements each window's sum is divided by.
-Value window_sizes(const Site& call, const Grid& grid, DType dtype) {
-  Builder& builder = call.builder();
-  if (call.has("divisor_override")) {
-    decline_unless(call.integer("divisor_override") != 0, "the divisor is 0");
-    return builder.fill(call.integer("divisor_override"), dtype);
-  }
-  int64_t constant = 1;
-  std::optional<Value> varying;
-  for (int64_t axis = 0; const Windows& w : grid) {
-    const int64_t margin = call.flag("count_include_pad") ? w.padding : 0;
-    if (!w.uneven() && w.padding == margin && w.overhang() <= margin) {
-      constant *= w.size;
-    } else {
-      const Value sizes =
-          minimum(w.ends(builder), w.extent + margin) - maximum(w.starts(builder), -margin);
-      const Value line = along(cast(sizes, dtype), axis, std::ssize(grid));
-      varying = varying ? *varying * line : line;
-    }
-    ++axis;
-  }
-  return varying ? *varying * constant : builder.fill(constant, dtype);
 }
 
 Returns average_pool(const Site& call) {

@@ -6,7 +6,7 @@
 namespace glow::aten {
 namespace {
 
-DType layer_dtype(const Site& call) {
+DType cell_dtype(const Site& call) {
   std::vector<Ref> tensors = call.other_tensors();
   tensors.push_back(call.self());
   decline_unless(!call.self().empty(), "the input is empty");
@@ -28,7 +28,7 @@ Value run(op::Cell cell, Value x, const Weights& weights, Value first, bool back
 }
 
 Returns layers(const Site& call) {
-  layer_dtype(call);
+  cell_dtype(call);
   const bool biased = call.flag("has_biases");
   const std::vector<Ref> parameters = call.tensors("params");
   const int64_t each = biased ? 4 : 2;
@@ -44,7 +44,7 @@ Returns layers(const Site& call) {
 
 Returns one_step(const Site& call) {
   const op::Cell cell = cell_of(call);
-  const DType dtype = layer_dtype(call);
+  const DType dtype = cell_dtype(call);
   decline_unless(call.self().rank() == 2, "the input is no matrix");
   const Weights weights{call.tensor("w_ih"), call.tensor("w_hh"), call.optional_tensor("b_ih"),
                         call.optional_tensor("b_hh")};
