@@ -62,7 +62,9 @@ const char* tensor_obstacle(const at::Tensor& tensor) {
     if (!impl.has_storage() || !impl.storage_initialized()) return "a tensor has no storage";
     // A storage can be resized under its tensors, and a buffer from outside can start anywhere.
     const auto start = std::bit_cast<uintptr_t>(impl.unsafe_storage().data());
-    if ((start & (impl.dtype().itemsize() - 1)) != 0) return "a tensor's elements are misaligned";
+    // Weights that are mapped from an older safetensors file do, and processors do not mind.
+    if (!impl.is_cpu() && (start & (impl.dtype().itemsize() - 1)) != 0)
+      return "a tensor's elements are misaligned";
   }
   return nullptr;
 }

@@ -401,3 +401,20 @@ def test_comparing_with_pytorch_reports_only_differences(backend):
     assert total.tolist() == [1] * 8
     with torch_glow.settings(fp16=True), pytest.warns(UserWarning, match="differs from PyTorch"):
         fused(x * 1e5, w, total)
+
+
+@pytest.mark.parametrize("offset", [1, 2, 3])
+def test_tensors_that_start_at_any_byte(backends, offset):
+    def moved(tensor):
+        file = bytearray(offset) + tensor.detach().numpy().tobytes()
+        return torch.frombuffer(file, dtype=tensor.dtype, offset=offset).view(tensor.shape)
+
+    layers = nn.Embedding(9, 70), nn.Conv1d(5, 40, 3), nn.LayerNorm(68), nn.Linear(68, 33)
+    model, x = nn.Sequential(*layers), moved(torch.randint(9, (2, 5)))
+    for weight in model.parameters():
+        weight.data = moved(weight)
+    for backend in set(backends) - {"CUDA"}:
+        with torch_glow.settings(fusion=True, backend=backend), torch.no_grad():
+            fast = traced(model, x)
+            with compiled():
+                assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)

@@ -151,7 +151,7 @@ Val BodyEmitter::load(Point& point, InstrId id) {
   const Instr& instr = body[id];
   llvm::Type* element = f_.memory_type(instr.dtype);
   auto* vector_type = llvm::FixedVectorType::get(element, point.width);
-  const llvm::Align alignment(size_of(instr.dtype));
+  const llvm::Align alignment(1);  // A tensor that is mapped from a file can start anywhere.
   const Val guard = instr.operands[0] == kNoInstr ? nullptr : value(point, instr.operands[0]);
   const bool lane_guards = guard != nullptr && guard->getType()->isVectorTy();
   const Address address = split(point, instr.index);

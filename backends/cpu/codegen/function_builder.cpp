@@ -3,13 +3,6 @@
 #include <llvm/IR/InlineAsm.h>
 
 namespace glow::cpu {
-namespace {
-
-llvm::Align element_alignment(llvm::Type* type) {
-  return llvm::Align(type->isPointerTy() ? 8 : type->getScalarSizeInBits() / 8);
-}
-
-}  // namespace
 
 FunctionBuilder::FunctionBuilder(llvm::Module& module, const std::string& name,
                                  const Target& target)
@@ -73,11 +66,11 @@ Val FunctionBuilder::read(llvm::Type* type, Val pointer) {
 }
 
 Val FunctionBuilder::load(llvm::Type* type, Val pointer) {
-  return ir.CreateAlignedLoad(type, pointer, element_alignment(type));
+  return ir.CreateAlignedLoad(type, pointer, llvm::Align(1));
 }
 
 void FunctionBuilder::store(Val value, Val pointer) {
-  ir.CreateAlignedStore(value, pointer, element_alignment(value->getType()));
+  ir.CreateAlignedStore(value, pointer, llvm::Align(1));
 }
 
 void FunctionBuilder::prefetch(Val pointer) {
