@@ -91,17 +91,16 @@ def _is_weight(node: Node) -> bool:
 
 
 def _symbols_of(node: Node) -> set[Any]:
-    return {
-        symbol
-        for tensor in nodes.tensors_around(node)
-        for size in tensor.shape
-        if isinstance(size, torch.SymInt)
-        for symbol in size.node.expr.free_symbols
-    }
+    sizes = (size for tensor in nodes.tensors_around(node) for size in tensor.shape)
+    return set().union(*map(_symbols_in, sizes))
+
+
+def _symbols_in(size: int | torch.SymInt) -> set[Any]:
+    return size.node.expr.free_symbols if isinstance(size, torch.SymInt) else set()
 
 
 def _growing_symbols(body: list[Node], from_data: set[Node]) -> set[Any]:
-    """The sizes that never meet a weight, such as the length of a key-value cache.
+    """The sizes that never meet a weight, if the graph extends one as it would a key-value cache.
 
     Each new shape costs a group a new plan. The few nodes that depend on these sizes get small
     groups of their own, which equal layers share, so that the rest keeps its plans.
@@ -109,18 +108,21 @@ def _growing_symbols(body: list[Node], from_data: set[Node]) -> set[Any]:
     everywhere: set[Any] = set()
     at_weights: set[Any] = set()
     weights: set[Node] = set()
+    extended: set[Any] = set()
     has_layers = False
     for node in body:
         symbols = _symbols_of(node)
         everywhere |= symbols
+        if node.target is torch.ops.aten.cat.default:
+            extended |= _symbols_in(nodes.value_of(node).shape[nodes.arguments_of(node)["dim"]])
         if not any(operand in weights or _is_weight(operand) for operand in node.all_input_nodes):
             continue
         if node in from_data:
             at_weights |= symbols
             has_layers = True
-        else:
+        elif not symbols:
             weights.add(node)
-    return everywhere - at_weights if has_layers else set()
+    return everywhere - at_weights if has_layers and extended - at_weights else set()
 
 
 def _lane_of(node: Node, growing: set[Any]) -> Hashable:
