@@ -184,3 +184,17 @@ def test_in_a_sentence_transformer(cpu_backend, whole):
     for texts in (TEXTS, TEXTS[0]):
         with compiled():
             assert_close(fast.encode(texts), model.encode(texts), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["distilbert", "llama"])
+def test_an_exported_model_returns_its_output_class(backend, kind):
+    model = tiny(kind, "ForMaskedLM" if kind == "distilbert" else None)
+    model.config.use_cache = False
+    example, inputs = prompts(), prompts(3, 9)
+    sizes = {name: dict.fromkeys((0, 1), torch.export.Dim.AUTO) for name in example}
+    program = torch.export.export(model, (), example, dynamic_shapes=sizes)
+    fast = torch_glow.lower(program, example, backend)
+    with compiled() as growth:
+        result = fast(**inputs)
+    assert type(result) is type(model(**inputs)) and growth["compiled_runs"] == 1
+    assert_same_logits(result, model(**inputs))

@@ -66,10 +66,14 @@ def test_convolution_gradients(name, backend):
         expect_like_eager(aten.convolution_backward, *convolution_call(x, weight, **options))
 
 
-@pytest.mark.parametrize("shape", [(7, 5), (3, 19, 11), (4, 70, 5, 3), (2, 3, 4, 5, 6), (5, 24, 37, 41)])
+@pytest.mark.parametrize(
+    "shape", [(7, 5), (3, 19, 11), (4, 70, 5, 3), (2, 3, 4, 5, 6), (5, 24, 37, 41)]
+)
 def test_batch_norm_and_its_gradients(shape, backend):
     pairs = [(dtype, dtype) for dtype in FLOATS] + [(torch.bfloat16, torch.float32)]
-    for (dtype, held), layout in zip(pairs * 2, [torch.clone] * 4 + [channels_last] * 4, strict=True):
+    for (dtype, held), layout in zip(
+        pairs * 2, [torch.clone] * 4 + [channels_last] * 4, strict=True
+    ):
         x, gradient = (layout(torch.randn(shape).to(dtype) + 1) for _ in range(2))
         weight, bias, mean, variance = (torch.rand(shape[1]).to(held) + 0.5 for _ in range(4))
         for training, gain in ((True, weight), (True, None), (False, weight)):

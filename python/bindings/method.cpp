@@ -7,6 +7,7 @@
 
 #include "fusion/script/program.h"
 #include "python/bindings/gil.h"
+#include "python/bindings/layouts.h"
 #include "python/bindings/settings.h"
 #include "torch_glow/runtime/mutex.h"
 
@@ -105,10 +106,21 @@ struct Shortcut {
         if (argument == PyTuple_GET_ITEM(args, j)) return false;
       }
     }
-    return !jit::tracer::isTracing();
+    return !jit::tracer::isTracing() && (!layouts || layouts->contains(items_of(args)));
   }
 
-  std::shared_ptr<const Method> method;
+  py::object call(PyObject* args) const {
+    if (method) return method->call_on_tensors(args);
+    const at::NoGradGuard no_gradients;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    PyObject* result = PyObject_Call(function.ptr(), args, nullptr);
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  py::object function;
+  std::shared_ptr<const Method> method;    // The function, if it is one.
+  std::shared_ptr<const Layouts> layouts;  // Null if any sizes and strides will do.
   std::vector<Input> inputs;
   std::vector<py::dict> hooks;
   py::object rebuild;  // None, or gives the results the model's structure.
@@ -125,7 +137,7 @@ PyObject* try_shortcut(const Shortcut& shortcut, PyObject* args) {
   HANDLE_TH_ERRORS
   py::object result;
   try {
-    result = shortcut.method->call_on_tensors(args);
+    result = shortcut.call(args);
   } catch (const std::exception&) {
     if (!shortcut.retry) throw;
     return nullptr;
@@ -185,6 +197,7 @@ void lend_gil(const std::function<void()>& wait) {
 
 void bind_methods(py::module_& module) {
   Mutex::set_lender(lend_gil);
+  bind_layouts(module);
   py::class_<Method, std::shared_ptr<Method>>(module, "Method")
       .def(py::init<const std::shared_ptr<jit::Graph>&, std::optional<c10::FunctionSchema>,
                     const std::optional<jit::Module>&, py::handle>(),
@@ -203,17 +216,22 @@ void bind_methods(py::module_& module) {
 
   const py::object type = make_fast_call_type();
   module.attr("FastCall") = type;
-  module.def("set_shortcut", [type](py::handle target, std::shared_ptr<Method> method,
-                                    const std::vector<at::Tensor>& examples,
-                                    std::vector<py::dict> hooks, py::object rebuild, bool retry) {
-    TORCH_CHECK_TYPE(py::isinstance(target, type), "only a FastCall can have a shortcut");
-    Shortcut shortcut{std::move(method), {}, std::move(hooks), std::move(rebuild), retry};
-    for (const at::Tensor& example : examples) {
-      shortcut.inputs.push_back({example.scalar_type(), example.dim(), example.device()});
-    }
-    reinterpret_cast<FastCall*>(target.ptr())->shortcut =
-        std::make_shared<const Shortcut>(std::move(shortcut));
-  });
+  module.def(
+      "set_shortcut", [type](py::handle target, const py::object& function,
+                             const std::vector<at::Tensor>& examples, std::vector<py::dict> hooks,
+                             py::object rebuild, bool retry, std::shared_ptr<Layouts> layouts) {
+        TORCH_CHECK_TYPE(py::isinstance(target, type), "only a FastCall can have a shortcut");
+        auto method =
+            py::isinstance<Method>(function) ? function.cast<std::shared_ptr<Method>>() : nullptr;
+        Shortcut shortcut{function, std::move(method), std::move(layouts),
+                          {},       std::move(hooks),  std::move(rebuild),
+                          retry};
+        for (const at::Tensor& example : examples) {
+          shortcut.inputs.push_back({example.scalar_type(), example.dim(), example.device()});
+        }
+        reinterpret_cast<FastCall*>(target.ptr())->shortcut =
+            std::make_shared<const Shortcut>(std::move(shortcut));
+      });
 }
 
 }  // namespace glow::python

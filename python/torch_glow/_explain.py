@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
 from torch_glow import _native
 from torch_glow._lower import runner_for
@@ -112,7 +113,7 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **kwargs: Any) -> Explan
     else:
         if not callable(model):
             raise TypeError(f"Expected a module or a function, not {type(model).__name__}")
-        if not isinstance(model, nn.Module | torch.jit.ScriptFunction):
+        if not isinstance(model, nn.Module | torch.jit.ScriptFunction | ExportedProgram):
             model = _Function(model)
         settings = changed(get_settings(), strict=False)
         lowered = LoweredModule(runner_for(model, settings))

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
 
 from torch_glow._lowered import LoweredModule
 from torch_glow._observers import settle_observers
@@ -67,21 +69,34 @@ def pinned_settings(
 
 def runner_for(model: object, settings: Settings, method: str = "forward") -> Runner:
     if isinstance(model, LoweredModule):
+        if hasattr(model._runner, "with_settings"):
+            return model._runner.with_settings(settings)  # type: ignore[no-any-return]
         model = model._runner.source
+    # A program's `module()` is the only kind of module that has these.
+    is_program_module = isinstance(model, GraphModule) and hasattr(model, "range_constraints")
+    if is_program_module or isinstance(model, ExportedProgram):
+        # This imports sympy, which takes a second and which only such a model has loaded.
+        from torch_glow._fx import exported
+
+        if isinstance(model, ExportedProgram):
+            return exported.runner_for(model.module(), settings)
+        if isinstance(model, GraphModule) and exported.is_unedited(model):
+            return exported.runner_for(model, settings)
     if isinstance(model, torch.jit.ScriptFunction):
         return ScriptRunner(model, settings)
     if isinstance(model, torch.jit.ScriptModule):
         return ScriptRunner(snapshot(model), settings, method)
     if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected an nn.Module or a ScriptModule, not {type(model).__name__}")
+        kinds = "an nn.Module, a ScriptModule or an ExportedProgram"
+        raise TypeError(f"Expected {kinds}, not {type(model).__name__}")
     twin = snapshot(model)
     settle_observers(twin)
     return CaptureRunner(twin, settings)
 
 
 def lower(
-    model: nn.Module,
-    example_inputs: Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any],
+    model: nn.Module | ExportedProgram,
+    example_inputs: Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any] | None = None,
     backend: str | Backend = "Auto",
     convert_to_fp16: bool | None = None,
     num_devices: int | None = None,
@@ -94,6 +109,7 @@ def lower(
 
     The result is called like the model, on the examples' shapes or on others. An argument that is
     None takes its value from the current settings, and later changes to those do not reach it.
+    An exported program needs no example, since it has its own.
     """
     settings = pinned_settings(
         changed(get_settings(), blocklist=blocklist),
@@ -103,7 +119,11 @@ def lower(
         replication_count,
         backend_specific_options,
     )
-    args, kwargs = as_arguments(example_inputs)
+    own_example = model.example_inputs if isinstance(model, ExportedProgram) else None
+    if own_example and (example_inputs is None or example_inputs is own_example):
+        args, kwargs = own_example
+    else:
+        args, kwargs = as_arguments(example_inputs)
     refuse_gradients(split((args, kwargs))[1])
     refuse_training(model)
     lowered = LoweredModule(runner_for(model, settings))

@@ -46,7 +46,9 @@ class LoweredModule(_native.FastCall, nn.Module):
             torch_module._global_forward_hooks,
             shortcut.veto,
         ]
-        _native.set_shortcut(self, shortcut.method, args, hooks, shortcut.rebuild, shortcut.retry)
+        _native.set_shortcut(
+            self, shortcut.function, args, hooks, shortcut.rebuild, shortcut.retry, shortcut.layouts
+        )
         self._shortcut = shortcut
 
     def _compile_for(

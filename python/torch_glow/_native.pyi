@@ -69,15 +69,20 @@ class FxLeftovers:
     def __init__(self, nodes: Sequence[tuple[str, str, str]], /) -> None: ...
     def report(self) -> None: ...
 
+class Layouts:
+    def add(self, call: list[Any], /) -> None: ...
+    def __contains__(self, call: list[Any], /) -> bool: ...
+
 class FastCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 def set_shortcut(
     target: FastCall,
-    method: Method,
+    function: Callable[..., Any],
     examples: Sequence[torch.Tensor],
     hooks: Sequence[dict[int, Any]],
     rebuild: Callable[[Any], Any] | None,
     retry: bool,
+    layouts: Layouts | None,
     /,
 ) -> None: ...

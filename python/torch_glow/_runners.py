@@ -23,12 +23,13 @@ _MAX_CAPTURES = 16
 
 @dataclass(frozen=True)
 class Shortcut:
-    """How to repeat a call that had only positional tensors, without running any Python."""
+    """How to repeat a call that had only positional tensors, without the runner."""
 
-    method: _native.Method
+    function: Callable[..., Any]
     rebuild: Callable[[Any], Any] | None = None
     retry: bool = False  # After an exception, make the call again in the general way.
     veto: dict[int, Any] = field(default_factory=dict)  # It is not taken while this has items.
+    layouts: _native.Layouts | None = None  # The only sizes and strides that it is taken for.
 
 
 class Runner(Protocol):

@@ -12,6 +12,7 @@ from torch_glow import _native
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _BUILT_IN = set(vars(nn.Module()))
+_HOOK_TABLES = [name for name in _BUILT_IN if name.startswith("_forward_")]
 _MAX_NESTING = 4  # Containers may hold themselves.
 
 
@@ -53,11 +54,25 @@ def snapshot(model: _Module) -> _Module:
         except (TypeError, RuntimeError):
             shared = _uncopyable_attributes(model, memo)
             twin = copy.deepcopy(model, copies := memo | shared)
+        _copy_graph_hooks(model, copies)
         # A ScriptModule copies its weights without telling the memo.
         for tensor in [*copies.values(), *(tensor for _, tensor in held_tensors(twin))]:
             if isinstance(tensor, Tensor) and tensor.requires_grad and id(tensor) not in shared:
                 tensor.detach_()
     return twin
+
+
+def is_users_hook(hook: object) -> bool:
+    return not getattr(hook, "__module__", "").startswith("torch.export")
+
+
+def _copy_graph_hooks(model: nn.Module, copies: dict[int, Any]) -> None:
+    """The deep copy of a GraphModule has none."""
+    for module in model.modules():
+        if isinstance(module, torch.fx.GraphModule) and id(module) in copies:
+            for name in _HOOK_TABLES:
+                own = {key: x for key, x in getattr(module, name).items() if is_users_hook(x)}
+                getattr(copies[id(module)], name).update(copy.deepcopy(own, copies))
 
 
 def _bulk_copies(model: nn.Module, held: Iterable[Tensor]) -> dict[int, Any]:

@@ -1,0 +1,140 @@
+"""Lowers a program from `torch.export`, with no TorchScript."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from torch_glow._fx import nodes
+from torch_glow._fx.exported.graph import mark_weights, refuse_training, simplified
+from torch_glow._fx.exported.pickling import dump_graph, load_graph
+from torch_glow._fx.exported.signature import Promise, Signature
+from torch_glow._fx.program import Program
+from torch_glow._runners import Shortcut, refuse_gradients
+from torch_glow._settings import Settings
+from torch_glow._snapshot import is_users_hook, snapshot
+
+
+class ExportedRunner:
+    """A graph whose weights are the attributes of `source`."""
+
+    def __init__(
+        self, code: GraphModule, source: nn.Module, promise: Promise, settings: Settings
+    ) -> None:
+        self.source, self._settings = source, settings
+        self._code, self._promise, self._results = code, promise, promise.results
+        self._signature = Signature(promise, code)
+        held = dict(code.named_children())
+        for node in code.graph.find_nodes(op="get_attr"):
+            if node.target not in held:
+                held[node.target] = operator.attrgetter(node.target)(source)
+        module = GraphModule(held, copy.deepcopy(code.graph))
+        mark_weights(module)
+        compiled = Program(module, dataclasses.asdict(settings)).module()
+        self._function = compiled.forward
+        self._shortcut = self._shortcut_for(compiled)
+
+    def with_settings(self, settings: Settings) -> "ExportedRunner":
+        return ExportedRunner(self._code, snapshot(self.source), self._promise, settings)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]:
+        inputs = self._signature.flatten(args, kwargs)
+        refuse_gradients([value for value in inputs if isinstance(value, Tensor)])
+        with torch.no_grad(), torch._C._DisableAutocast():
+            results = self._function(self._signature.checked(inputs))
+        return self._results.unflatten(results), self._shortcut
+
+    def _shortcut_for(self, compiled: GraphModule) -> Shortcut | None:
+        if not self._signature.is_plain:
+            return None
+        function = self._function
+        call: Callable[..., Sequence[Any]] = lambda *inputs: function(list(inputs))  # noqa: E731
+        places: Sequence[int] = range(self._results.num_leaves)
+        if only := _only_group(compiled):
+            call, places = only
+        unflatten = self._results.unflatten
+        rebuild: Callable[[Any], Any] = (
+            operator.itemgetter(places[0])
+            if self._results.is_leaf()
+            else lambda results: unflatten([results[place] for place in places])
+        )
+        return Shortcut(call, rebuild, layouts=self._signature.accepted)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load, (dump_graph(self._code), self.source, self._promise, self._settings)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ExportedRunner":
+        return self.with_settings(self._settings)
+
+
+def _load(pickled: bytes, *rest: Any) -> ExportedRunner:
+    return ExportedRunner(load_graph(pickled), *rest)
+
+
+def _only_group(compiled: GraphModule) -> tuple[Callable[..., Any], list[int]] | None:
+    """If one group is all that there is: its entry, and the places of the graph's results."""
+    graph: Any = compiled.graph
+    calls = [n for n in graph.nodes if n.op.startswith("call") and not nodes.is_item(n)]
+    if len(calls) != 1 or calls[0].target != "run":
+        return None
+    group, *operands = calls[0].args
+    results = graph.output_node().args[0]
+    if operands != graph.find_nodes(op="placeholder") or not set(results) <= set(calls[0].users):
+        return None
+    return getattr(compiled, group.target).run, [item.args[1] for item in results]
+
+
+def is_unedited(module: GraphModule) -> bool:
+    """Whether what a program's `module()` says of its values can still be believed."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    if any(map(is_users_hook, hooks)):
+        return False
+    for node in module.graph.nodes:
+        noted = nodes.value_of(node)
+        if node.op == "get_attr" and isinstance(noted, Tensor):
+            held = operator.attrgetter(node.target)(module)
+            if (held.dtype, held.device, held.shape) != (noted.dtype, noted.device, noted.shape):
+                return False
+        is_described = node.op == "call_function" and "val" in node.meta
+        if node.op.startswith("call") and node.users and not is_described:
+            return False
+    return True
+
+
+def runner_for(module: GraphModule, settings: Settings) -> ExportedRunner:
+    """`module` is what an ExportedProgram's `module()` gave."""
+    code = simplified(module)
+    refuse_training(code)
+    source = snapshot(_weights_of(code))
+    # The user's own weights must not be kept.
+    for name in list(code._modules):
+        if not isinstance(code._modules[name], GraphModule):
+            delattr(code, name)
+    for name in [*code._parameters, *code._buffers]:
+        delattr(code, name)
+    return ExportedRunner(code, source, Promise.of(module), settings)
+
+
+def _weights_of(code: GraphModule) -> nn.Module:
+    """A tree of plain modules with the same paths, which pickles as any other model does."""
+    root = nn.Module().eval()
+    for node in code.graph.find_nodes(op="get_attr"):
+        value = operator.attrgetter(node.target)(code)
+        if isinstance(value, GraphModule):
+            continue
+        *path, name = node.target.split(".")
+        holder = root
+        for step in path:
+            if step not in holder._modules:
+                holder.add_module(step, nn.Module().eval())
+            holder = holder.get_submodule(step)
+        if type(value) is Tensor:
+            holder.register_buffer(name, value)
+        else:
+            setattr(holder, name, value)
+    return root
