@@ -57,7 +57,7 @@ def test_pruned_layers_are_sparse_for_any_rows_and_packed_once(permanent, backen
     model = pruned(Block(), 0.95, permanent)
     lowered = lower(model, torch.randn(2, 16, 197))
     with counting() as growth:
-        for shape in [(2, 16), (1, 7), (1, 13), (3, 7), (1, 133)]:
+        for shape in [(2, 16), (1, 8), (1, 13), (3, 7), (1, 133)]:
             check(lowered, model, torch.randn(*shape, 197), sparse=2)
     assert growth["weights_prepared"] == 0
 

@@ -6,9 +6,11 @@
 namespace glow::cpu {
 namespace {
 
-// Of a tile's rows, which stay in the first-level cache. With 16 KB or 32 KB, products are 2%
-// slower on Zen 3.
-constexpr int64_t kBlockBytes = 24 << 10;
+// Of a tile's rows, which stay in the first-level cache. With half of it or all, products are 2%
+// slower on Zen 3. The limit keeps offsets within 16 bits.
+int64_t block_bytes(const Target& target) {
+  return std::min<int64_t>(target.l1_bytes * 3 / 4, 96 << 10);
+}
 
 // The weights of one block of one band, column by column.
 class Part {
@@ -80,7 +82,7 @@ class Part {
 SparseShape::SparseShape(const Target& target, int64_t depth, int64_t columns)
     : depth(depth),
       columns(columns),
-      blocks(ceil_div(depth, kBlockBytes / kSparseVectors / target.vector_bytes)),
+      blocks(ceil_div(depth, block_bytes(target) / kSparseVectors / target.vector_bytes)),
       bands(ceil_div(columns, kBand)) {}
 
 std::vector<std::byte> pack_sparse(const Target& target, const float* panels,

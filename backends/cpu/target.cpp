@@ -7,20 +7,22 @@
 #include <set>
 
 namespace glow::cpu {
-namespace {
 
-Target describe_host() {
+Target host_target_without(const std::vector<std::string_view>& prefixes) {
   Target target{llvm::sys::getHostCPUName().str()};
-  const llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
+  llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
   std::set<std::string> sorted;
-  for (const auto& feature : features)
+  for (auto& feature : features) {
+    for (std::string_view prefix : prefixes) feature.second &= !feature.first().starts_with(prefix);
     sorted.insert((feature.second ? "+" : "-") + feature.first().str());
+  }
   for (const std::string& feature : sorted)
     target.features += (target.features.empty() ? "" : ",") + feature;
 
   if (features.lookup("avx")) target.vector_bytes = 32;
   if (features.lookup("avx512bw")) target.vector_bytes = 64;
   if (features.lookup("avx512bw") || features.lookup("neon")) target.vector_registers = 32;
+  if (const int64_t l1 = sysconf(_SC_LEVEL1_DCACHE_SIZE); l1 > 0) target.l1_bytes = l1;
   if (const int64_t l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) target.l2_bytes = l2;
   target.spare_adders = target.cpu.starts_with("znver") && target.cpu >= "znver3";
   const bool wide = target.vector_bytes == 64;
@@ -32,11 +34,9 @@ Target describe_host() {
   return target;
 }
 
-}  // namespace
-
 const Target& host_target() {
   // Never destroyed: a daemon thread may still run while the process exits.
-  static const Target& target = *new Target(describe_host());
+  static const Target& target = *new Target(host_target_without({}));
   return target;
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "torch_glow/ir/types.h"
 
@@ -26,6 +28,7 @@ struct Target {
   // If given, code is generated for this other architecture, and cannot be run.
   std::string foreign_triple;
   IntegerDot integer_dot = IntegerDot::None;
+  int64_t l1_bytes = 32 << 10;
 
   int lanes(DType dtype) const { return vector_bytes / static_cast<int>(size_of(dtype)); }
   // Packed weights are cut into panels of two vectors.
@@ -34,5 +37,7 @@ struct Target {
 };
 
 const Target& host_target();
+// The host as if it lacked each feature whose name, in LLVM, starts with one of these.
+Target host_target_without(const std::vector<std::string_view>& prefixes);
 
 }  // namespace glow::cpu

@@ -134,7 +134,8 @@ TEST(CpuConv, LongAndWidelyPaddedDepthwiseWindowsNeedLittleCode) {
        {ConvCase{{}, {16, 1, 1, 255}, 1, 254}, ConvCase{{}, {16, 1, 1, 3}, 1, 128, 128}}) {
     Builder b;
     const Value x = transpose(floats(b, {1, 300, 16}), 1, 2);
-    EXPECT_TRUE(cpu_agrees({conv(x, weights(b, test.filters), 1, test.padding, test.dilation)}));
+    const Value y = conv(x, weights(b, test.filters), 1, test.padding, test.dilation);
+    EXPECT_TRUE(matches_interpreter(cpu::make_compiler, finish({y})));
   }
   EXPECT_LE(counters.kernels_compiled - before, 8);
 }

@@ -78,7 +78,7 @@ void expect_exact(MakeCompiler backend, const Case& shapes, DType x_type, DType 
 TEST(CpuIntegers, SumsAreExactWhateverTheWeightsBound) {
   for (const Case& shapes : kCases) {
     for (int spread : {16, 26, 66, 128})
-      expect_exact(cpu::make_compiler, shapes, DType::U8, DType::I8, true, spread);
+      expect_exact(make_narrowed, shapes, DType::U8, DType::I8, true, spread);
   }
 }
 
@@ -111,7 +111,14 @@ TEST(CpuIntegers, OtherInstructionSetsGiveTheSameSums) {
   const MakeCompiler wide = [](const Host& on) {
     return cpu::make_compiler_for(on, {"x86-64", "", 64, 32});
   };
-  for (const MakeCompiler backend : {ssse3, wide}) {
+  // As far as the host has them.
+  const MakeCompiler avx_vnni = [](const Host& on) {
+    return cpu::make_compiler_for(on, cpu::host_target_without({"avx512", "avx10"}));
+  };
+  const MakeCompiler without_vnni = [](const Host& on) {
+    return cpu::make_compiler_for(on, cpu::host_target_without({"avx512vnni", "avx10", "avxvnni"}));
+  };
+  for (const MakeCompiler backend : {ssse3, wide, avx_vnni, without_vnni}) {
     for (size_t i : {0, 3, 6}) {
       for (int spread : {26, 128})
         expect_exact(backend, kCases[i], DType::U8, DType::I8, true, spread);

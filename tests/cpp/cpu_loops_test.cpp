@@ -99,7 +99,7 @@ TEST(CpuLoops, LongChainsOfShufflesKeepTheirIndicesSmall) {
     const Shape factors{35, 6, 77, 10, 33};
     for (int i = 0; i < rounds; ++i)
       x = transpose(reshape(x, {factors[i % 5], 2310 / factors[i % 5]}), 0, 1);
-    EXPECT_TRUE(cpu_agrees({x + 1})) << rounds;
+    EXPECT_TRUE(matches_interpreter(cpu::make_compiler, finish({x + 1}))) << rounds;
   }
 }
 
@@ -131,7 +131,7 @@ TEST(CpuLoops, ManyKernelsThatDifferInAConstantShareCode) {
   std::vector<Value> parts;
   for (int i = 2; i < 200; ++i) parts.push_back(x * i);
   const int64_t before = counters.kernels_compiled;
-  EXPECT_TRUE(cpu_agrees({concat(parts, 0)}));
+  EXPECT_TRUE(matches_interpreter(cpu::make_compiler, finish({concat(parts, 0)})));
   EXPECT_LE(counters.kernels_compiled - before, 13);
 }
 
@@ -181,9 +181,11 @@ TEST(CpuLoops, LongConcatsAreWrittenPartByPartWithOneFunction) {
   Builder b;
   std::vector<Value> parts(9);
   for (Value& part : parts) part = floats(b, {4, 11}) * 3.25;
+  const Graph graph = finish({concat(parts, 1)});
   const int64_t before = counters.kernels_compiled;
-  EXPECT_TRUE(cpu_agrees_in(9, {concat(parts, 1)}));
+  EXPECT_EQ(kernel_count(graph), 9);
   EXPECT_EQ(counters.kernels_compiled - before, 1);
+  EXPECT_TRUE(cpu_agrees(graph));
 }
 
 TEST(CpuLoops, LargePartsTakeTurnsAndSharedValuesComeFirst) {

@@ -28,6 +28,47 @@ TEST(CpuPanels, LiveWeightsAreReadInPlaceInEitherOrder) {
   }
 }
 
+TEST(CpuPanels, ActivationsAreReadInPlaceInEveryTransposition) {
+  for (const Shape& size : {Shape{5, 33, 32}, Shape{11, 300, 1100}, Shape{64, 32, 64},
+                            Shape{25, 530, 70}, Shape{400, 40, 290}, Shape{53, 260, 129}}) {
+    const int64_t rows = size[0], depth = size[1], columns = size[2];
+    Builder b;
+    // With gaps between the rows and between the matrices, as heads have.
+    const auto matrices = [&](int64_t height, int64_t width, bool transposed) {
+      if (transposed) std::swap(height, width);
+      const Value heads = transpose(slice(floats(b, {height, 3, width}), 1, 1, 2), 0, 1);
+      return transposed ? transpose(heads, 1, 2) : heads;
+    };
+    std::vector<Value> products;
+    for (bool left : {false, true}) {
+      for (bool right : {false, true}) {
+        const Value x = matrices(rows, depth, left);
+        products.push_back(matmul(x, matrices(depth, columns, right)) + 1);
+      }
+    }
+    EXPECT_TRUE(cpu_agrees_in(4, products)) << Listed{size};
+  }
+}
+
+TEST(CpuPanels, ATransposedOperandMayMeetOneThatIsPackedOrRepeated) {
+  Builder b;
+  const Value x = transpose(floats(b, {2, 300, 26}), 1, 2);
+  const Value narrow = matmul(x, floats(b, {2, 300, 7}));
+  const Value single = matmul(x, slice(floats(b, {2, 310, 32}), 1, 5, 300));
+  const Value plain = matmul(floats(b, {2, 26, 300}), slice(floats(b, {2, 310, 32}), 1, 5, 300));
+  EXPECT_TRUE(cpu_agrees({narrow, single, plain, gelu(matmul(x, floats(b, {300, 90})))}));
+}
+
+TEST(CpuPanels, ATensorTimesItsTranspositionIsSymmetric) {
+  constexpr int64_t kSide = 130;
+  Builder b;
+  const Value x = floats(b, {kSide, 200});
+  const Graph graph = finish({matmul(x, transpose(x, 0, 1))});
+  const Numbers gram = numbers(run(make_pairing<true>, graph, random_inputs(graph)).value()[0]);
+  for (int64_t i = 0; i < kSide * kSide; ++i)
+    ASSERT_EQ(gram[i], gram[i % kSide * kSide + i / kSide]) << i;
+}
+
 #if defined(__x86_64__)
 
 constexpr int64_t kRows = 45, kDepth = 403, kColumns = 132;

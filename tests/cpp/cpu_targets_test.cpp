@@ -32,7 +32,8 @@ Graph every_kind_of_step() {
       matmul(slice(mixed, 1, 0, 5), transpose(floats(b, {9, 196}, Binding::Live), 0, 1));
   const Value codes = matmul(add_input(b, {DType::U8, {13, 40}}),
                              add_input(b, {DType::I8, {40, 70}}, Binding::Frozen));
-  return finish({few, codes,
+  const Value gradient = matmul(transpose(live, 1, 2), mixed);
+  return finish({few, codes, gradient,
                  softmax(matmul(live, add_input(b, {DType::F16, {130, 70}}, Binding::Frozen)), 2)});
 }
 
@@ -81,6 +82,7 @@ TEST(CpuTargets, SparseProductsAreRightOnAnyTeam) {
 
 #ifdef __x86_64__
 TEST(CpuTargets, SparseProductsAreRightAtEveryWidth) {
+  expect_sparse_products_are_right(narrowed_target());
   expect_sparse_products_are_right({"x86-64", "", 16, 16});
   expect_sparse_products_are_right({"x86-64", "", 64, 32});
 }

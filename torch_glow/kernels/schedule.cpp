@@ -191,8 +191,11 @@ class Scheduler {
       if (has_epilogue(anchor)) {
         const Access& rows = kernel.operands[0];
         const int64_t depth_axis = tile_order(anchor).back();
+        const auto is_innermost = [&](int64_t axis) {
+          return rows.strides && (rows.type.shape[axis] == 1 || (*rows.strides)[axis] == 1);
+        };
         ensure(
-            rows.strides && (rows.type.shape[depth_axis] == 1 || (*rows.strides)[depth_axis] == 1),
+            is_innermost(depth_axis) || (anchor.is<op::MatMul>() && is_innermost(depth_axis - 1)),
             kernel.name, " cannot read its rows in place");
         kernel.body = epilogue(number);
       } else {

@@ -55,7 +55,8 @@ class Arranger {
       return arrange_conv(*conv, operands[0], operands[1], in_place);
     if (node.is<op::MatMul>()) {
       const bool as_it_is = in_place && is_packable(operands[1], last - 1, last);
-      operands = {rows(operands[0], all_axes(last + 1)),
+      const bool transposed = in_place && has_unit_stride(operands[0], last - 1);
+      operands = {rows(operands[0], with_last(all_axes(last + 1), transposed ? last - 1 : last)),
                   as_it_is ? operands[1] : matrix_panels(operands[1])};
     } else if (node.is<op::Attention>()) {
       operands[0] = rows(operands[0], all_axes(last + 1));
@@ -176,10 +177,10 @@ class Arranger {
     return view && view->strides[axis] == 1;
   }
 
-  // Whether a backend copies its panels at full speed. A single panel could pass for a packed one.
+  // Whether a backend copies its panels at full speed. It reads a whole one at least.
   bool is_packable(Value x, int64_t depth, int64_t columns) {
     return has_unit_stride(x, depth) ||
-           (has_unit_stride(x, columns) && x.extent(columns) > panel_of(x));
+           (has_unit_stride(x, columns) && x.extent(columns) >= panel_of(x));
   }
 
   // `x` with a stride of 1 along the last axis of `order`.

@@ -83,7 +83,8 @@ Graph split_reductions(const Graph& graph, const PassOptions& options = {});
 //   for
 //               narrow groups
 //               In Winograd's domain the weights are [points..., panels, C, panel]
-//               The weights of either stay in place if `is_packed_as_it_goes`
+//               The weights of either stay in place if `is_packed_as_it_goes`, and a MatMul's
+//               first operand may then have M innermost
 //               For I8 weights beside U8, see integer_panels.h
 //   WeightGradient  channels innermost in both
 //   Attention   E innermost, either of the last two axes innermost twice, and S innermost

@@ -7,7 +7,8 @@
 namespace glow {
 namespace {
 
-// With more rows, panels are copied several times over, and the weights are small beside the work.
+// With more rows, panels are copied several times over, and hashing weights is little beside the
+// work.
 constexpr int64_t kMostRows = 512;
 // Shallower products are bound by their stores, which want many panels side by side.
 constexpr int64_t kLeastDepth = 32;
@@ -53,8 +54,10 @@ bool is_packed_as_it_goes(const Graph& graph, const std::vector<Binding>& bindin
     return false;
   }
   const Shape &weights = graph[b].type.shape, &result = product.type.shape;
-  if (product.is<op::MatMul>())
-    return result.end()[-2] <= kMostRows && weights.end()[-2] >= kLeastDepth;
+  if (product.is<op::MatMul>()) {
+    return (bindings[b] == Binding::Activation || result.end()[-2] <= kMostRows) &&
+           weights.end()[-2] >= kLeastDepth;
+  }
   const bool pointwise = numel(weights) == result[1] * weights[2];
   return pointwise && numel(result) <= kMostRows * result[1] && weights[2] >= kLeastDepth;
 }

@@ -4,6 +4,7 @@
 // step starts early and computes some points again, so no loop may be shorter than its vectors.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <vector>
@@ -78,11 +79,18 @@ constexpr DType sum_type(DType weights) {
   return weights == DType::I32 ? weights : widened_type(weights);
 }
 
+// Which of a float tile's operands take steps of their own along the depth.
+struct Strided {
+  bool a = false;  // Its rows then lie side by side, and only the first has an address.
+  bool b = false;  // Its tile then prefetches nothing.
+};
+
 struct TileSpec {
   DType weights = DType::F32;  // B's; A and the sums are of its `sum_type`.
   int rows = 1, panels = 1;
   // Takes the sums from the registers. Without one they are stored.
   std::optional<BodySpec> epilogue;
+  Strided strided;
 };
 
 struct TileArguments {
@@ -102,7 +110,13 @@ struct TileArguments {
   int64_t row = 0, column = 0;
   // For words: a run's address, divided by its size, plus this is the address of its bound.
   int64_t bounds = 0;
+  int64_t a_step = 0, b_step = 0;  // For operands that are `Strided`.
 };
+
+// The most that `prefetch_step` can be without skipping lines.
+constexpr int64_t most_prefetch_step(int64_t panel_row_bytes) {
+  return std::max<int64_t>(64, panel_row_bytes);
+}
 
 Function<TileArguments> tile_function(Jit& jit, const TileSpec& spec);
 
@@ -117,6 +131,15 @@ struct PanelArguments {
 
 inline int64_t least_transposed_depth(DType dtype) { return 16 / size_of(dtype); }
 Function<PanelArguments> panel_function(Jit& jit, DType dtype);
+
+// Copies rows, whose elements lie side by side, into whole panels that follow each other.
+struct PanelRowsArguments {
+  const std::byte* source = nullptr;
+  int64_t row_stride = 0, depth = 0, panels = 0;
+  std::byte* into = nullptr;
+};
+
+Function<PanelRowsArguments> panel_rows_function(Jit& jit, int64_t panel_row_bytes);
 
 // Element k of row r becomes the F32 at into + k * stride + 4 * r.
 struct TransposeSpec {
@@ -166,7 +189,8 @@ Function<SparseArguments> sparse_function(Jit& jit, int vectors);
 
 // ---- Dot products: a few F32 rows times columns whose elements lie side by side too.
 
-inline constexpr int kDotRows = 3, kDotColumns = 4;
+inline constexpr int kMostDotRows = 6, kDotColumns = 4;
+inline int dot_rows(const Target& target) { return kMostDotRows * target.vector_registers / 32; }
 
 struct DotArguments {
   const std::byte* const* a = nullptr;
@@ -188,22 +212,25 @@ Function<DotArguments> dot_function(Jit& jit, int rows);
 
 // ---- Paired products: F32 tiles with a quarter fewer multiplications.
 
-inline constexpr int kPairedRows = 4;
+// Four rows fill 16 registers. On Zen 5, whose loads then cannot keep up, eight are 1.3 times as
+// fast.
+inline int paired_rows(const Target& target) { return target.vector_registers / 4; }
+inline constexpr int kMostPairedRows = 8;
 // The pattern of paired and plain products repeats after this depth.
 inline constexpr int kPairedPeriod = 8;
 
 // It stands before its scaled elements: [periods, rows, period].
 struct alignas(64) PairedTile {
-  std::array<float, kPairedRows> surplus;  // What the row's own pairs add to each of its sums.
-  std::array<float, kPairedRows> unscale;
-  std::array<int64_t, kPairedRows> offsets;  // Of each row's sums.
+  std::array<float, kMostPairedRows> surplus;  // What the row's own pairs add to each of its sums.
+  std::array<float, kMostPairedRows> unscale;
+  std::array<int64_t, kMostPairedRows> offsets;  // Of each row's sums.
 };
 
 struct PairedRows {
   // Each row's sum of squares, sum of absolute values, and the OR of its elements.
-  std::array<float, kPairedRows> squares, magnitudes;
-  std::array<uint32_t, kPairedRows> bits;
-  std::array<float, kPairedRows> scales;
+  std::array<float, kMostPairedRows> squares, magnitudes;
+  std::array<uint32_t, kMostPairedRows> bits;
+  std::array<float, kMostPairedRows> scales;
 };
 
 struct PairedRowsArguments {
@@ -229,6 +256,8 @@ struct PairedColumnsArguments {
   std::byte* widened = nullptr;  // Gets the panel in F32, if that is narrower.
 };
 
+inline int64_t paired_prefetches(const Target& target) { return target.vector_bytes == 64 ? 4 : 1; }
+
 // Multiplies tiles with one panel.
 struct PairedArguments {
   const std::byte* first = nullptr;
@@ -241,7 +270,8 @@ struct PairedArguments {
   uint8_t* sound = nullptr;
   std::byte* sums = nullptr;
   int64_t resume = 0;
-  // `prefetch_step` bytes are fetched for each period.
+  // `prefetch_step` bytes, which are at most `paired_prefetches` lines, are fetched for each
+  // period.
   const std::byte* prefetch = nullptr;
   int64_t prefetch_step = 0;
 };

@@ -28,8 +28,8 @@ Val element(FunctionBuilder& f, Val row, Val k) {
 // Of a tile's first row, for a step of `walk` below.
 Val scaled_element(FunctionBuilder& f, Val tile, Val k, int width) {
   const Val start = width == 1 ? f.ir.CreateAnd(k, f.number(-kPairedPeriod)) : k;
-  const Val period =
-      element(f, f.advance(tile, sizeof(PairedTile)), f.mul(start, f.number(kPairedRows)));
+  const Val period = element(f, f.advance(tile, sizeof(PairedTile)),
+                             f.mul(start, f.number(paired_rows(f.target))));
   return width == 1 ? element(f, period, f.sub(k, start)) : period;
 }
 
@@ -57,13 +57,13 @@ void for_each_row_vector(FunctionBuilder& f,
   f.loop(f.number(0), f.integer_argument(offsetof(Arguments, blocks)), 1, [&](Val block) {
     const Val table = f.advance(f.pointer_argument(offsetof(Arguments, a)),
                                 f.mul(block, f.integer_argument(offsetof(Arguments, a_stride))));
-    std::array<Val, kPairedRows> rows{};
-    for (int r = 0; r < kPairedRows; ++r) {
+    std::array<Val, kMostPairedRows> rows{};
+    for (int r = 0; r < paired_rows(f.target); ++r) {
       rows[r] = f.advance(f.load(f.ir.getPtrTy(), f.advance(table, int64_t{8} * r)),
                           f.integer_argument(offsetof(Arguments, a_offset)));
     }
     walk(f, depth, [&](Val k, int width) {
-      for (int r = 0; r < kPairedRows; ++r) {
+      for (int r = 0; r < paired_rows(f.target); ++r) {
         visit(r, f.add(f.mul(block, depth), k),
               f.load(f.vector(DType::F32, width), element(f, rows[r], k)), width);
       }
@@ -76,7 +76,7 @@ void generate_measure_rows(FunctionBuilder& f) {
   llvm::Type *period = f.vector(DType::F32, kPairedPeriod),
              *integers = f.vector(DType::I32, kPairedPeriod);
   std::vector<Variable> squares, magnitudes, bits;
-  for (int r = 0; r < kPairedRows; ++r) {
+  for (int r = 0; r < paired_rows(f.target); ++r) {
     squares.push_back(f.zeroed(period));
     magnitudes.push_back(f.zeroed(period));
     bits.push_back(f.zeroed(integers));
@@ -91,7 +91,7 @@ void generate_measure_rows(FunctionBuilder& f) {
     bits[r].set(ir.CreateOr(bits[r].get(), ir.CreateBitCast(x, integers)));
   });
   const Val rows = f.pointer_argument(offsetof(PairedRowsArguments, rows));
-  for (int r = 0; r < kPairedRows; ++r) {
+  for (int r = 0; r < paired_rows(f.target); ++r) {
     f.store(emit_sum_of_lanes(f, squares[r].get()),
             member(f, rows, offsetof(PairedRows, squares), r));
     f.store(emit_sum_of_lanes(f, magnitudes[r].get()),
@@ -105,8 +105,8 @@ void generate_scale_rows(FunctionBuilder& f) {
   const Val rows = f.pointer_argument(offsetof(PairedRowsArguments, rows));
   const Val tile = f.pointer_argument(offsetof(PairedRowsArguments, tile));
   std::vector<Variable> neighbours;
-  std::array<Val, kPairedRows> scales{};
-  for (int r = 0; r < kPairedRows; ++r) {
+  std::array<Val, kMostPairedRows> scales{};
+  for (int r = 0; r < paired_rows(f.target); ++r) {
     neighbours.push_back(f.zeroed(f.vector(DType::F32, kPairedPeriod)));
     scales[r] = f.splat(f.load(ir.getFloatTy(), member(f, rows, offsetof(PairedRows, scales), r)),
                         kPairedPeriod);
@@ -117,7 +117,7 @@ void generate_scale_rows(FunctionBuilder& f) {
     if (width > 1)
       add_product(f, neighbours[r], x, ir.CreateShuffleVector(x, {1, 0, 3, 2, 5, 4, 7, 6}));
   });
-  for (int r = 0; r < kPairedRows; ++r) {
+  for (int r = 0; r < paired_rows(f.target); ++r) {
     const Val added = ir.CreateExtractElement(neighbours[r].get(), uint64_t{0});
     f.store(ir.CreateFSub(added, ir.CreateExtractElement(neighbours[r].get(), kPairedPeriod / 2)),
             member(f, tile, offsetof(PairedTile, surplus), r));
@@ -202,7 +202,10 @@ class ProductGenerator {
   using Arguments = PairedArguments;
 
   explicit ProductGenerator(FunctionBuilder& f)
-      : f_(f), lanes_(f.target.lanes(DType::F32)), type_(f.vector(DType::F32, lanes_)) {}
+      : f_(f),
+        rows_(paired_rows(f.target)),
+        lanes_(f.target.lanes(DType::F32)),
+        type_(f.vector(DType::F32, lanes_)) {}
 
   void generate() {
     const Variable ahead = f_.variable(pointer(offsetof(Arguments, prefetch)));
@@ -211,8 +214,8 @@ class ProductGenerator {
                                   f_.mul(index, integer(offsetof(Arguments, tile_bytes))));
       multiply(tile, ahead);
       const Val sound =
-          f_.advance(pointer(offsetof(Arguments, sound)), f_.mul(index, f_.number(kPairedRows)));
-      for (int r = 0; r < kPairedRows; ++r) finish_row(tile, r, f_.advance(sound, f_.number(r)));
+          f_.advance(pointer(offsetof(Arguments, sound)), f_.mul(index, f_.number(rows_)));
+      for (int r = 0; r < rows_; ++r) finish_row(tile, r, f_.advance(sound, f_.number(r)));
     });
   }
 
@@ -223,7 +226,7 @@ class ProductGenerator {
 
   // Everything is pinned: on Zen 3, LLVM's own order and its indexed addresses are 10% slower.
   void multiply(Val tile, const Variable& ahead) {
-    for (int i = 0; i < 2 * kPairedRows; ++i) sums_.push_back(f_.zeroed(type_));
+    for (int i = 0; i < 2 * rows_; ++i) sums_.push_back(f_.zeroed(type_));
     const Val prefetch_step = integer(offsetof(Arguments, prefetch_step));
     const Variable a = f_.variable(f_.advance(tile, sizeof(PairedTile)));
     const Variable b = f_.variable(pointer(offsetof(Arguments, b)));
@@ -234,10 +237,11 @@ class ProductGenerator {
              sign);
         if (sign != 0) ++i;
       }
-      a.set(f_.pinned(f_.advance(a.get(), width == 1 ? 4 : kPairedRows * kPeriodBytes)));
+      a.set(f_.pinned(f_.advance(a.get(), width == 1 ? 4 : rows_ * kPeriodBytes)));
       b.set(f_.pinned(f_.advance(b.get(), width * f_.target.panel_bytes())));
       if (width == 1) return;
-      f_.prefetch(ahead.get());
+      for (int64_t line = 0; line < paired_prefetches(f_.target); ++line)
+        f_.prefetch(f_.advance(ahead.get(), 64 * line));
       ahead.set(f_.advance(ahead.get(), prefetch_step));
     });
   }
@@ -251,7 +255,7 @@ class ProductGenerator {
     const auto join = [&](Val x, Val y) {
       return f_.pinned(sign > 0 ? f_.ir.CreateFAdd(x, y) : f_.ir.CreateFSub(x, y));
     };
-    for (int r = 0; r < kPairedRows; ++r) {
+    for (int r = 0; r < rows_; ++r) {
       std::array<Val, 2> row{};
       for (int i = 0; i < depth; ++i)
         row[i] = f_.pinned(broadcast(f_.advance(a, r * kPeriodBytes + int64_t{4} * i)));
@@ -294,7 +298,7 @@ class ProductGenerator {
   }
 
   FunctionBuilder& f_;
-  int lanes_;
+  int rows_, lanes_;
   llvm::Type* type_;
   std::vector<Variable> sums_;
 };

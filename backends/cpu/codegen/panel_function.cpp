@@ -64,6 +64,22 @@ void generate_panel(FunctionBuilder& f, DType dtype) {
   });
 }
 
+void generate_panel_rows(FunctionBuilder& f, int64_t row_bytes) {
+  using Arguments = PanelRowsArguments;
+  const auto integer = [&](size_t offset) { return f.integer_argument(offset); };
+  const Val depth = integer(offsetof(Arguments, depth));
+  llvm::Type* row = f.vector(DType::U8, static_cast<int>(row_bytes));
+  f.loop(f.number(0), depth, 1, [&](Val k) {
+    const Val source = f.advance(f.pointer_argument(offsetof(Arguments, source)),
+                                 f.mul(k, integer(offsetof(Arguments, row_stride))));
+    f.loop(f.number(0), integer(offsetof(Arguments, panels)), 1, [&](Val panel) {
+      f.store(f.load(row, f.ir.CreateGEP(row, source, panel)),
+              f.ir.CreateGEP(row, f.pointer_argument(offsetof(Arguments, into)),
+                             f.add(f.mul(panel, depth), k)));
+    });
+  });
+}
+
 void generate_transpose(FunctionBuilder& f, const TransposeSpec& spec) {
   using Arguments = TransposeArguments;
   auto& ir = f.ir;
@@ -108,6 +124,12 @@ Function<TransposeArguments> transpose_function(Jit& jit, const TransposeSpec& s
 Function<PanelArguments> panel_function(Jit& jit, DType dtype) {
   return Function<PanelArguments>(jit.request(
       text("panel ", dtype), [dtype](FunctionBuilder& f) { generate_panel(f, dtype); }));
+}
+
+Function<PanelRowsArguments> panel_rows_function(Jit& jit, int64_t panel_row_bytes) {
+  return Function<PanelRowsArguments>(
+      jit.request(text("panel rows ", panel_row_bytes),
+                  [=](FunctionBuilder& f) { generate_panel_rows(f, panel_row_bytes); }));
 }
 
 }  // namespace glow::cpu

@@ -74,14 +74,15 @@ class TileGenerator {
 
     f_.repeat([&] {
       std::vector<Val> rows(spec_.rows);
-      for (int r = 0; r < spec_.rows; ++r) {
+      for (int r = 0; r < (spec_.strided.a ? 1 : spec_.rows); ++r) {
         rows[r] = f_.advance(f_.load(ir.getPtrTy(), f_.advance(table.get(), int64_t{8} * r)),
                              integer(offsetof(TileArguments, a_offset)));
       }
+      if (spec_.strided.a) column_of_a_ = f_.variable(rows[0]);
       f_.loop(f_.number(0), unrolled, kUnroll, [&](Val k) {
         if (!is_float(dtype_)) return integer_steps(rows, k, b, ahead, panel_stride);
         for (int u = 0; u < kUnroll; ++u) {
-          if (u % prefetch_rows_ == 0) prefetch(ahead, panel_stride);
+          if (u % prefetch_rows_ == 0 && !spec_.strided.b) prefetch(ahead, panel_stride);
           step(rows, f_.add(k, f_.number(u)), b, panel_stride);
         }
       });
@@ -94,8 +95,11 @@ class TileGenerator {
   }
 
   void prefetch(const Variable& ahead, Val panel_stride) {
-    for (int panel = 0; panel < spec_.panels; ++panel)
-      f_.prefetch(f_.advance(ahead.get(), f_.mul(panel_stride, f_.number(panel))));
+    const int64_t bytes = most_prefetch_step(int64_t{2} * lanes_ * size_of(spec_.weights));
+    for (int panel = 0; panel < spec_.panels; ++panel) {
+      const Val start = f_.advance(ahead.get(), f_.mul(panel_stride, f_.number(panel)));
+      for (int64_t line = 0; line < bytes; line += 64) f_.prefetch(f_.advance(start, line));
+    }
     const Val step = integer(offsetof(TileArguments, prefetch_step));
     ahead.set(f_.advance(ahead.get(), f_.mul(step, f_.number(prefetch_rows_ / 2))));
   }
@@ -120,13 +124,20 @@ class TileGenerator {
         right[v] = read_widened(f_, f_.advance(panel, v % 2 * vector_bytes), spec_.weights, lanes_);
       }
       if (left[r] == nullptr) {
-        left[r] = f_.splat(f_.load(f_.type(dtype_), f_.ir.CreateGEP(f_.type(dtype_), rows[r], k)),
-                           lanes_);
+        const Val place = column_of_a_ ? f_.advance(column_of_a_->get(), r * size_of(dtype_))
+                                       : f_.ir.CreateGEP(f_.type(dtype_), rows[r], k);
+        left[r] = f_.splat(f_.load(f_.type(dtype_), place), lanes_);
       }
       const Variable& sum = sums_[r * vectors_ + v];
       sum.set(emit_mul_add(f_, left[r], right[v], sum.get()));
     });
+    if (column_of_a_) take_step(*column_of_a_, offsetof(TileArguments, a_step));
+    if (spec_.strided.b) return take_step(b, offsetof(TileArguments, b_step));
     b.set(f_.advance(b.get(), 2 * vector_bytes));
+  }
+
+  void take_step(const Variable& place, size_t step) {
+    place.set(f_.advance(place.get(), integer(step)));
   }
 
   void finish(const BodySpec& epilogue, Val first_column) {
@@ -148,6 +159,7 @@ class TileGenerator {
   int lanes_, vectors_;
   int prefetch_rows_;  // Rows of codes are so short that every other prefetch would repeat a line.
   std::vector<Variable> sums_;
+  std::optional<Variable> column_of_a_;  // Where a strided A has got to.
 };
 
 // In each lane, channel `member` of that lane's group.
@@ -238,8 +250,9 @@ void generate_depthwise(FunctionBuilder& f, const DepthwiseSpec& spec) {
 }  // namespace
 
 Function<TileArguments> tile_function(Jit& jit, const TileSpec& spec) {
-  const std::string key = text("tile ", spec.weights, ' ', spec.rows, 'x', spec.panels, ' ',
-                               spec.epilogue ? text(*spec.epilogue) : "");
+  const std::string key =
+      text("tile ", spec.weights, ' ', spec.rows, 'x', spec.panels, ' ', spec.strided.a,
+           spec.strided.b, spec.epilogue ? text(*spec.epilogue) : "");
   return Function<TileArguments>(
       jit.request(key, [spec](FunctionBuilder& f) { TileGenerator(f, spec).generate(); }));
 }

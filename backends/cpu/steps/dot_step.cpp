@@ -5,8 +5,8 @@
 namespace glow::cpu {
 namespace {
 
-// From here on, packing pays.
-constexpr int64_t kFewRows = 32;
+// From here on, packing pays: on Zen 3, and with Zen 5's wider vectors.
+constexpr int64_t kFewRows = 32, kFewWideRows = 52;
 // Adding up the lanes costs about as much as a depth of 16.
 constexpr int64_t kLeastDepth = 64;
 // A block of this many columns and this depth stays in the first-level cache.
@@ -22,7 +22,7 @@ class DotStep final : public Step {
         panel_(context.jit.target.panel(DType::F32)),
         lanes_(context.jit.target.lanes(DType::F32)),
         prefetches_(dot_prefetches(context.jit.target)),
-        tiles_(ceil_div(shape_.rows, kDotRows)),
+        tiles_(ceil_div(shape_.rows, dot_rows(context.jit.target))),
         blocks_(ceil_div(shape_.depth, kBlockDepth)),
         padding_(kernel.anchor.value().is<op::Conv>() ? 4 * shape_.depth : 0),
         epilogue_(context, kernel.body, DType::F32, shape_.columns) {
@@ -47,7 +47,7 @@ class DotStep final : public Step {
 
  private:
   void run_columns(const Worker& worker, int64_t batch, Range columns) const {
-    std::array<const std::byte*, kFewRows> table{};
+    std::array<const std::byte*, kFewWideRows> table{};
     shape_.windows.locate(worker.slots[0] + shape_.a[batch], padding_.data(), {0, shape_.rows},
                           table.data());
     DotArguments dots{.column_stride = column_stride_,
@@ -83,13 +83,14 @@ class DotStep final : public Step {
   int64_t column_stride_, panel_, lanes_, prefetches_, tiles_, blocks_;
   std::vector<std::byte> padding_;
   Epilogue epilogue_;
-  std::array<Function<DotArguments>, kDotRows> dots_;
+  std::array<Function<DotArguments>, kMostDotRows> dots_;
 };
 
 }  // namespace
 
-bool suits_dot_step(const Geometry& shape) {
-  return shape.packer && shape.packer->depth_stride == 4 && shape.rows < kFewRows &&
+bool suits_dot_step(const Geometry& shape, const Target& target) {
+  return shape.packer && shape.packer->depth_stride == 4 &&
+         shape.rows < (target.vector_bytes == 64 ? kFewWideRows : kFewRows) &&
          shape.depth >= kLeastDepth;
 }
 

@@ -27,7 +27,9 @@ Geometry matmul_geometry(const Kernel& kernel, const Target& target) {
           depth,
           Windows({{rows, rows, byte_stride(a, -2)}}),
           BatchOffsets(batch, a),
-          BatchOffsets(batch, b, packed_bytes(target, tile_weights(kernel), columns, depth)),
+          b.strides
+              ? BatchOffsets(batch, b)
+              : BatchOffsets(batch, b, packed_bytes(target, tile_weights(kernel), columns, depth)),
           rows,
           0};
 }
@@ -74,9 +76,9 @@ bool is_in_panels(const Kernel& kernel, const Target& target) {
   // Of weights in panels, only a single panel or a single row has strides.
   const bool is_conv = kernel.anchor.value().is<op::Conv>();
   const int64_t depth = is_conv ? 2 : b.type.rank() - 2, columns = is_conv ? 1 : depth + 1;
+  const int64_t panel = target.panel(widened_type(b.type.dtype));
   return b.type.shape[depth] == 1 ||
-         (b.type.shape[columns] <= target.panel(widened_type(b.type.dtype)) &&
-          (*b.strides)[depth] != 1);
+         (b.type.shape[columns] <= panel && (*b.strides)[depth] == panel);
 }
 
 Geometry geometry_of(const Kernel& kernel, Jit& jit) {
@@ -85,8 +87,7 @@ Geometry geometry_of(const Kernel& kernel, Jit& jit) {
   if (!is_in_panels(kernel, jit.target)) {
     const Access& b = kernel.operands[1];
     geometry.packer.emplace(jit, b, is_conv ? 2 : -2, is_conv ? 1 : -1);
-    geometry.b = BatchOffsets(
-        is_conv ? Shape{geometry.batches} : batch_shape(kernel.anchor.value().type.shape), b);
+    if (is_conv) geometry.b = BatchOffsets({geometry.batches}, b);
   }
   return geometry;
 }

@@ -49,9 +49,15 @@ Geometry geometry_of(const Kernel& kernel, Jit& jit);
 // Even blocks of at most `most` elements.
 std::vector<DepthBlock> depth_blocks(int64_t taps, int64_t depth, int64_t most);
 
-bool suits_dot_step(const Geometry& shape);
+// Whether to read a matmul's operands with whatever strides they have. No other step can read an A
+// whose rows lie side by side.
+bool suits_strided_step(const Kernel& kernel, const Geometry& shape, const Target& target);
+std::unique_ptr<Step> make_strided_step(const Kernel& kernel, const StepContext& context,
+                                        Geometry geometry);
+bool suits_dot_step(const Geometry& shape, const Target& target);
 std::unique_ptr<Step> make_dot_step(const Kernel& kernel, const StepContext& context,
                                     Geometry geometry);
+bool pays_to_pair(const Kernel& kernel, const Geometry& shape, const Target& target);
 // Whether to go through the weights a panel at a time, and not a block of many.
 bool suits_panel_step(const Kernel& kernel, const Geometry& shape, const Target& target);
 std::unique_ptr<Step> make_panel_step(const Kernel& kernel, const StepContext& context,

@@ -26,41 +26,45 @@ constexpr uint32_t kRowBits = 0xff, kColumnBits = 0x1ffff;
 constexpr uint32_t kRoundedRowBits = 0xffff;
 
 constexpr int64_t kMostTaps = 64, kMostPanel = 32;
-using Table = std::array<const std::byte*, kMostTaps * kPairedRows>;
-
-// Up to a tile of rows; the last is repeated.
-void gather(const TileArguments& from, std::span<const uint8_t> rows, Table& table) {
-  for (int64_t tap = 0; tap < from.blocks; ++tap) {
-    for (size_t i = 0; i < kPairedRows; ++i)
-      table[tap * kPairedRows + i] =
-          from.a[tap * from.a_stride / 8 + rows[std::min(i, rows.size() - 1)]];
-  }
-}
-
-int64_t tile_bytes(int64_t depth) {
-  return int64_t{sizeof(PairedTile)} + 4 * round_up(depth, kPairedPeriod) * kPairedRows;
-}
 
 }  // namespace
+
+struct PairedProducts::Table : std::array<const std::byte*, kMostTaps * kMostPairedRows> {};
 
 // It stands before the paired rows' tiles.
 struct alignas(64) PairedProducts::Sorted {
   int64_t paired_count = 0, plain_count = 0;
-  std::array<uint8_t, kMostRows> paired, plain;
+  std::array<uint16_t, kMostRows> paired, plain;
   std::array<float, kMostRows> scales;  // By row.
 };
 
 PairedProducts::PairedProducts(Jit& jit, DType weights)
-    : panel_(jit.target.panel(DType::F32)),
+    : tile_rows(paired_rows(jit.target)),
+      panel_(jit.target.panel(DType::F32)),
+      most_prefetch_(64 * paired_prefetches(jit.target)),
       weights_(weights),
       measure_rows_(measure_rows_function(jit)),
       scale_rows_(scale_rows_function(jit)),
       measure_columns_(measure_columns_function(jit, weights)),
       paired_(paired_function(jit)),
-      plain_(jit, weights, kPairedRows) {}
+      plain_(jit, weights, tile_rows) {}
 
-int64_t PairedProducts::scratch_bytes(int64_t rows, int64_t depth) {
-  return int64_t{sizeof(Sorted)} + ceil_div(rows, kPairedRows) * tile_bytes(depth);
+// Up to a tile of rows; the last is repeated.
+void PairedProducts::gather(const TileArguments& from, std::span<const uint16_t> rows,
+                            Table& table) const {
+  for (int64_t tap = 0; tap < from.blocks; ++tap) {
+    for (int64_t i = 0; i < tile_rows; ++i)
+      table[tap * tile_rows + i] =
+          from.a[tap * from.a_stride / 8 + rows[std::min(i, std::ssize(rows) - 1)]];
+  }
+}
+
+int64_t PairedProducts::tile_bytes(int64_t depth) const {
+  return int64_t{sizeof(PairedTile)} + 4 * round_up(depth, kPairedPeriod) * tile_rows;
+}
+
+int64_t PairedProducts::scratch_bytes(int64_t rows, int64_t depth) const {
+  return int64_t{sizeof(Sorted)} + ceil_div(rows, tile_rows) * tile_bytes(depth);
 }
 
 float PairedProducts::mean_square(const std::byte* panel, int64_t depth, std::byte* widened) const {
@@ -82,7 +86,7 @@ void PairedProducts::add_rows(const Block& block, int64_t first) const {
 
   const float wanted = block.mean_square * static_cast<float>(block.depth());
   const uint32_t low_bits = weights_ == DType::F32 ? kRowBits : kRoundedRowBits;
-  for (int64_t row = first; row < std::min(block.rows, first + kPairedRows); ++row) {
+  for (int64_t row = first; row < std::min(block.rows, first + tile_rows); ++row) {
     const float squares = rows.squares[row - first], magnitude = rows.magnitudes[row - first];
     const float ratio = 2 * wanted / squares;
     if (ratio < kMostScale * kMostScale && ratio > 1 / (kMostScale * kMostScale) &&
@@ -91,38 +95,37 @@ void PairedProducts::add_rows(const Block& block, int64_t first) const {
       // The power of two nearest to the root of wanted / squares.
       sorted.scales[row] =
           std::bit_cast<float>(std::bit_cast<uint32_t>(std::sqrt(ratio)) & 0x7f800000);
-      sorted.paired[sorted.paired_count++] = static_cast<uint8_t>(row);
-      if (sorted.paired_count % kPairedRows == 0)
-        pack_tile(block, sorted, sorted.paired_count / kPairedRows - 1);
+      sorted.paired[sorted.paired_count++] = static_cast<uint16_t>(row);
+      if (sorted.paired_count % tile_rows == 0)
+        pack_tile(block, sorted, sorted.paired_count / tile_rows - 1);
     } else {
-      sorted.plain[sorted.plain_count++] = static_cast<uint8_t>(row);
+      sorted.plain[sorted.plain_count++] = static_cast<uint16_t>(row);
     }
   }
-  if (first + kPairedRows >= block.rows && sorted.paired_count % kPairedRows != 0)
-    pack_tile(block, sorted, sorted.paired_count / kPairedRows);
+  if (first + tile_rows >= block.rows && sorted.paired_count % tile_rows != 0)
+    pack_tile(block, sorted, sorted.paired_count / tile_rows);
 }
 
 void PairedProducts::pack_tile(const Block& block, const Sorted& sorted, int64_t tile) const {
-  const auto rows = std::span(sorted.paired).first(sorted.paired_count).subspan(tile * kPairedRows);
+  const auto rows = std::span(sorted.paired).first(sorted.paired_count).subspan(tile * tile_rows);
   const TileArguments& from = block.operands;
   auto* head = new (block.scratch + sizeof(Sorted) + tile * tile_bytes(block.depth())) PairedTile;
   PairedRows scaled;
-  for (size_t i = 0; i < kPairedRows; ++i) {
-    scaled.scales[i] = sorted.scales[rows[std::min(i, rows.size() - 1)]];
+  for (int64_t i = 0; i < tile_rows; ++i) {
+    scaled.scales[i] = sorted.scales[rows[std::min(i, std::ssize(rows) - 1)]];
     head->unscale[i] = 1 / scaled.scales[i];
-    head->offsets[i] = (i < rows.size() ? rows[i] : block.rows) * from.sums_stride;
+    head->offsets[i] = (i < std::ssize(rows) ? rows[i] : block.rows) * from.sums_stride;
   }
   Table table;
   gather(from, rows, table);
-  scale_rows_({table.data(), 8 * int64_t{kPairedRows}, from.a_offset, from.blocks, from.depth,
-               &scaled, head});
+  scale_rows_({table.data(), 8 * tile_rows, from.a_offset, from.blocks, from.depth, &scaled, head});
 }
 
 bool PairedProducts::multiply(const Block& block, std::byte* widened, Ahead ahead) const {
   const Sorted& sorted = *reinterpret_cast<const Sorted*>(block.scratch);
   if (sorted.paired_count == 0) return false;
   const TileArguments& from = block.operands;
-  const int64_t depth = block.depth(), tiles = ceil_div(sorted.paired_count, kPairedRows);
+  const int64_t depth = block.depth(), tiles = ceil_div(sorted.paired_count, tile_rows);
   PairedColumns columns;
   measure_columns_({from.b, depth, kTiny * std::sqrt(block.mean_square), &columns, widened});
   const float wanted = block.mean_square * static_cast<float>(depth);
@@ -150,38 +153,38 @@ bool PairedProducts::multiply(const Block& block, std::byte* widened, Ahead ahea
       .resume = from.resume,
       .prefetch = ahead.start,
       .prefetch_step =
-          std::min<int64_t>(64, ceil_div(size_of(weights_) * panel_ * kPairedPeriod, tiles))};
+          std::min(most_prefetch_, ceil_div(size_of(weights_) * panel_ * kPairedPeriod, tiles))};
   if (ahead.stride != 0) {
     // A tile fetches a line for each period, so the first few fetch them all.
     product.tiles = std::min<int64_t>(tiles, kPairedPeriod);
     product.prefetch_step = ahead.stride;
     paired_(product);
     product.first += product.tiles * product.tile_bytes;
-    product.sound += product.tiles * kPairedRows;
+    product.sound += product.tiles * tile_rows;
     product.tiles = tiles - product.tiles;
     product.prefetch_step = 0;
   }
   paired_(product);
 
-  std::array<uint8_t, kMostRows> plain;
-  uint8_t* end = std::copy_n(sorted.plain.data(), sorted.plain_count, plain.data());
+  std::array<uint16_t, kMostRows> plain;
+  uint16_t* end = std::copy_n(sorted.plain.data(), sorted.plain_count, plain.data());
   if (std::memchr(sound.data(), 0, sorted.paired_count) != nullptr) {
     for (int64_t i = 0; i < sorted.paired_count; ++i) {
       if (sound[i] == 0) *end++ = sorted.paired[i];
     }
   }
-  for (const uint8_t* next = plain.data(); next < end; next += kPairedRows)
-    multiply_plainly(block, {next, std::min<size_t>(kPairedRows, end - next)});
+  for (const uint16_t* next = plain.data(); next < end; next += tile_rows)
+    multiply_plainly(block, {next, std::min<size_t>(tile_rows, end - next)});
   return true;
 }
 
-void PairedProducts::multiply_plainly(const Block& block, std::span<const uint8_t> rows) const {
+void PairedProducts::multiply_plainly(const Block& block, std::span<const uint16_t> rows) const {
   Table table;
   gather(block.operands, rows, table);
-  alignas(64) std::array<float, kPairedRows * kMostPanel> sums;
+  alignas(64) std::array<float, kMostPairedRows * kMostPanel> sums;
   TileArguments tile = block.operands;
   tile.a = table.data();
-  tile.a_stride = 8 * int64_t{kPairedRows};
+  tile.a_stride = 8 * tile_rows;
   tile.sums = reinterpret_cast<std::byte*>(sums.data());
   tile.sums_stride = 4 * panel_;
   tile.resume = 0;

@@ -18,7 +18,7 @@ struct Ahead {
 
 class PairedProducts {
  public:
-  static constexpr int64_t kMostRows = 144;
+  static constexpr int64_t kMostRows = 288;
 
   // One block of the depth. `operands` is the plain tile that starts at the first row; its table
   // has a tile's worth of entries to spare, and its sums a row.
@@ -34,21 +34,26 @@ class PairedProducts {
   // Weights that are narrower than F32 are copied to `widened`, a block at a time.
   PairedProducts(Jit& jit, DType weights);
 
-  static int64_t scratch_bytes(int64_t rows, int64_t depth);
+  int64_t scratch_bytes(int64_t rows, int64_t depth) const;
   // The mean square of a typical column of a panel, or 0 if that is unfit for scaling rows to.
   float mean_square(const std::byte* panel, int64_t depth, std::byte* widened) const;
-  // Takes kPairedRows rows into the scratch memory. Called for all rows in order.
+  // Takes a tile of rows into the scratch memory. Called for all rows in order.
   void add_rows(const Block& block, int64_t first) const;
   // Returns false, having done nothing, if the panel's columns are not fit for it.
   bool multiply(const Block& block, std::byte* widened, Ahead ahead) const;
 
+  const int64_t tile_rows;
+
  private:
   struct Sorted;
+  struct Table;
 
+  int64_t tile_bytes(int64_t depth) const;
+  void gather(const TileArguments& from, std::span<const uint16_t> rows, Table& table) const;
   void pack_tile(const Block& block, const Sorted& sorted, int64_t tile) const;
-  void multiply_plainly(const Block& block, std::span<const uint8_t> rows) const;
+  void multiply_plainly(const Block& block, std::span<const uint16_t> rows) const;
 
-  int64_t panel_;
+  int64_t panel_, most_prefetch_;
   DType weights_;
   Function<PairedRowsArguments> measure_rows_, scale_rows_;
   Function<PairedColumnsArguments> measure_columns_;

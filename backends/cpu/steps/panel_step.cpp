@@ -9,10 +9,11 @@ namespace glow::cpu {
 namespace {
 
 // Of a panel's block, which shares the first-level cache with a tile's rows. Paired products are 3%
-// slower with 24 KB on Zen 3.
-constexpr int64_t kBlockBytes = 16 << 10;
-// Rows that pass over a block. Twice as many gain nothing.
-constexpr int64_t kChunkRows = PairedProducts::kMostRows;
+// slower with 384 on Zen 3, and 4% with 128 on Zen 5.
+constexpr int64_t kBlockDepth = 256;
+// Rows that pass over a block, for each lane of a vector. Twice as many gain nothing.
+constexpr int64_t kChunkRows = 18;
+static_assert(16 * kChunkRows <= PairedProducts::kMostRows);
 constexpr int64_t kMostScaledBytes = 3 << 20;
 // Panels whose sums go to the epilogue together.
 constexpr int64_t kEpiloguePanels = 4;
@@ -24,15 +25,6 @@ constexpr int64_t kLeastPairedRows = 40, kLeastPairedDepth = 192, kLeastPairedCo
 constexpr Range kFewRows{5, 48};
 constexpr int64_t kLeastDepth = 128;
 
-// A product of two activations is left plain: its result may be expected to be symmetric, say.
-bool pays_to_pair(const Kernel& kernel, const Geometry& shape, const Target& target) {
-  const Access& b = kernel.operands[1];
-  return target.spare_adders && b.is_weight && b.type.dtype != DType::BF16 &&
-         shape.rows >= kLeastPairedRows && shape.whole_depth() >= kLeastPairedDepth &&
-         shape.columns >= kLeastPairedColumns &&
-         (shape.windows.taps() == 1 || shape.depth % kPairedPeriod == 0);
-}
-
 class PanelStep final : public Step {
  public:
   PanelStep(const Kernel& kernel, const StepContext& context, Geometry geometry)
@@ -42,7 +34,7 @@ class PanelStep final : public Step {
         panels_(ceil_div(shape_.columns, panel_)),
         row_bytes_(context.jit.target.panel_bytes()),
         packed_row_bytes_(panel_ * size_of(weights_)),
-        blocks_(depth_blocks(shape_.windows.taps(), shape_.depth, kBlockBytes / row_bytes_)),
+        blocks_(depth_blocks(shape_.windows.taps(), shape_.depth, kBlockDepth)),
         padding_(kernel.anchor.value().is<op::Conv>() ? 4 * shape_.depth : 0),
         tiles_{shape_.rows},
         products_(context.jit, weights_, tiles_),
@@ -52,14 +44,15 @@ class PanelStep final : public Step {
     const int64_t taps = shape_.windows.taps();
     const int64_t row_bytes = 8 * taps + (paired_ ? 4 * shape_.whole_depth() : 0);
     chunk_tiles_ = std::clamp<int64_t>(
-        std::min(kChunkRows, kMostScaledBytes / row_bytes) / kTileRows, 1, tiles_.count());
+        std::min(kChunkRows * panel_ / 2, kMostScaledBytes / row_bytes) / kTileRows, 1,
+        tiles_.count());
     const int64_t rows = chunk_tiles_ * kTileRows;
     sums_stride_ = kEpiloguePanels * row_bytes_;
-    table_start_ = kBlockBytes + (rows + 1) * sums_stride_;
-    scratch_bytes = table_start_ + round_up(8 * (rows * taps + kPairedRows), 64);
+    table_start_ = kBlockDepth * row_bytes_ + (rows + 1) * sums_stride_;
+    scratch_bytes = table_start_ + round_up(8 * (rows * taps + kMostPairedRows), 64);
     for (const DepthBlock& block : blocks_) {
       scaled_starts_.push_back(scratch_bytes);
-      if (paired_) scratch_bytes += PairedProducts::scratch_bytes(rows, block.size());
+      if (paired_) scratch_bytes += paired_->scratch_bytes(rows, block.size());
     }
     cycles = shape_.batches * product_cycles(jit.target, DType::F32, shape_.rows, shape_.columns,
                                              shape_.whole_depth() + cost(kernel.body));
@@ -120,10 +113,11 @@ class PanelStep final : public Step {
     shape_.windows.locate(worker.slots[0] + shape_.a[chunk.batch], padding_.data(), chunk.rows,
                           table(chunk));
     // The last paired tile may have rows to spare.
-    std::fill_n(table(chunk) + entries, kPairedRows, table(chunk)[entries - 1]);
-    if (paired_) scale_rows(chunk, *paired_);
+    std::fill_n(table(chunk) + entries, kMostPairedRows, table(chunk)[entries - 1]);
+    // A tensor times its own transposition is expected to be symmetric.
+    if (paired_ && worker.slots[0] != worker.slots[1]) scale_rows(chunk, *paired_);
 
-    std::byte* sums = worker.scratch + kBlockBytes;
+    std::byte* sums = worker.scratch + kBlockDepth * row_bytes_;
     for (int64_t first = panels.begin; first < panels.end; first += kEpiloguePanels) {
       const int64_t end = std::min(panels.end, first + kEpiloguePanels);
       for (int64_t panel = first; panel < end; ++panel) {
@@ -177,7 +171,8 @@ class PanelStep final : public Step {
     chunk.mean_square =
         paired.mean_square(fetch(chunk, 0, blocks_[0]), blocks_[0].size(), chunk.worker.scratch);
     // A tile at a time, so that rows are read from end to end.
-    for (int64_t row = 0; row < chunk.rows.size() && chunk.mean_square != 0; row += kPairedRows) {
+    for (int64_t row = 0; row < chunk.rows.size() && chunk.mean_square != 0;
+         row += paired.tile_rows) {
       for (const DepthBlock& block : blocks_) paired.add_rows(part_of_chunk(chunk, block), row);
     }
   }
@@ -200,6 +195,16 @@ class PanelStep final : public Step {
 };
 
 }  // namespace
+
+// In training the weights are activations. Only with 32 registers does pairing pay for packing
+// those.
+bool pays_to_pair(const Kernel& kernel, const Geometry& shape, const Target& target) {
+  const Access& b = kernel.operands[1];
+  return target.spare_adders && (b.is_weight || (shape.packer && target.vector_registers > 16)) &&
+         b.type.dtype != DType::BF16 && shape.rows >= kLeastPairedRows &&
+         shape.whole_depth() >= kLeastPairedDepth && shape.columns >= kLeastPairedColumns &&
+         (shape.windows.taps() == 1 || shape.depth % kPairedPeriod == 0);
+}
 
 bool suits_panel_step(const Kernel& kernel, const Geometry& shape, const Target& target) {
   const bool few_rows = shape.rows >= kFewRows.begin && shape.rows < kFewRows.end &&

@@ -19,10 +19,6 @@ constexpr int64_t kBlocksPerCache = 4;
 constexpr int64_t kChunkTiles = 48;
 // For the addresses of those rows, and their widened copies.
 constexpr int64_t kMostTableBytes = 1 << 20;
-// An epilogue of at most this cost runs on the registers, where its loads and stores overlap the
-// next tile's products. That matters only when tiles are shallow: 10% on MobileNetV2. Integer tiles
-// gain nothing.
-constexpr int64_t kCheapEpilogue = 12, kShallow = 1024;
 
 class ProductStep final : public LineStep {
  public:
@@ -41,8 +37,7 @@ class ProductStep final : public LineStep {
             depth_blocks(shape_.windows.taps(), shape_.depth, kBlockDepthBytes / element_bytes_)),
         padding_bytes_(shape_.windows.pads() ? shape_.depth * element_bytes_ : 0),
         widen_(context.jit, kernel.operands[0].type.dtype, shape_.depth),
-        products_(context.jit, weights_, tiles_),
-        epilogue_(context, kernel.body, sum_type(weights_), shape_.columns) {
+        finish_(context, kernel.body, weights_, tiles_, shape_.columns, shape_.whole_depth()) {
     const Target& target = context.jit.target;
     const int64_t taps = shape_.windows.taps();
     const int64_t block_bytes = blocks_[0].size() * row_bytes_;
@@ -56,15 +51,6 @@ class ProductStep final : public LineStep {
     sums_stride_ = std::min(block_panels_, panels_) * target.panel_bytes();
     scratch_bytes =
         table_bytes_ + (blocks_.size() > 1 ? chunk_tiles_ : 1) * kTileRows * sums_stride_;
-    if (weights_ != DType::I32 && cost(kernel.body) <= kCheapEpilogue &&
-        taps * shape_.depth <= kShallow && shape_.rows >= 4 * kTileRows &&
-        shape_.columns >= panel_) {
-      // Only for heights that many tiles have.
-      for (int64_t tile : {tiles_.count() / 4, tiles_.count() * 3 / 4}) {
-        const int64_t height = tiles_.height(tile);
-        fused_[height - 1] = TileProduct(context.jit, weights_, height, epilogue_.spec());
-      }
-    }
     cycles =
         shape_.batches * product_cycles(target, sum_type(weights_), shape_.rows, shape_.columns,
                                         taps * shape_.depth + cost(kernel.body));
@@ -117,7 +103,7 @@ class ProductStep final : public LineStep {
     TileArguments arguments{.a_stride = rows.size() * 8,
                             .panel_stride = panel_stride_,
                             .sums_stride = sums_stride_,
-                            .bindings = epilogue_.bindings(worker.slots),
+                            .bindings = finish_.bindings(worker.slots),
                             .bounds = bounds_of(worker)};
     for (int64_t panel = panels.begin; panel < panels.end; panel += block_panels_) {
       const int64_t width = std::min(block_panels_, panels.end - panel);
@@ -150,33 +136,15 @@ class ProductStep final : public LineStep {
                            (blocks_.size() > 1 ? (row - rows.begin) * sums_stride_ : 0);
           arguments.row = batch * shape_.batch_rows + row;
           if (is_last) {
-            finish_tile(arguments, count, columns);
+            finish_(arguments, count, columns);
           } else {
-            products_[count](arguments, width);
+            finish_.products[count](arguments, width);
           }
           arguments.prefetch_offset += steps / 2 * arguments.prefetch_step;
           row += count;
         }
       }
     }
-  }
-
-  void finish_tile(TileArguments& arguments, int64_t rows, Range columns) const {
-    const std::byte* b = arguments.b;
-    std::byte* sums = arguments.sums;
-    const int64_t whole =
-        fused_[rows - 1] ? columns.size() >> std::countr_zero<uint64_t>(panel_) : 0;
-    if (whole > 0) {
-      arguments.column = columns.begin;
-      fused_[rows - 1](arguments, whole);
-      columns.begin += whole * panel_;
-      if (columns.size() == 0) return;
-      arguments.b = b + whole * panel_stride_;
-      arguments.sums = sums += whole * panel_ * element_bytes_;
-    }
-    products_[rows](arguments, ceil_div(columns.size(), panel_));
-    epilogue_(arguments.bindings.slots, {arguments.row, arguments.row + rows}, columns, sums,
-              sums_stride_);
   }
 
   Geometry shape_;
@@ -187,9 +155,7 @@ class ProductStep final : public LineStep {
   std::vector<DepthBlock> blocks_;
   int64_t padding_bytes_;
   RowWidener widen_;
-  TileProducts products_;
-  Epilogue epilogue_;
-  std::array<TileProduct, kTileRows> fused_;
+  TileFinisher finish_;
   int64_t block_panels_ = 0, chunk_tiles_ = 0, table_bytes_ = 0, sums_stride_ = 0, bounds_slot_ = 0;
 };
 
@@ -197,7 +163,10 @@ class ProductStep final : public LineStep {
 
 std::unique_ptr<Step> make_product_step(const Kernel& kernel, const StepContext& context) {
   Geometry geometry = geometry_of(kernel, context.jit);
-  if (suits_dot_step(geometry)) return make_dot_step(kernel, context, std::move(geometry));
+  if (suits_strided_step(kernel, geometry, context.jit.target))
+    return make_strided_step(kernel, context, std::move(geometry));
+  if (suits_dot_step(geometry, context.jit.target))
+    return make_dot_step(kernel, context, std::move(geometry));
   if (suits_panel_step(kernel, geometry, context.jit.target))
     return make_panel_step(kernel, context, std::move(geometry));
   return std::make_unique<ProductStep>(kernel, context, std::move(geometry), 1);

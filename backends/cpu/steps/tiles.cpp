@@ -14,6 +14,10 @@ constexpr int64_t kLongChain = 16;
 constexpr int64_t kPanelPrice = 12;
 // Fetching a row of a panel from another core's cache.
 constexpr int64_t kMoveCycles = 16;
+// An epilogue of at most this cost runs on the registers, where its loads and stores overlap the
+// next tile's products. That matters only when tiles are shallow: 10% on MobileNetV2. Integer tiles
+// gain nothing.
+constexpr int64_t kCheapEpilogue = 12, kShallow = 1024;
 
 }  // namespace
 
@@ -36,12 +40,12 @@ std::pair<Range, Range> grid_share(const Worker& worker, int64_t tiles, int64_t 
 }
 
 TileProduct::TileProduct(Jit& jit, DType weights, int64_t rows,
-                         const std::optional<BodySpec>& epilogue)
+                         const std::optional<BodySpec>& epilogue, Strided strided)
     : together_(std::clamp<int64_t>(
           std::bit_floor<uint64_t>((jit.target.vector_registers - 4) / (2 * rows)), 1, 4)),
       panel_(jit.target.panel(sum_type(weights))),
       panel_bytes_(jit.target.panel_bytes()) {
-  TileSpec spec{weights, static_cast<int>(rows), 1, epilogue};
+  TileSpec spec{weights, static_cast<int>(rows), 1, epilogue, strided};
   single_ = tile_function(jit, spec);
   spec.panels = static_cast<int>(together_);
   if (together_ > 1) several_ = tile_function(jit, spec);
@@ -59,9 +63,9 @@ void TileProduct::in_two_parts(TileArguments& arguments, int64_t panels) const {
   single_(arguments);
 }
 
-TileProducts::TileProducts(Jit& jit, DType weights, RowTiles tiles) {
+TileProducts::TileProducts(Jit& jit, DType weights, RowTiles tiles, Strided strided) {
   for (int64_t rows : {tiles[0].size(), tiles[tiles.count() - 1].size()}) {
-    by_rows_[rows - 1] = TileProduct(jit, weights, rows);
+    by_rows_[rows - 1] = TileProduct(jit, weights, rows, std::nullopt, strided);
   }
 }
 
@@ -75,6 +79,40 @@ Epilogue::Epilogue(const StepContext& context, const Body& body, DType sums, int
   if (columns % panel != 0)
     widths.push_back(static_cast<int>(std::bit_floor<uint64_t>(columns % panel)));
   function_ = rectangle_function(context.jit, {bound_.spec, widths});
+}
+
+TileFinisher::TileFinisher(const StepContext& context, const Body& body, DType weights,
+                           RowTiles tiles, int64_t columns, int64_t depth, Strided strided)
+    : products(context.jit, weights, tiles, strided),
+      epilogue_(context, body, sum_type(weights), columns),
+      panel_(context.jit.target.panel(sum_type(weights))),
+      panel_bytes_(context.jit.target.panel_bytes()) {
+  if (weights == DType::I32 || cost(body) > kCheapEpilogue || depth > kShallow ||
+      tiles.rows < 4 * kTileRows || columns < panel_) {
+    return;
+  }
+  // Only for heights that many tiles have.
+  for (int64_t tile : {tiles.count() / 4, tiles.count() * 3 / 4}) {
+    const int64_t height = tiles.height(tile);
+    fused_[height - 1] = TileProduct(context.jit, weights, height, epilogue_.spec(), strided);
+  }
+}
+
+void TileFinisher::operator()(TileArguments& arguments, int64_t rows, Range columns) const {
+  const std::byte* b = arguments.b;
+  std::byte* sums = arguments.sums;
+  const int64_t whole = fused_[rows - 1] ? columns.size() >> std::countr_zero<uint64_t>(panel_) : 0;
+  if (whole > 0) {
+    arguments.column = columns.begin;
+    fused_[rows - 1](arguments, whole);
+    columns.begin += whole * panel_;
+    if (columns.size() == 0) return;
+    arguments.b = b + whole * arguments.panel_stride;
+    arguments.sums = sums += whole * panel_bytes_;
+  }
+  products[rows](arguments, ceil_div(columns.size(), panel_));
+  epilogue_(arguments.bindings.slots, {arguments.row, arguments.row + rows}, columns, sums,
+            arguments.sums_stride);
 }
 
 RowWidener::RowWidener(Jit& jit, DType dtype, int64_t depth) {

@@ -45,7 +45,7 @@ inline constexpr int64_t kRowPrice = 3;
 
 // The step with which this many tiles prefetch a block as large as the one that they multiply.
 constexpr int64_t prefetch_step(int64_t panel_row_bytes, int64_t tiles) {
-  return std::min<int64_t>(64, ceil_div(2 * panel_row_bytes, tiles));
+  return std::min(most_prefetch_step(panel_row_bytes), ceil_div(2 * panel_row_bytes, tiles));
 }
 
 // Multiplies one tile of rows with any number of panels.
@@ -53,7 +53,7 @@ class TileProduct {
  public:
   TileProduct() = default;
   TileProduct(Jit& jit, DType weights, int64_t rows,
-              const std::optional<BodySpec>& epilogue = std::nullopt);
+              const std::optional<BodySpec>& epilogue = std::nullopt, Strided strided = {});
 
   // Sets `tiles`, and may move `b`, `sums` and `column` on.
   void operator()(TileArguments& arguments, int64_t panels) const {
@@ -73,7 +73,7 @@ class TileProduct {
 // A TileProduct for each height that the tiles have.
 class TileProducts {
  public:
-  TileProducts(Jit& jit, DType weights, RowTiles tiles);
+  TileProducts(Jit& jit, DType weights, RowTiles tiles, Strided strided = {});
   const TileProduct& operator[](int64_t rows) const { return by_rows_[rows - 1]; }
 
  private:
@@ -97,6 +97,25 @@ class Epilogue {
  private:
   StepContext::Bound bound_;
   Function<RectangleArguments> function_;
+};
+
+// Takes tiles through the last block of their depth, and through the epilogue.
+class TileFinisher {
+ public:
+  // `depth` is that of all blocks.
+  TileFinisher(const StepContext& context, const Body& body, DType weights, RowTiles tiles,
+               int64_t columns, int64_t depth, Strided strided = {});
+
+  // The arguments have their `bindings` and their `row`.
+  void operator()(TileArguments& arguments, int64_t rows, Range columns) const;
+  Bindings bindings(std::byte* const* slots) const { return epilogue_.bindings(slots); }
+
+  const TileProducts products;  // For the earlier blocks.
+
+ private:
+  Epilogue epilogue_;
+  std::array<TileProduct, kTileRows> fused_;
+  int64_t panel_, panel_bytes_;
 };
 
 // Tiles broadcast their rows from memory, so rows of a half type are first widened, a few at a
