@@ -1,7 +1,7 @@
 #include "fusion/plan.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/full.h>
+#include <c10/core/InferenceMode.h>
 
 #include <algorithm>
 
@@ -11,9 +11,18 @@
 #include "torch_glow/ir/error.h"
 
 namespace glow::fusion {
+namespace {
+
+// Whether a write to its memory does all that `copy_` would, but for counting a version.
+bool is_plainly_writable(const at::Tensor& tensor) {
+  return !tensor.is_neg() && !tensor.is_quantized() &&
+         (!tensor.is_inference() || c10::InferenceMode::is_enabled());
+}
+
+}  // namespace
 
 Plan::Plan(Translation translation, size_t output_count, const Operands& frozen, Compiler& compiler,
-           const Placement& placement)
+           const Placement& placement, OutputAllowance& allowance)
     : frozen_(frozen),
       device_(placement.device),
       sizes_(std::move(translation.sizes)),
@@ -32,13 +41,17 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
 
   constexpr const char* kFrozenWrite = "it writes to a frozen weight";
   Graph& graph = translation.lowered.graph;
+  std::vector<Update> updates;
   for (Node& node : graph.nodes) {
     auto* input = std::get_if<op::Input>(&node.op);
-    if (!input || std::ranges::count(write_backs_, input->index, &aten::WriteBack::input) == 0) {
-      continue;
-    }
+    if (!input) continue;
+    const auto write = std::ranges::find(write_backs_, input->index, &aten::WriteBack::input);
+    if (write == write_backs_.end()) continue;
     decline_unless(input->binding != Binding::Frozen, kFrozenWrite);
     input->binding = Binding::Activation;
+    // A guard that fails needs the inputs as they were.
+    if (verdicts_.empty() && input->strides == graph.outputs[write->output].strides)
+      updates.push_back({write->input, write->output});
   }
   for (const aten::WriteBack& write : write_backs_) {
     const int64_t index = write.input - std::ssize(frozen_.tensors);
@@ -56,12 +69,20 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
   }
   Placement with_weights = placement;
   with_weights.frozen = weights;
+  with_weights.updates = updates;
   executable_ = compiler.compile_at(graph, with_weights);
+  for (const int64_t output : executable_->outputs_in_place())
+    buffers_[output].input = std::ranges::find(updates, output, &Update::output)->input;
+  if (device_ != Placement::kHost) return;
+  std::vector<int64_t> output_bytes;
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    if (!buffers_[i].input) output_bytes.push_back(graph[graph.outputs[i].node].type.bytes());
+  }
+  allowance.cover(output_bytes);
 }
 
 at::Tensor Plan::allocate(const Buffer& buffer) const {
-  if (device_ == Placement::kHost)
-    return at::detail::empty_strided_cpu(buffer.shape, buffer.strides, buffer.type);
+  if (device_ == Placement::kHost) return empty_output(buffer.shape, buffer.strides, buffer.type);
   return empty_on_device(device_, buffer.shape, buffer.strides, buffer.type);
 }
 
@@ -86,18 +107,21 @@ const char* Plan::aliasing_obstacle(const Operands& operands) const {
 const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
                       Extent extent) const {
   if (const char* obstacle = aliasing_obstacle(operands)) return obstacle;
+  // The targets come first, since asking for one moves memory that is copied on write.
+  c10::SmallVector<at::Tensor, 8> buffers;
+  c10::SmallVector<void*, 8> targets;
+  for (const Buffer& buffer : buffers_) {
+    const bool in_place = buffer.input && extent == Extent::All &&
+                          is_plainly_writable(input(operands, *buffer.input));
+    buffers.push_back(in_place ? input(operands, *buffer.input) : allocate(buffer));
+    targets.push_back(buffers.back().unsafeGetTensorImpl()->mutable_data());
+  }
   // Even a frozen weight moves, when it is put into shared memory.
   c10::SmallVector<const void*, 128> sources;
   for (const Operands* part : {&frozen_, &operands}) {
     for (const at::Tensor* tensor : part->tensors) {
       sources.push_back(tensor->unsafeGetTensorImpl()->data());
     }
-  }
-  c10::SmallVector<at::Tensor, 8> buffers;
-  c10::SmallVector<void*, 8> targets;
-  for (const Buffer& buffer : buffers_) {
-    buffers.push_back(allocate(buffer));
-    targets.push_back(buffers.back().unsafeGetTensorImpl()->mutable_data());
   }
   const bool dry = extent == Extent::Prepare;
   if (dry) {
@@ -127,8 +151,14 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
     buffers[output] =
         as_quantized(buffers[output], {parameter(scale), parameter(zero_point), axis});
   if (extent == Extent::All) {
-    for (const auto& write : write_backs_)
-      input(operands, write.input).copy_(buffers[write.output]);
+    for (const auto& write : write_backs_) {
+      const at::Tensor& written = input(operands, write.input);
+      if (written.is_same(buffers[write.output])) {
+        written.unsafeGetTensorImpl()->bump_version();
+      } else {
+        written.copy_(buffers[write.output]);
+      }
+    }
   }
   for (const aten::Result& result : results_) outputs.push_back(tensor_of(result));
   for (const auto& [index, number] : sizes_) {

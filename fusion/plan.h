@@ -1,6 +1,7 @@
 // A group compiled for one kind of call, and all that it takes to run it on tensors.
 #pragma once
 
+#include "fusion/output_pool.h"
 #include "fusion/translation.h"
 #include "torch_glow/runtime/backend.h"
 
@@ -10,7 +11,7 @@ class Plan {
  public:
   // `frozen` outlives the plan. Throws Unsupported.
   Plan(Translation translation, size_t output_count, const Operands& frozen, Compiler& compiler,
-       const Placement& placement);
+       const Placement& placement, OutputAllowance& allowance);
 
   // How far a run goes: to outputs whose elements are unset, to whole outputs, or on to the writes
   // to the inputs.
@@ -27,6 +28,7 @@ class Plan {
     at::ScalarType type;
     Shape shape;
     Strides strides;
+    std::optional<int64_t> input;  // One that the executable can replace with it as it goes.
   };
 
   at::Tensor allocate(const Buffer& buffer) const;

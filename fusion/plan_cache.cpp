@@ -76,7 +76,7 @@ void PlanCache::decide(const Operands& operands, Route& route) {
     auto outcome = body_.translate(operands, *settings_);
     if (auto* translation = std::get_if<Translation>(&outcome)) {
       route.plan.emplace(std::move(*translation), body_.output_count, body_.frozen, *compiler_,
-                         placement_of(operands));
+                         placement_of(operands), allowance_);
       ++counters.plans_compiled;
       return;
     }

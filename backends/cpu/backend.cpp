@@ -85,6 +85,7 @@ class CpuExecutable final : public Executable {
     constants_.current(host_, inputs, threads, holder);
   }
 
+  std::vector<int64_t> outputs_in_place() const override { return program_.outputs_in_place(); }
   std::vector<std::string> kernels() const override { return program_.kernels(); }
 
  private:
@@ -108,7 +109,8 @@ class Planner : public std::enable_shared_from_this<Planner> {
   Planner(const Host& host, Target target)
       : host_(host), target_(std::move(target)), arenas_(std::make_shared<ArenaPool>(host)) {}
 
-  std::shared_ptr<const Executable> plan(const Graph& graph, bool winograd, FrozenInputs frozen) {
+  std::shared_ptr<const Executable> plan(const Graph& graph, bool winograd,
+                                         const Placement& placement) {
     const std::lock_guard lock(mutex_);
     constants_->start_plan();
     const PassOptions options{.panel_bytes = target_.panel_bytes(),
@@ -117,7 +119,7 @@ class Planner : public std::enable_shared_from_this<Planner> {
                               .bounds_runs = target_.integer_dot == IntegerDot::Pairs};
     Folded folded = fold_constants(optimize(graph, options),
                                    [&](const Graph& source) { return constants_->keeps(source); });
-    SparseOperands sparse = sparse_.take(host_, target_, frozen, folded);
+    SparseOperands sparse = sparse_.take(host_, target_, placement.frozen, folded);
     Jit jit(target_);
     std::vector<std::shared_ptr<Constant>> constants;
     constants.reserve(folded.constants.size());
@@ -125,7 +127,7 @@ class Planner : public std::enable_shared_from_this<Planner> {
       constants.push_back(constants_->find_or_add(std::move(source), jit));
     history_.start_plan();
     Program program(folded.main, folded.strides, folded.first_constant,
-                    {jit, &history_, std::move(sparse)});
+                    {jit, &history_, std::move(sparse)}, placement.updates);
     jit.compile(host_);
 
     Direct direct;
@@ -159,7 +161,7 @@ class CpuCompiler final : public Compiler {
   std::shared_ptr<const Executable> compile_at(const Graph& graph,
                                                const Placement& placement) override {
     decline_unless(placement.device == Placement::kHost, "a tensor is not on the CPU");
-    return planner_->plan(graph, true, placement.frozen);
+    return planner_->plan(graph, true, placement);
   }
 
  private:

@@ -9,6 +9,7 @@
 #include "backends/cpu/steps/chain_step.h"
 #include "torch_glow/ir/error.h"
 #include "torch_glow/ir/printer.h"
+#include "torch_glow/kernels/in_place.h"
 #include "torch_glow/runtime/memory_plan.h"
 
 namespace glow::cpu {
@@ -41,10 +42,11 @@ struct Program::Call {
 };
 
 Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_t first_constant,
-                 const StepContext& context)
+                 const StepContext& context, std::span<const Update> updates)
     : timed_(should_dump("times") && context.history != nullptr) {
   Schedule schedule = make_schedule(graph, strides);
   link_chains(schedule, context);
+  outputs_in_place_ = update_in_place(schedule, updates);
   for (Kernel& kernel : schedule.kernels) {
     if (context.sparse_weights(kernel)) kernel.name.insert(0, "sparse ");
   }

@@ -6,6 +6,7 @@
 
 #include "backends/cpu/memory.h"
 #include "backends/cpu/steps/step.h"
+#include "torch_glow/runtime/backend.h"
 
 namespace glow::cpu {
 
@@ -14,7 +15,7 @@ class Program {
  public:
   // The graph has been through `optimize`. Inputs from `first_constant` on are a run's `constants`.
   Program(const Graph& graph, const std::vector<Strides>& strides, int64_t first_constant,
-          const StepContext& context);
+          const StepContext& context, std::span<const Update> updates = {});
 
   struct Pointers {
     std::span<const void* const> inputs, constants;
@@ -24,6 +25,7 @@ class Program {
   Outcome run(const Host& host, ArenaPool& arenas, const Pointers& pointers, int threads) const;
 
   const std::vector<std::string>& kernels() const { return kernel_names_; }
+  const std::vector<int64_t>& outputs_in_place() const { return outputs_in_place_; }
 
  private:
   struct Slot {
@@ -50,6 +52,7 @@ class Program {
   bool timed_;
   std::vector<Entry> entries_;
   std::vector<std::string> kernel_names_;
+  std::vector<int64_t> outputs_in_place_;
   std::vector<Slot> checks_;
   std::vector<std::vector<std::byte>> tables_;
   int64_t shared_bytes_ = 0, slot_bytes_ = 0, scratch_bytes_ = 0;

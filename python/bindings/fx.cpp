@@ -9,6 +9,7 @@
 
 #include "fusion/fx/body.h"
 #include "fusion/group.h"
+#include "fusion/masks.h"
 #include "fusion/overlap.h"
 #include "python/bindings/gil.h"
 
@@ -164,7 +165,8 @@ bool writes_overlap(const py::tuple& arguments, const std::vector<size_t>& writt
         !tensor.is_nested() && tensor.storage().data() != nullptr)
       tensors[i] = &tensor;
   }
-  TORCH_CHECK_INDEX(written.empty() || std::ranges::max(written) < tensors.size(), "no such argument");
+  TORCH_CHECK_INDEX(written.empty() || std::ranges::max(written) < tensors.size(),
+                    "no such argument");
   return fusion::may_overlap_another(tensors, written);
 }
 
@@ -194,6 +196,7 @@ void bind_fx(py::module_& module) {
       .def(py::init<const std::vector<std::array<std::string, 3>>&>())
       .def("report", &FxLeftovers::report);
   module.def("writes_overlap", writes_overlap);
+  module.def("draw_mask", torch::wrap_pybind_function_no_gil(fusion::draw_mask));
   module.def("has_dtype", [](at::ScalarType type) { return fusion::dtype_of(type).has_value(); });
   module.def("blocklist", [] {
     const SharedSettings settings = current_settings();

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 import torch
+import torch._inductor.inductor_prims  # Defines the prims::fma of Dynamo's graphs.
 from torch.utils._pytree import tree_map_only
 
 from tools.opcheck.calls import Call
@@ -86,7 +87,7 @@ POINTWISE = [
     row("fmod remainder pow xlogy special_xlog1py", M, positive(19)),
     row("maximum minimum max min fmax fmin atan2 arctan2 hypot copysign heaviside", M, V),
     row("logaddexp logaddexp2", M, V),
-    row("addcmul addcdiv lerp clamp", M, V, positive(3, 1)),
+    row("addcmul addcdiv prims::fma lerp clamp", M, V, positive(3, 1)),
     row("eq ne lt le gt ge not_equal less less_equal greater greater_equal", M, V),
     row("eq ne lt le gt ge", M, 1),
     row("logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor", M, V),

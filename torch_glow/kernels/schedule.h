@@ -46,6 +46,8 @@ struct Kernel {
   // Set by a backend that hands this kernel its first operand bit by bit, as the one before makes
   // it.
   bool takes_lines = false;
+  // It is one loop whose points may store where they load, so none may be computed twice.
+  bool in_place = false;
 };
 
 struct Schedule {

@@ -14,6 +14,11 @@ namespace glow {
 // The first elements of a graph's first inputs, which are frozen and on the host.
 using FrozenInputs = std::span<const void* const>;
 
+// An output that the caller will copy over an input of the same type and strides.
+struct Update {
+  int64_t input = 0, output = 0;
+};
+
 // Where the inputs and outputs of a graph's runs are, and what PyTorch's switches allow there.
 struct Placement {
   static constexpr int kHost = -1;
@@ -21,8 +26,9 @@ struct Placement {
   int device = kHost;  // Or the index of a CUDA device.
   // Whether F32 operands of matmuls, and of convolutions, may be rounded to TF32.
   bool tf32_matmul = false, tf32_conv = false;
-  bool deterministic = false;  // Equal inputs must give equal bits.
-  FrozenInputs frozen;         // May be read only until `compile_at` returns.
+  bool deterministic = false;       // Equal inputs must give equal bits.
+  FrozenInputs frozen;              // May be read only until `compile_at` returns.
+  std::span<const Update> updates;  // Likewise.
 };
 
 // A graph compiled for fixed shapes. Any number of threads may run it at once.
@@ -39,6 +45,10 @@ class Executable {
 
   // Does ahead what a first run would have to, such as packing the weights among these inputs.
   virtual void prepare(std::span<const void* const> /*inputs*/, int /*threads*/) const {}
+
+  // The outputs among the placement's updates that a run may be given their input's memory for,
+  // although they then overlap it. Such a run never fails.
+  virtual std::vector<int64_t> outputs_in_place() const { return {}; }
 
   // One line for each kernel that a call runs.
   virtual std::vector<std::string> kernels() const = 0;

@@ -61,6 +61,7 @@ void FunctionBuilder::forget_memory() {
 
 Val FunctionBuilder::read(llvm::Type* type, Val pointer) {
   auto* value = llvm::cast<llvm::LoadInst>(load(type, pointer));
+  if (inputs_change) return value;
   value->setMetadata(llvm::LLVMContext::MD_invariant_load, llvm::MDNode::get(ir.getContext(), {}));
   return value;
 }

@@ -90,6 +90,7 @@ class FunctionBuilder {
   llvm::Module& module;
   const Target& target;
   llvm::IRBuilder<> ir;
+  bool inputs_change = false;  // If so, `read` is an ordinary load.
 
  private:
   llvm::BasicBlock* new_block();

@@ -41,6 +41,8 @@ struct LoopSpec {
   bool keeps_rows = false;
   // Whether each row fetches the next one while it is still being worked on.
   bool prefetches = false;
+  // Whether a point's stores may replace what it loads.
+  bool in_place = false;
 };
 
 struct LoopArguments {

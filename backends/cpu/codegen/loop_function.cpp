@@ -135,6 +135,9 @@ class LoopGenerator {
       emitter_.emit_available(point);
       emit_stage(point, stage);
     }
+    if (spec_.in_place) {
+      for (const Store* store : stages_.row_stores) emitter_.value(point, store->value);
+    }
     for (const Store* store : stages_.row_stores) emitter_.store(point, *store);
   }
 
@@ -299,10 +302,13 @@ void generate_rectangle(FunctionBuilder& f, const RectangleSpec& spec) {
 }  // namespace
 
 Function<LoopArguments> loop_function(Jit& jit, const LoopSpec& spec) {
-  const std::string key = text("loops ", spec.inner_vectors, spec.sums_in_double, spec.keeps_rows,
-                               spec.prefetches, ' ', spec.width, 'x', spec.rows, ' ', spec.body);
-  return Function<LoopArguments>(
-      jit.request(key, [spec](FunctionBuilder& f) { LoopGenerator(f, spec).generate(); }));
+  const std::string key =
+      text("loops ", spec.inner_vectors, spec.sums_in_double, spec.keeps_rows, spec.prefetches,
+           spec.in_place, ' ', spec.width, 'x', spec.rows, ' ', spec.body);
+  return Function<LoopArguments>(jit.request(key, [spec](FunctionBuilder& f) {
+    f.inputs_change = spec.in_place;
+    LoopGenerator(f, spec).generate();
+  }));
 }
 
 int64_t kept_bytes_per_step(const LoopSpec& spec) {

@@ -92,9 +92,45 @@ class LoopStep final : public Step {
   int64_t steps_ = 0;
 };
 
+// Whole vectors, and then the rest one element at a time, so that no point is computed twice.
+class InPlaceStep final : public Step {
+ public:
+  InPlaceStep(Body body, const StepContext& context) {
+    const Target& target = context.jit.target;
+    choose_vector_loop(body, target.lanes(DType::F32));
+    count_ = body.outer.back().extent;
+    width_ = choose_width(body, body.outer.back(), target);
+    // A model's parameters differ in size alone.
+    auto [general, parameters] = context.generalize(body, true);
+    parameters_ = std::move(parameters);
+    LoopSpec spec{.body = std::move(general), .width = width_, .in_place = true};
+    vectors_ = loop_function(context.jit, spec);
+    if (count_ % width_ != 0) {
+      spec.width = 1;
+      elements_ = loop_function(context.jit, spec);
+    }
+    cycles = ceil_div(count_, target.lanes(DType::F32)) * (cost(body) + 2) / 2;
+  }
+
+  void run(const Worker& worker) const override {
+    const Bindings bindings{worker.slots, parameters_.data()};
+    const Range share = worker.share(count_ / width_);
+    if (share.size() > 0) vectors_({bindings, share.begin, share.end, worker.scratch});
+    if (worker.rank + 1 == worker.size && count_ % width_ != 0)
+      elements_({bindings, count_ - count_ % width_, count_, worker.scratch});
+  }
+
+ private:
+  Function<LoopArguments> vectors_, elements_;
+  std::vector<int64_t> parameters_;
+  int64_t count_ = 0;
+  int width_ = 1;
+};
+
 }  // namespace
 
 std::unique_ptr<Step> make_loop_step(const Kernel& kernel, const StepContext& context) {
+  if (kernel.in_place) return std::make_unique<InPlaceStep>(kernel.body, context);
   return std::make_unique<LoopStep>(kernel.body, context);
 }
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from torch_glow import _native
 from torch_glow._fx.nodes import ORIGIN, arguments_of, kind_of, value_of
 from torch_glow._fx.sizes import Sizes
 
@@ -84,7 +85,8 @@ def _split_dropout(node: Node, sizes: Sizes) -> None:
 
 
 def _keep(mask: Tensor, share: float) -> Tensor:
-    return mask.bernoulli_(share)
+    _native.draw_mask(mask, share)
+    return mask
 
 
 def _keep_fused(like: Tensor, rate: float) -> Tensor:

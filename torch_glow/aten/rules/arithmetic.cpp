@@ -179,6 +179,15 @@ Returns add_combined(const Site& call) {
   return call.elementwise(operands[0].computed(dtype) + term, dtype, operands, dtype);
 }
 
+Returns fused_multiply_add(const Site& call) {
+  const std::vector<Ref> operands{call.tensor_at(0), call.tensor_at(1), call.tensor_at(2)};
+  const DType dtype = call.result_type(operands);
+  const Value sum =
+      mul_add(numeric(operands[0].computed(dtype)), numeric(unrounded(operands[1], dtype)),
+              numeric(operands[2].computed(dtype)));
+  return call.elementwise(sum, dtype, operands, dtype);
+}
+
 Returns lerp(const Site& call) {
   const Ref weight = call.tensor("weight");
   std::vector<Ref> operands{call.self(), call.tensor("end")};
@@ -237,6 +246,7 @@ void add_arithmetic_rules(Rules& rules) {
   rules.add("fmin", "default", binary(Any, numeric_extreme<Min>));
   rules.add_elementwise("clamp clip clamp_min clamp_max", "default Tensor", clamp_rule);
   rules.add_elementwise("addcmul addcdiv", "default", add_combined);
+  rules.add("prims::fma", "default", fused_multiply_add);
   rules.add_elementwise("lerp", kForms, lerp);
   rules.add_elementwise("atan2 arctan2", "default", primitive(ToFloat, Atan2));
   rules.add_elementwise("hypot", "default", primitive(Floats, Hypot));
