@@ -106,7 +106,9 @@ std::shared_ptr<PlanCache> Group::cache_for(const SharedSettings& settings,
                                             const Operands& operands) {
   std::unique_lock lock(mutex_);
   for (const auto& cache : caches_) {
-    if (cache->serves(*settings, operands)) return cache;
+    if (!cache->serves(*settings, operands)) continue;
+    cache->pass_to(operands);
+    return cache;
   }
   const bool is_listed = !caches_.empty();
   auto cache = caches_.emplace_back(std::make_shared<PlanCache>(*body_, settings, operands));
@@ -116,11 +118,11 @@ std::shared_ptr<PlanCache> Group::cache_for(const SharedSettings& settings,
     const std::scoped_lock listing(registry.mutex);
     registry.groups.push_back(weak_from_this());
   }
-  forget_dead_modules();
+  forget_dead_modules(false);
   return cache;
 }
 
-void Group::forget_dead_modules() {
+void Group::forget_dead_modules(bool thorough) {
   // A cache may have held the last reference to a submodule, which has caches of its own.
   for (bool found = true; found;) {
     forget_dead_objects();
@@ -131,17 +133,17 @@ void Group::forget_dead_modules() {
     if (!listing) return;
     std::erase_if(registry.groups, [&](const std::weak_ptr<Group>& weak) {
       const auto& group = groups.emplace_back(weak.lock());
-      return !group || !group->take_dead_caches(dead);
+      return !group || !group->take_dead_caches(dead, thorough);
     });
     found = !dead.empty();
   }
 }
 
-bool Group::take_dead_caches(std::vector<std::shared_ptr<PlanCache>>& dead) {
+bool Group::take_dead_caches(std::vector<std::shared_ptr<PlanCache>>& dead, bool thorough) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) return true;
   std::erase_if(caches_, [&](const auto& cache) {
-    const bool is_dead = cache->outlived_module();
+    const bool is_dead = cache->outlived_module(thorough);
     if (is_dead) dead.push_back(cache);
     return is_dead;
   });

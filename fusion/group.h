@@ -19,7 +19,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // Frees what all groups hold for modules that have been dropped, the weights included. It never
   // waits: what another thread is using is left for the next time.
-  static void forget_dead_modules();
+  static void forget_dead_modules(bool thorough);
 
  private:
   void compare_with_pytorch(Inputs inputs, const Outputs& outputs);
@@ -27,7 +27,7 @@ class Group : public std::enable_shared_from_this<Group> {
                  Outputs& outputs);
   std::shared_ptr<PlanCache> cache_for(const SharedSettings& settings, const Operands& operands);
   // Moves the caches of dropped modules to `dead`. Returns whether any cache may be left.
-  bool take_dead_caches(std::vector<std::shared_ptr<PlanCache>>& dead);
+  bool take_dead_caches(std::vector<std::shared_ptr<PlanCache>>& dead, bool thorough);
 
   const std::unique_ptr<const Body> body_;
   Mutex mutex_;

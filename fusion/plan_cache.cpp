@@ -19,18 +19,31 @@ constexpr size_t kMaxRoutes = 256;
 }  // namespace
 
 PlanCache::PlanCache(const Body& body, SharedSettings settings, const Operands& operands)
-    : body_(body), settings_(std::move(settings)), packed_(operands.packed) {
-  if (operands.owner)
-    owner_.emplace(c10::intrusive_ptr<c10::intrusive_ptr_target>::reclaim_copy(operands.owner));
+    : body_(body),
+      settings_(std::move(settings)),
+      serves_any_owner_(std::ranges::any_of(body.sources.varying, &Source::is_owner) &&
+                        std::ranges::count(body.sources.varying, Binding::Live, &Source::binding) ==
+                            0),
+      packed_(operands.packed) {
+  pass_to(operands);
+}
+
+bool PlanCache::is_owned_by(const Operands& operands) const {
+  return operands.owner == (owner_ ? owner_->_unsafe_get_target() : nullptr);
 }
 
 bool PlanCache::serves(const Settings& settings, const Operands& operands) const {
-  return operands.owner == (owner_ ? owner_->_unsafe_get_target() : nullptr) &&
-         operands.packed == packed_ && same_code(settings, *settings_);
+  return (serves_any_owner_ || is_owned_by(operands)) && operands.packed == packed_ &&
+         same_code(settings, *settings_);
 }
 
-bool PlanCache::outlived_module() const {
-  return (owner_ && owner_->expired()) ||
+void PlanCache::pass_to(const Operands& operands) {
+  if (operands.owner && !is_owned_by(operands))
+    owner_.emplace(c10::intrusive_ptr<c10::intrusive_ptr_target>::reclaim_copy(operands.owner));
+}
+
+bool PlanCache::outlived_module(bool thorough) const {
+  return (owner_ && owner_->expired() && (thorough || !serves_any_owner_)) ||
          std::ranges::any_of(packed_, [](const auto& each) { return each->object.expired(); });
 }
 

@@ -27,8 +27,11 @@ class PlanCache {
   PlanCache(const Body& body, SharedSettings settings, const Operands& operands);
 
   bool serves(const Settings& settings, const Operands& operands) const;
-  // Whether the owner or one of the objects has been dropped.
-  bool outlived_module() const;
+  // It serves a call of this owner.
+  void pass_to(const Operands& operands);
+  // Whether the owner or one of the objects has been dropped. Plans that hold no weights may yet
+  // pass to another owner, so they wait for a `thorough` search.
+  bool outlived_module(bool thorough) const;
 
   std::shared_ptr<const Route> route_for(const Operands& operands);
 
@@ -38,11 +41,15 @@ class PlanCache {
     size_t operator()(const Key& key) const;
   };
 
+  bool is_owned_by(const Operands& operands) const;
   std::shared_ptr<const Route> find(const Key& key);
   void decide(const Operands& operands, Route& route);
 
   const Body& body_;
   SharedSettings settings_;
+  // Nothing is derived from the owner's weights, as in training, where `p.data = ...` may give
+  // them new memory in every step.
+  bool serves_any_owner_;
   // A weak reference keeps the address from being given to another owner. It also keeps a
   // module's attributes, so the cache has to go soon after the module does.
   std::optional<c10::weak_intrusive_ptr<c10::intrusive_ptr_target>> owner_;

@@ -181,7 +181,7 @@ def test_inputs_are_written_whether_or_not_they_overlap(backend, order):
     fast = glow(function)
     for aliased in order:
         ours, theirs = inputs(aliased), inputs(aliased)
-        with falling_back() if aliased and not order[0] else compiled():
+        with falling_back() if aliased or order[0] else compiled():
             actual = fast(*ours)
         assert_close((actual, ours), (function(*theirs), theirs))
         assert actual[1].data_ptr() == ours[1].data_ptr() and ours[1]._version > 0
@@ -307,6 +307,19 @@ def test_models_that_share_a_graph_keep_their_own_packed_weights(cpu_backend):
         for model, fast in zip(models * 2, fasts * 2, strict=True):
             assert_close(fast(x), model(x))
     assert growth["weights_prepared"] == growth["plans_compiled"] == 0
+
+
+def test_training_keeps_its_plans_when_weights_move_in_every_step(backend):
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(5, 4)
+    fast = glow(model)
+    for step in range(3):
+        with torch.enable_grad(), compiled() as growth:
+            gradients = torch.autograd.grad(fast(x).sum(), [*model.parameters()])
+            assert_close(gradients, torch.autograd.grad(model(x).sum(), [*model.parameters()]))
+        assert growth["plans_compiled"] == (0 if step else 2)
+        for weight, gradient in zip(model.parameters(), gradients, strict=True):
+            weight.data = weight.data - 0.1 * gradient
+        gc.collect(0)
 
 
 def test_a_dropped_model_is_not_kept(backend):

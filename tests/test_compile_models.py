@@ -19,7 +19,9 @@ def distance(actual, expected):
 
 def batch_like(examples, rows):
     """Other values, with `rows` times as many items."""
-    return [torch.cat([x.roll(n + 1, -2 if x.dim() > 2 else 0) for n in range(rows)]) for x in examples]
+    return [
+        torch.cat([x.roll(n + 1, -2 if x.dim() > 2 else 0) for n in range(rows)]) for x in examples
+    ]
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -54,8 +54,8 @@ bool is_tensor_constant(torch::jit::Node* node) {
 }
 
 // Nothing tells of a model's end, so the garbage collector's rounds stand in for it.
-void on_collection(std::string_view phase, py::handle /*details*/) {
-  if (phase == "stop") fusion::Group::forget_dead_modules();
+void on_collection(std::string_view phase, const py::dict& details) {
+  if (phase == "stop") fusion::Group::forget_dead_modules(details["generation"].cast<int>() == 2);
 }
 
 }  // namespace

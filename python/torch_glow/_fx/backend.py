@@ -8,12 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import config as autograd_config
-from torch._functorch._aot_autograd.descriptors import (
-    ParamAOTInput,
-    PlainAOTInput,
-    SubclassGetAttrAOTInput,
-)
+from torch._functorch._aot_autograd import descriptors
 from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
@@ -30,6 +25,7 @@ from torch_glow._fx.program import Program
 from torch_glow._settings import FP16_SWITCHES, changed, get_settings
 
 aten = torch.ops.aten
+_MERGED = (descriptors.SyntheticBaseAOTInput, descriptors.ViewBaseAOTInput)
 _OPTIONS = ("backend", "blocklist", "fp16", *FP16_SWITCHES, "num_devices", "strict")
 
 
@@ -49,21 +45,12 @@ def glow(
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
-    memories = [memory for x in example_inputs if (memory := _memory_of(x))]
-    # Views that AOTAutograd replays on inputs which it has merged start at the wrong element.
-    replays = autograd_config.view_replay_for_aliased_outputs and len(set(memories)) == len(
-        memories
-    )
-    with (
-        # Otherwise a draw that nobody reads is dropped, and all later numbers differ from eager's.
-        inductor_config.patch(fallback_random=True),
-        autograd_config.patch(view_replay_for_aliased_outputs=replays),
-    ):
+    # Otherwise a draw that nobody reads is dropped, and all later numbers differ from eager's.
+    with inductor_config.patch(fallback_random=True):
         compiled = _native.watch_calls(
             _note_origin, lambda: through_autograd(module, example_inputs)
         )
-    # With fewer, it has seen inputs overlap, and guards on that itself.
-    if any(compiler.are_written) and len(compiler.are_written) == len(example_inputs):
+    if compiler.written or compiler.has_merged_inputs:
         return _unless_overlapping(compiled, module, compiler)
     return compiled
 
@@ -71,12 +58,12 @@ def glow(
 def _unless_overlapping(
     compiled: Callable[..., Any], original: GraphModule, compiler: "_Compiler"
 ) -> Callable[..., Any]:
-    """AOTAutograd moves all writes to the end, and nothing checks that later calls allow that."""
-    written = [place for place, is_written in enumerate(compiler.are_written) if is_written]
+    """AOTAutograd's graph holds only where written inputs lie as its examples did, unchecked."""
+    written, is_usable = compiler.written, not compiler.has_merged_inputs
     is_strict = compiler.overrides.get("strict")
 
     def run(*inputs: Any) -> Any:
-        if not _native.writes_overlap(inputs, written):
+        if is_usable and not _native.writes_overlap(inputs, written):
             return compiled(*inputs)
         _native.count_fallback()
         outputs = original(*inputs)
@@ -123,16 +110,27 @@ class _Compiler:
     def __init__(self, overrides: dict[str, Any], example_inputs: Sequence[Any]) -> None:
         self.overrides = overrides
         self._are_parameters = [isinstance(x, nn.Parameter) for x in example_inputs]
-        self.are_written: list[bool] = []  # For each input of the forward graph.
+        self.written: list[int] = []  # Places among the inputs of Dynamo's graph.
+        self.has_merged_inputs = False  # A written example overlaps another.
         self._parameters: set[StorageWeakRef | None] = set()
 
     def forward(self, module: GraphModule, inputs: Sequence[Any], is_inference: bool) -> Boxed:
-        placeholders = module.graph.find_nodes(op="placeholder")
-        context = TracingContext.try_get()
-        metadata = context and context.fw_metadata
-        static = [placeholders[i] for i in metadata.static_input_indices] if metadata else []
-        self.are_written = [info.mutates_data for info in metadata.input_info] if metadata else []
+        placeholders = [
+            node
+            for node in module.graph.find_nodes(op="placeholder")
+            if not isinstance(node.meta.get("desc"), descriptors.ForwardTokenAOTInput)
+        ]
+        self.has_merged_inputs = any(isinstance(_source_of(x), _MERGED) for x in placeholders)
         self._parameters = {_memory_of(node) for node in placeholders if self._is_parameter(node)}
+        static = []
+        if metadata := getattr(TracingContext.try_get(), "fw_metadata", None):
+            static = [placeholders[place] for place in metadata.static_input_indices]
+            self.written = [
+                source.idx
+                for node, info in zip(placeholders, metadata.input_info, strict=False)
+                if info.mutates_data
+                and isinstance(source := _source_of(node), descriptors.PlainAOTInput)
+            ]
         # An optimizer's graph is one for inference too, but all that it reads keeps changing.
         written = {_memory_of(node.args[0]) for node in module.graph.nodes if nodes.writes(node)}
         if is_inference and written.isdisjoint(self._parameters):
@@ -144,12 +142,10 @@ class _Compiler:
         return self._compile(module)
 
     def _is_parameter(self, placeholder: Node) -> bool:
-        source = placeholder.meta.get("desc")
-        while isinstance(source, SubclassGetAttrAOTInput):
-            source = source.base
-        if isinstance(source, PlainAOTInput):
+        source = _source_of(placeholder)
+        if isinstance(source, descriptors.PlainAOTInput):
             return self._are_parameters[source.idx]
-        return isinstance(source, ParamAOTInput)
+        return isinstance(source, descriptors.ParamAOTInput)
 
     def _compile(self, module: GraphModule) -> Boxed:
         for node in module.graph.find_nodes(op="placeholder"):
@@ -175,8 +171,15 @@ class _Compiler:
         return run
 
 
-def _memory_of(item: Any) -> StorageWeakRef | None:
-    value = nodes.value_of(item) if isinstance(item, Node) else item
+def _source_of(placeholder: Node) -> object:
+    source = placeholder.meta.get("desc")
+    while isinstance(source, descriptors.SubclassGetAttrAOTInput):
+        source = source.base
+    return source
+
+
+def _memory_of(item: object) -> StorageWeakRef | None:
+    value = nodes.value_of(item) if isinstance(item, Node) else None
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return None
     return StorageWeakRef(value.untyped_storage())
