@@ -1,14 +1,26 @@
 """Training convolutional networks: each gradient rule, then whole models."""
 
+import copy
+from contextlib import contextmanager
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
 
 import torch_glow
+from observing import compiled
 from tools.opcheck.calls import Call, check
+from torch_glow._explain import observe
 
 aten = torch.ops.aten
 FLOATS = (torch.float32, torch.float64, torch.bfloat16)
+
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+glow = partial(torch.compile, backend="glow")
 
 
 def expect_like_eager(op, *arguments):
@@ -16,6 +28,16 @@ def expect_like_eager(op, *arguments):
     call = Call.of(op.default, arguments, {})
     outcome = check(call)
     assert outcome.verdict == "compiled", f"{call}: {outcome}"
+
+
+@contextmanager
+def torch_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def channels_last(x):
@@ -34,23 +56,31 @@ def convolution_call(x, weight, stride=1, padding=0, dilation=1, groups=1, extra
 
 
 CONVOLUTIONS = {
-    "1d": ((2, 5, 23), (7, 5, 4), dict(stride=3, padding=2, dilation=2)),
-    "stem": ((2, 3, 21, 18), (20, 3, 7, 7), dict(stride=2, padding=3)),
-    "patches": ((2, 3, 13, 14), (8, 3, 4, 4), dict(stride=4)),
-    "strided": ((3, 17, 9, 8), (70, 17, 3, 3), dict(stride=2, padding=1)),
-    "shortcut": ((3, 16, 7, 8), (33, 16, 1, 1), dict(stride=2)),
+    "1d": ((2, 5, 23), (7, 5, 4), {"stride": 3, "padding": 2, "dilation": 2}),
+    "stem": ((2, 3, 21, 18), (20, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "patches": ((2, 3, 13, 14), (8, 3, 4, 4), {"stride": 4}),
+    "strided": ((3, 17, 9, 8), (70, 17, 3, 3), {"stride": 2, "padding": 1}),
+    "shortcut": ((3, 16, 7, 8), (33, 16, 1, 1), {"stride": 2}),
     "pointwise": ((3, 40, 9, 11), (24, 40, 1, 1), {}),
     "one pixel": ((5, 20, 1, 1), (3, 20, 1, 1), {}),
-    "only padding": ((1, 4, 2, 3), (5, 4, 2, 2), dict(padding=(4, 3), stride=(3, 1))),
-    "dilated": ((2, 6, 11, 9), (4, 6, 3, 2), dict(stride=(1, 2), padding=(2, 0), dilation=(2, 4))),
-    "grouped": ((2, 12, 8, 7), (9, 4, 3, 3), dict(padding=1, groups=3)),
-    "depthwise": ((2, 72, 9, 10), (72, 1, 5, 5), dict(stride=2, padding=2, groups=72)),
-    "narrow depthwise": ((2, 3, 9, 10), (3, 1, 3, 3), dict(padding=1, groups=3)),
-    "multiplied": ((2, 20, 6, 5), (40, 1, 3, 3), dict(groups=20)),
-    "3d": ((2, 4, 5, 6, 7), (6, 2, 2, 3, 3), dict(stride=(1, 2, 3), padding=1, groups=2)),
-    "transposed": ((2, 6, 5, 4), (6, 5, 4, 3), dict(stride=2, padding=1, groups=2, extra=(1, 0))),
-    "transposed dilated": ((2, 3, 6), (3, 4, 3), dict(stride=1, dilation=3, extra=2)),
-    "transposed 3d": ((1, 4, 3, 2, 3), (4, 3, 2, 2, 3), dict(stride=(2, 3, 1), extra=0)),
+    "only padding": ((1, 4, 2, 3), (5, 4, 2, 2), {"padding": (4, 3), "stride": (3, 1)}),
+    "dilated": (
+        (2, 6, 11, 9),
+        (4, 6, 3, 2),
+        {"stride": (1, 2), "padding": (2, 0), "dilation": (2, 4)},
+    ),
+    "grouped": ((2, 12, 8, 7), (9, 4, 3, 3), {"padding": 1, "groups": 3}),
+    "depthwise": ((2, 72, 9, 10), (72, 1, 5, 5), {"stride": 2, "padding": 2, "groups": 72}),
+    "narrow depthwise": ((2, 3, 9, 10), (3, 1, 3, 3), {"padding": 1, "groups": 3}),
+    "multiplied": ((2, 20, 6, 5), (40, 1, 3, 3), {"groups": 20}),
+    "3d": ((2, 4, 5, 6, 7), (6, 2, 2, 3, 3), {"stride": (1, 2, 3), "padding": 1, "groups": 2}),
+    "transposed": (
+        (2, 6, 5, 4),
+        (6, 5, 4, 3),
+        {"stride": 2, "padding": 1, "groups": 2, "extra": (1, 0)},
+    ),
+    "transposed dilated": ((2, 3, 6), (3, 4, 3), {"stride": 1, "dilation": 3, "extra": 2}),
+    "transposed 3d": ((1, 4, 3, 2, 3), (4, 3, 2, 2, 3), {"stride": (2, 3, 1), "extra": 0}),
     "empty batch": ((0, 3, 5, 5), (4, 3, 3, 3), {}),
 }
 
@@ -101,8 +131,8 @@ def test_batch_statistics_far_from_zero(backend):
     assert torch_glow.stats()["compiled_runs"] > before
     variance, exact_mean = torch.var_mean(x.double(), (0, 2, 3), correction=0)
     exact = (variance + 1e-5).rsqrt()
-    torch.testing.assert_close(mean, exact_mean.float(), equal_nan=True)
-    torch.testing.assert_close(inverse, exact.float(), rtol=1e-6, atol=0, equal_nan=True)
+    assert_close(mean, exact_mean.float(), equal_nan=True)
+    assert_close(inverse, exact.float(), rtol=1e-6, atol=0, equal_nan=True)
 
 
 # The shape, then the window's size, stride, padding and dilation, and whether its count rounds up.
@@ -148,3 +178,116 @@ def test_adaptive_pool_gradients(counts, backend):
         gradient = torch.randn_like(best)
         expect_like_eager(getattr(aten, f"adaptive_max_pool{n}d_backward"), gradient, x, indices)
         expect_like_eager(getattr(aten, f"_adaptive_avg_pool{n}d_backward"), gradient, x)
+
+
+def convolve_and_back(gradient, x, weight):
+    window = ([1, 1], [1, 1], [1, 1], False, [0, 0], 1)
+    gradients = aten.convolution_backward(gradient, x, weight, None, *window, [True, True, False])
+    return aten.convolution(x, weight, None, *window), *gradients[:2]
+
+
+def expect_direct_sums(function, *operands):
+    """Zeros, infinities and NaNs are where float64 has them, and the rest is near its answer."""
+    with compiled():
+        results = function(*operands)
+    for result, exact in zip(
+        results, convolve_and_back(*(x.double() for x in operands)), strict=True
+    ):
+        # An element's error goes with the others of its image, or of its filter.
+        sizes = exact.abs().where(exact.isfinite() & (exact != 0), torch.nan)
+        typical = sizes.flatten(1).nanmedian(1).values.nan_to_num(1).view(-1, 1, 1, 1)
+        assert_close(result / typical, exact / typical, rtol=1e-4, atol=1e-4, equal_nan=True)
+        assert not result[exact == 0].any()
+
+
+def winograd_layer(batch, inputs, outputs, *image):
+    operands = [
+        torch.randn(batch, outputs, *image),
+        torch.randn(batch, inputs, *image),
+        torch.randn(outputs, inputs, 3, 3),
+    ]
+    function = glow(convolve_and_back)
+    [group] = observe(lambda: function(*operands))[1].groups
+    assert sum("winograd" in kernel for kernel in group.kernels) == 3
+    return function, operands
+
+
+@pytest.mark.parametrize(
+    "layer", [(5, 64, 48, 18, 21), (12, 176, 144, 7, 7), (3, 48, 80, 61, 3)], ids=str
+)
+def test_winograd_with_changing_weights(layer, cpu_backend):
+    function, operands = winograd_layer(*layer)
+    for threads in (1, 5):
+        with torch_threads(threads):
+            expect_direct_sums(function, *operands)
+        operands[2].mul_(-1.5)
+
+
+def test_winograd_keeps_zeros_outliers_and_whole_numbers_in_their_places(cpu_backend):
+    function, (gradient, x, weight) = winograd_layer(4, 64, 64, 22, 19)
+    plans = torch_glow.stats()["kernels_compiled"]
+    corner = torch.zeros(22, 19)
+    corner[0, 0] = 1
+    expect_direct_sums(function, gradient * corner, x, weight)
+    expect_direct_sums(function, gradient, x * (torch.arange(19) > 9), weight)
+    for wild in (torch.nan, torch.inf, -1e9):
+        spiked = gradient.clone()
+        spiked[1, 5, 7, 17] = wild
+        expect_direct_sums(function, spiked, x, weight)
+    counts = function(gradient.sign(), x.sign(), weight.sign())[:2]
+    assert all(torch.equal(count, count.round()) for count in counts)
+    assert torch_glow.stats()["kernels_compiled"] == plans, "a call started again"
+
+
+class Small(nn.Module):
+    def __init__(self, tracks=True):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU())
+        self.middle = nn.Conv2d(8, 8, 3, padding=1, groups=8)
+        self.up, self.norm = (
+            nn.ConvTranspose2d(8, 6, 2, 2),
+            nn.InstanceNorm2d(6, 1e-5, 0.1, True, tracks),
+        )
+        self.head = nn.Linear(6 * 9, 10)
+
+    def forward(self, x):
+        x = F.max_pool2d(self.stem(x), 3, 2, 1)
+        x = F.avg_pool2d(x + self.middle(x).sigmoid(), 2, ceil_mode=True)
+        x = F.adaptive_avg_pool2d(self.norm(self.up(x)).tanh(), 3)
+        return self.head(x.view(x.size(0), -1))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"dynamic": True}, {"options": {"blocklist": ["aten::sigmoid"]}}], ids=str
+)
+@pytest.mark.parametrize("training", [True, False])
+def test_gradients_and_running_statistics_of_a_small_network(options, training, backend):
+    theirs = Small(tracks="options" not in options).train(training)
+    ours = copy.deepcopy(theirs)
+    function = glow(ours, **options)
+    for batch in (3, 4 if "dynamic" in options else 3):
+        x = torch.randn(batch, 3, 13, 14, requires_grad=True)
+        expected = torch.autograd.grad(theirs(x).square().sum(), [x, *theirs.parameters()])
+        with compiled():
+            loss = function(x).square().sum()
+        with compiled():
+            actual = torch.autograd.grad(loss, [x, *ours.parameters()])
+        assert_close(actual, expected, rtol=1e-4, atol=1e-5, check_stride=True)
+        assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_saved_images_have_their_channels_last_and_may_come_back_otherwise(cpu_backend):
+    model, x, saved = Small(), torch.randn(3, 3, 13, 14), []
+    expected = torch.autograd.grad(model(x).square().sum(), model.stem.parameters())
+
+    def pack(tensor):
+        saved.append(tensor)
+        return tensor.detach().contiguous()
+
+    with compiled(), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        scores = glow(model)(x)
+    images = [tensor for tensor in saved if tensor.shape[:2] == (3, 8)]
+    assert images
+    assert all(image.stride(1) == 1 for image in images)
+    actual = torch.autograd.grad(scores.square().sum(), model.stem.parameters())
+    assert_close(actual, expected, rtol=1e-4, atol=1e-5)

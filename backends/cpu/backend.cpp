@@ -4,6 +4,7 @@
 
 #include "backends/cpu/constants.h"
 #include "backends/cpu/sparse_store.h"
+#include "torch_glow/kernels/winograd.h"
 #include "torch_glow/passes/fold_constants.h"
 #include "torch_glow/passes/passes.h"
 #include "torch_glow/runtime/mutex.h"
@@ -96,9 +97,11 @@ class CpuExecutable final : public Executable {
   Direct direct_;
 };
 
-bool uses_winograd(const Graph& graph) {
-  return std::ranges::any_of(graph.nodes, [](const Node& node) {
-    return node.is<op::Conv>() && !node.as<op::Conv>()->tile.empty();
+// Weights that are transformed as they are used remain at hand for the tiles that go wrong.
+bool may_be_spoiled(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [&](const Node& node) {
+    return node.is<op::Conv>() && !node.as<op::Conv>()->tile.empty() &&
+           is_in_winograd_domain(graph[node.operands[1]].type.shape);
   });
 }
 
@@ -131,7 +134,7 @@ class Planner : public std::enable_shared_from_this<Planner> {
     jit.compile(host_);
 
     Direct direct;
-    if (uses_winograd(folded.main)) {
+    if (may_be_spoiled(folded.main)) {
       direct = {direct_forms_,
                 [self = shared_from_this(), graph] { return self->plan(graph, false, {}); }};
     }

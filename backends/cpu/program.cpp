@@ -202,8 +202,9 @@ void Program::run_share(const Call& call, const Entry& entry, int member, Worker
   auto* slots = reinterpret_cast<std::byte**>(call.arena + shared_bytes_ + member * slot_bytes_);
   for (size_t i = 0; i < entry.slots.size(); ++i) slots[i] = resolve(call, entry.slots[i]);
   worker.slots = slots;
-  worker.scratch = call.arena + shared_bytes_ + call.workers * slot_bytes_ +
-                   worker.rank * std::max(scratch_bytes_, round_up(entry.step->scratch_bytes, 64));
+  worker.scratch_stride = std::max(scratch_bytes_, round_up(entry.step->scratch_bytes, 64));
+  worker.scratch =
+      call.arena + shared_bytes_ + call.workers * slot_bytes_ + worker.rank * worker.scratch_stride;
   worker.spoiled = &call.spoiled;
   entry.step->run(worker);
 }

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "torch_glow/aten/movement.h"
+#include "torch_glow/aten/promotion.h"
 #include "torch_glow/ir/error.h"
 
 namespace glow::aten {
@@ -62,6 +63,17 @@ Grid grid_of(const Site& call, Ref x) {
   if (call.has("output_size")) return adaptive(x, spatial, call.integers("output_size"));
   const Shape& result = call.tensor("grad_output").shape();
   return adaptive(x, spatial, without_axes(result, all_axes(x.rank() - spatial)));
+}
+
+Grid grid_for_average(const Site& call, Ref x) {
+  const bool is_adaptive = !call.has("kernel_size");
+  if (is_adaptive || x.dtype() != DType::I64) expect_float(x.dtype());
+  Grid grid = grid_of(call, x);
+  if (grid.size() < 3 || is_adaptive) return grid;
+  decline_unless(!is_half(x.dtype()), "it is not defined for ", x.dtype());
+  for (const Windows& w : grid)
+    decline_unless(w.size <= w.extent, "the window is larger than the input");
+  return grid;
 }
 
 DType position_type(const Grid& grid) {

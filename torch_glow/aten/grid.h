@@ -30,6 +30,8 @@ Ref operand_of(const Site& call, int64_t spatial);
 Grid sliding(const Site& call, Ref x, int64_t spatial);
 // Sliding or adaptive.
 Grid grid_of(const Site& call, Ref x);
+// Also declines the dtypes and the windows that eager does not average.
+Grid grid_for_average(const Site& call, Ref x);
 // I32, if that numbers the elements of a plane with a value to spare.
 DType position_type(const Grid& grid);
 // Folds and drops the last axes, one for each of the grid's.

@@ -81,6 +81,7 @@ class Grouper {
   struct State {
     Group group;
     BodyBuilder builder;
+    Coordinates root_at;
     bool reduces = false;
     int nodes = 0, views = 0;
   };
@@ -121,7 +122,7 @@ class Grouper {
     if (numel(node.type.shape) == 0 || (demands.empty() && !in_memory)) return;
 
     if (!in_memory && !node.is<op::Layout>() && try_inline(id, demands)) return;
-    if (try_store_in_reader(id, demands)) return;
+    if (try_store_in_reader(id, demands) || try_join_sibling(id)) return;
     if (node.is<op::Concat>()) {
       open_parts(id, id, Shape(node.type.shape.size()));
     } else {
@@ -149,6 +150,7 @@ class Grouper {
     Sweep all = sweep(state.builder, graph_[root].type.shape);
     state.group = {
         .root = root, .target = target, .target_start = std::move(start), .outer = all.loops};
+    state.root_at = all.at;
     return {static_cast<int>(states_.size()) - 1, std::move(all.at)};
   }
 
@@ -218,6 +220,20 @@ class Grouper {
                       (state.reduces && same_loops(loops, state.group.outer));
     if (!once || !absorb(id, first)) return false;
     stored_by_[id] = first.group;
+    return true;
+  }
+
+  bool try_join_sibling(NodeId id) {
+    const int latest = static_cast<int>(states_.size()) - 1;
+    if (!is_sibling_of_next(graph_, id) || stored_by_[id + 1] != latest || latest < 0) return false;
+    State& state = states_.back();
+    Group& group = state.group;
+    if ((group.siblings.empty() ? group.root : group.siblings.back()) != id + 1 ||
+        !absorb(id, {latest, state.root_at})) {
+      return false;
+    }
+    group.siblings.push_back(id);
+    stored_by_[id] = latest;
     return true;
   }
 
@@ -374,6 +390,13 @@ bool has_epilogue(const Node& node) { return node.is<op::MatMul, op::Conv, op::A
 bool is_anchor(const Node& node) {
   return has_epilogue(node) || node.is<op::Scatter, op::Scan, op::ArgSort, op::BagSum,
                                        op::WeightGradient, op::Recurrence>();
+}
+
+bool is_sibling_of_next(const Graph& graph, NodeId id) {
+  if (id + 1 >= graph.size()) return false;
+  const Node &first = graph[id], &second = graph[id + 1];
+  return first.is<op::Reduce>() && first.op == second.op && second.operands[0] != id &&
+         graph[first.operands[0]].type.shape == graph[second.operands[0]].type.shape;
 }
 
 Axes tile_order(const Node& contraction) {

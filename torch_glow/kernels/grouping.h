@@ -15,6 +15,9 @@ inline constexpr NodeId kNoNode = -1;
 bool is_anchor(const Node& node);
 // An anchor that hands each result to a scalar body, its epilogue.
 bool has_epilogue(const Node& node);
+// Whether a node and the next are equal folds over operands of one shape. They share a kernel, so
+// folds that read the same memory are best made one after the other.
+bool is_sibling_of_next(const Graph& graph, NodeId id);
 // A contraction's axes with those of its tiles' rows first and the axis of their columns last.
 Axes tile_order(const Node& contraction);
 
@@ -24,6 +27,8 @@ struct Group {
   // The root itself, or a Concat of which the root is the part from `target_start` on.
   NodeId target = kNoNode;
   Shape target_start;
+  // Reduces that are stored beside a root which is one, from the same pass over memory.
+  std::vector<NodeId> siblings;
 
   // Variables are numbered from 0: one for each of the root's axes longer than 1, then any that
   // only reductions run through.

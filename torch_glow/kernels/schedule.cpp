@@ -39,6 +39,7 @@ class BodyWriter {
       at.push_back(extent == 1 ? Index{} : variables.at(next++));
     }
     const InstrId result = value(group_.root, at, false);
+    for (NodeId sibling : group_.siblings) value(sibling, at, false);
     if (group_.target != group_.root) {
       for (size_t axis = 0; axis < at.size(); ++axis) at[axis].offset += group_.target_start[axis];
       builder.store(group_.target, dot(at, memory_.strides[group_.target]), result);

@@ -6,6 +6,7 @@
 #include "torch_glow/kernels/coordinates.h"
 #include "torch_glow/kernels/grouping.h"
 #include "torch_glow/kernels/layouts.h"
+#include "torch_glow/kernels/winograd.h"
 #include "torch_glow/passes/integer_panels.h"
 #include "torch_glow/passes/passes.h"
 #include "torch_glow/passes/weights.h"
@@ -53,6 +54,8 @@ class Arranger {
     const int64_t last = node.type.rank() - 1;
     if (const auto* conv = node.as<op::Conv>())
       return arrange_conv(*conv, operands[0], operands[1], in_place);
+    if (const auto* gradient = node.as<op::WeightGradient>())
+      return arrange_gradient(*gradient, operands[0], operands[1]);
     if (node.is<op::MatMul>()) {
       const bool as_it_is = in_place && is_packable(operands[1], last - 1, last);
       const bool transposed = in_place && has_unit_stride(operands[0], last - 1);
@@ -109,7 +112,7 @@ class Arranger {
     Axes window_first = all_axes(weights.rank());
     if (in_place && has_unit_stride(weights, 2))
       return builder_.add(std::move(conv), {rows(x, order), weights});
-    if (!conv.tile.empty())
+    if (!conv.tile.empty() && is_in_winograd_domain(filters))
       return builder_.add(std::move(conv), {rows(x, order), panels(weights, {0, 3, 4, 1, 2}, 1)});
     const bool narrow = has_narrow_groups(filters, panel_of(x));
     if (narrow ? std::max(conv.pad_before.back(), conv.pad_after.back()) > kMostSkippedPadding
@@ -122,6 +125,13 @@ class Arranger {
     std::rotate(window_first.begin(), window_first.begin() + 3, window_first.end());
     std::rotate(window_first.end() - 3, window_first.end() - 1, window_first.end());
     return builder_.add(std::move(conv), {rows(x, order), held(weights, window_first)});
+  }
+
+  Value arrange_gradient(op::WeightGradient gradient, Value x, Value result) {
+    if (x.extent(1) < kFewChannels && gradient.window.back() > 1)
+      x = with_rows_padded(gradient.conv, x, builder_.fill(0.0, x.dtype()));
+    const Axes order = channels_last(x.rank());
+    return builder_.add(std::move(gradient), {rows(x, order), rows(result, order)});
   }
 
   Value arrange_integers(Op op, std::vector<Value> operands) {

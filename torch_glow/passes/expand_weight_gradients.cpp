@@ -36,12 +36,13 @@ Value as_product(const op::WeightGradient& gradient, Value x, Value result, cons
 
 }  // namespace
 
-Graph expand_weight_gradients(const Graph& graph, const PassOptions&) {
+Graph expand_weight_gradients(const Graph& graph, const PassOptions& options) {
   return rewrite(
       graph, [&](Builder&, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
         const Node& node = graph[id];
         const auto* gradient = node.as<op::WeightGradient>();
-        if (gradient == nullptr) return std::nullopt;
+        if (gradient == nullptr || (node.type.dtype == DType::F32 && !options.for_gpu))
+          return std::nullopt;
         return as_product(*gradient, operands[0], operands[1], node.type.shape);
       });
 }

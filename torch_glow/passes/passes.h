@@ -58,7 +58,8 @@ Graph scale_weights(const Graph& graph, const PassOptions& options = {});
 
 // Moves the weights of 3x3 convolutions into Winograd's domain, where that is estimated to be
 // faster. NaNs, infinities and rounding errors then spread over a tile. The backend has to notice
-// when that matters, and run the graph without this pass.
+// when that matters, and run the graph without this pass. Weight gradients, and convolutions whose
+// weights are activations, are only given a tile: the backend transforms those as it goes.
 Graph use_winograd(const Graph& graph, const PassOptions& options = {});
 
 // Turns into products and sums the contractions that would leave register tiles mostly empty, or

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "torch_glow/ir/rewrite.h"
 #include "torch_glow/kernels/winograd.h"
@@ -14,38 +15,60 @@ namespace {
 constexpr double kBytesPerCycle = 4;
 // Cycles to transform one vector at one point of a tile, on the way in or out.
 constexpr double kTransformCycles = 3;
+// The same for weights, whose points seldom fit the second-level cache.
+constexpr double kWeightCycles = 5;
 
-struct Layer {
-  double inputs = 0, outputs = 0, lanes = 0;
-  double weight_bytes = 4;  // Until they are transformed.
-
-  // For products of `rows` rows at each of `points` points, in core cycles.
-  double cycles(double rows, double points, bool transformed) const {
-    double compute = points * std::max(rows, 4.0) * (inputs + 4) * outputs / (2 * lanes);
-    if (transformed) compute += points * rows * (inputs + outputs) / lanes * kTransformCycles;
-    const double memory =
-        points * inputs * outputs * (transformed ? 4 : weight_bytes) / kBytesPerCycle;
-    return std::max(compute, memory) + std::min(compute, memory) / 4;
-  }
-};
-
-// The cheapest tile, or none for the direct algorithm.
-Shape choose_tile(const Shape& result, const TensorType& weights, int64_t lanes) {
-  const Layer layer{static_cast<double>(weights.shape[2]),
-                    static_cast<double>(round_up(result[1], 2 * lanes)), static_cast<double>(lanes),
-                    static_cast<double>(size_of(weights.dtype))};
+// The cheapest tile, or none for the direct algorithm. `cycles` gets the rows and the points of the
+// products, and whether their operands are transformed.
+Shape choose_tile(const Shape& result, const std::function<double(double, double, bool)>& cycles) {
   Shape best;
   // A small gain is not worth the larger weights and errors.
   double least =
-      0.85 * layer.cycles(static_cast<double>(result[0] * result[2] * result[3]), 9, false);
+      0.85 * cycles(static_cast<double>(result[0] * result[2] * result[3]), kWinogradTaps, false);
   for (const Shape& tile : {Shape{2, 2}, Shape{2, 4}, Shape{4, 2}, Shape{4, 4}}) {
     const int64_t tiles = result[0] * ceil_div(result[2], tile[0]) * ceil_div(result[3], tile[1]);
     const int64_t points = winograd_points(tile[0]) * winograd_points(tile[1]);
-    const double cycles =
-        layer.cycles(static_cast<double>(tiles), static_cast<double>(points), true);
-    if (cycles < least) std::tie(best, least) = std::pair(tile, cycles);
+    const double price = cycles(static_cast<double>(tiles), static_cast<double>(points), true);
+    if (price < least) std::tie(best, least) = std::pair(tile, price);
   }
   return best;
+}
+
+// Estimates in core cycles, for products of `rows` rows at each of `points` points.
+struct Layer {
+  Layer(const TensorType& weights, int64_t lanes)
+      : inputs(static_cast<double>(weights.shape[2])),
+        outputs(static_cast<double>(round_up(weights.shape[1], 2 * lanes))),
+        lanes(static_cast<double>(lanes)),
+        weight_bytes(static_cast<double>(size_of(weights.dtype))) {}
+
+  double compute(double rows, double points, bool transformed) const {
+    const double transforms = transformed ? rows * (inputs + outputs) * kTransformCycles : 0;
+    return points * (std::max(rows, 4.0) * (inputs + 4) * outputs / 2 + transforms) / lanes;
+  }
+
+  // Transformed weights are read from memory.
+  double with_kept_weights(double rows, double points, bool transformed) const {
+    const double work = compute(rows, points, transformed);
+    const double memory =
+        points * inputs * outputs * (transformed ? 4 : weight_bytes) / kBytesPerCycle;
+    return std::max(work, memory) + std::min(work, memory) / 4;
+  }
+
+  // Weights, or their gradients, are transformed for each chunk of the rows.
+  double with_changing_weights(double rows, double points, bool transformed) const {
+    const double vectors = points * inputs * outputs / lanes * std::ceil(rows / kWinogradChunk);
+    return compute(rows, points, transformed) + (transformed ? vectors * kWeightCycles : 0);
+  }
+
+  double inputs, outputs, lanes, weight_bytes;
+};
+
+bool suits(const op::Conv& conv, const TensorType& weights, int64_t lanes) {
+  const Shape& shape = weights.shape;
+  return conv.stride == Shape{1, 1} && conv.dilation == Shape{1, 1} &&
+         compute_type(weights.dtype) == DType::F32 && shape[2] >= 2 * lanes &&
+         shape == Shape{1, shape[1], shape[2], kWinogradWindow, kWinogradWindow};
 }
 
 // The tile that was first chosen for these weights.
@@ -69,15 +92,13 @@ Value transformed(Value weights, const Shape& tile) {
     }
   }
   Builder& builder = *weights.builder;
-  const int64_t outputs = weights.extent(1), inputs = weights.extent(2),
-                taps = kWinogradWindow * kWinogradWindow;
+  const int64_t outputs = weights.extent(1), inputs = weights.extent(2), taps = kWinogradTaps;
   const Value by_tap =
       builder.add(op::Layout{{3, 2, 1, 0}}, {reshape(weights, {outputs, inputs, 1, taps})});
   const Value table = builder.constant({DType::F64, {std::ssize(factors) / taps, taps}}, factors);
-  // Weights of a few bits each, such as ones, are meant to give exact sums, which only the direct
-  // form does. NaNs make the backend fall back on that.
+  // NaNs make the backend fall back on the direct form.
   const Value low_bits = builder.add(op::Map{ScalarOp::Bitcast, DType::I32}, {by_tap}) &
-                         builder.fill(int64_t{0xfffff}, DType::I32);
+                         builder.fill(int64_t{kWinogradLowBits}, DType::I32);
   const Value exact = eq(reduce(ScalarOp::Max, low_bits, all_axes(4)), 0);
   const Value sums =
       reduce(ScalarOp::Add, cast(by_tap, DType::F64) * where(exact, NAN, table), {3});
@@ -95,25 +116,35 @@ Graph use_winograd(const Graph& graph, const PassOptions& options) {
       graph,
       [&](Builder& builder, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
         const Node& node = graph[id];
+        if (const auto* gradient = node.as<op::WeightGradient>()) {
+          const Shape& filters = node.type.shape;
+          if (!suits(gradient->conv, node.type, lanes) || filters[1] % lanes != 0 ||
+              filters[2] % kWinogradSliver != 0) {
+            return std::nullopt;
+          }
+          op::WeightGradient fast = *gradient;
+          fast.conv.tile =
+              choose_tile(operands[1].shape(),
+                          std::bind_front(&Layer::with_changing_weights, Layer(node.type, lanes)));
+          return builder.add(fast, operands);
+        }
         const auto* conv = node.as<op::Conv>();
-        if (conv == nullptr || conv->stride != Shape{1, 1} || conv->dilation != Shape{1, 1})
-          return std::nullopt;
+        if (conv == nullptr) return std::nullopt;
         const TensorType& weights = graph[node.operands[1]].type;
-        const int64_t inputs = weights.shape[2];
-        if (compute_type(weights.dtype) != DType::F32 ||
-            weights.shape !=
-                Shape{1, node.type.shape[1], inputs, kWinogradWindow, kWinogradWindow} ||
-            operands[0].dtype() != DType::F32 || inputs < 2 * lanes ||
-            bindings[node.operands[0]] != Binding::Activation ||
-            bindings[node.operands[1]] == Binding::Activation) {
+        if (!suits(*conv, weights, lanes) || operands[0].dtype() != DType::F32 ||
+            bindings[node.operands[0]] != Binding::Activation) {
           return std::nullopt;
         }
+        const bool changing = bindings[node.operands[1]] == Binding::Activation;
         op::Conv fast = *conv;
-        fast.tile = settled_tile(graph, node.operands[1],
-                                 choose_tile(node.type.shape, weights, lanes), options);
+        fast.tile = choose_tile(
+            node.type.shape,
+            std::bind_front(changing ? &Layer::with_changing_weights : &Layer::with_kept_weights,
+                            Layer(weights, lanes)));
+        if (!changing) fast.tile = settled_tile(graph, node.operands[1], fast.tile, options);
         if (fast.tile.empty()) return std::nullopt;
-        return builder.add(fast,
-                           {operands[0], transformed(cast(operands[1], DType::F32), fast.tile)});
+        const Value wide = cast(operands[1], DType::F32);
+        return builder.add(fast, {operands[0], changing ? wide : transformed(wide, fast.tile)});
       });
 }
 

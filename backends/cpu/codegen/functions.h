@@ -319,11 +319,15 @@ Function<DepthwiseArguments> depthwise_function(Jit& jit, const DepthwiseSpec& s
 
 // ---- Winograd's transforms of one tile of F32 pixels, whose points are in row-major order.
 
+// What the pixels are: those that a tile's windows cover, the 3x3 taps, or the tile's own.
+enum class WinogradOperand : uint8_t { Pixels, Weights, Gradient };
+
 struct WinogradInputArguments {
   const std::byte* const* pixels = nullptr;
   int64_t channels = 0;
   std::byte* points = nullptr;
   int64_t point_stride = 0;
+  int64_t offset = 0;  // Of the first channel in each pixel.
 };
 
 inline constexpr int64_t kWinogradPixelBytes = 256;
@@ -336,7 +340,19 @@ struct WinogradOutputArguments {
   float* magnitudes = nullptr;  // Of each pixel: the sum of its absolute values.
 };
 
-Function<WinogradInputArguments> winograd_input_function(Jit& jit, const Shape& tile);
+// Adds the points of a weight gradient to its 3x3 taps.
+struct WinogradTapsArguments {
+  const std::byte* points = nullptr;
+  int64_t point_stride = 0;
+  int64_t bytes = 0;  // Of one tap: whole vectors.
+  std::byte* taps = nullptr;
+  int64_t tap_stride = 0;
+  float* magnitudes = nullptr;  // A vector for each tap, to which absolute values are added.
+};
+
+Function<WinogradInputArguments> winograd_input_function(Jit& jit, const Shape& tile,
+                                                         WinogradOperand operand);
+Function<WinogradTapsArguments> winograd_taps_function(Jit& jit, const Shape& tile);
 Function<WinogradOutputArguments> winograd_output_function(Jit& jit, const Shape& tile);
 
 }  // namespace glow::cpu

@@ -84,15 +84,29 @@ void transform_both_ways(FunctionBuilder& f,
   for (const Values& column : columns) write(transform(f, down, column));
 }
 
-void generate_input(FunctionBuilder& f, const Shape& tile) {
+Matrix transposed(const Matrix& matrix) {
+  Matrix columns(matrix[0].size());
+  for (const auto& row : matrix) {
+    for (size_t i = 0; i < row.size(); ++i) columns[i].push_back(row[i]);
+  }
+  return columns;
+}
+
+Matrix into_points(int64_t tile, WinogradOperand operand) {
+  const WinogradTransforms transforms = winograd_transforms(tile);
+  if (operand == WinogradOperand::Gradient) return transposed(transforms.output);
+  return operand == WinogradOperand::Pixels ? transforms.input : transforms.filter;
+}
+
+void generate_input(FunctionBuilder& f, const Shape& tile, WinogradOperand operand) {
   using Arguments = WinogradInputArguments;
   const int lanes = f.target.lanes(DType::F32);
-  const Matrix down = winograd_transforms(tile[0]).input,
-               across = winograd_transforms(tile[1]).input;
+  const Matrix down = into_points(tile[0], operand), across = into_points(tile[1], operand);
   const Val channels = f.integer_argument(offsetof(Arguments, channels));
   const auto point_stride = f.integer_argument(offsetof(Arguments, point_stride));
   f.loop(f.number(0), channels, lanes, [&](Val next) {
     const Val offset = f.mul(f.min(next, f.sub(channels, f.number(lanes))), f.number(4));
+    const Val source = f.add(offset, f.integer_argument(offsetof(Arguments, offset)));
     int64_t tap = 0;
     Val column = f.advance(f.pointer_argument(offsetof(Arguments, points)), offset);
     transform_both_ways(
@@ -101,7 +115,7 @@ void generate_input(FunctionBuilder& f, const Shape& tile) {
           const Val pixel =
               f.load(f.ir.getPtrTy(),
                      f.advance(f.pointer_argument(offsetof(Arguments, pixels)), 8 * tap++));
-          return f.load(f.vector(DType::F32, lanes), f.advance(pixel, offset));
+          return f.load(f.vector(DType::F32, lanes), f.advance(pixel, source));
         },
         [&](const Values& points) {
           Val place = column;
@@ -114,51 +128,83 @@ void generate_input(FunctionBuilder& f, const Shape& tile) {
   });
 }
 
-void generate_output(FunctionBuilder& f, const Shape& tile) {
-  using Arguments = WinogradOutputArguments;
-  const int lanes = f.target.lanes(DType::F32);
-  llvm::Type* type = f.vector(DType::F32, lanes);
-  const Matrix down = winograd_transforms(tile[0]).output,
-               across = winograd_transforms(tile[1]).output;
+// Takes each vector of the points back, and hands `write` the results' row-major positions and the
+// offset of that vector. Gives a vector for each position, which adds up to its absolute values.
+template <typename Arguments>
+Values transform_back(FunctionBuilder& f, const Matrix& down, const Matrix& across,
+                      llvm::function_ref<void(int64_t, Val offset, Val result)> write) {
+  llvm::Type* type = f.vector(DType::F32, f.target.lanes(DType::F32));
+  const Val point_stride = f.integer_argument(offsetof(Arguments, point_stride));
   std::vector<Variable> magnitudes;
-  for (int64_t i = 0; i < numel(tile); ++i) magnitudes.push_back(f.zeroed(type));
+  for (size_t i = 0; i < down.size() * across.size(); ++i) magnitudes.push_back(f.zeroed(type));
   f.loop(f.number(0), f.integer_argument(offsetof(Arguments, bytes)), f.target.vector_bytes,
          [&](Val offset) {
            Val point = f.advance(f.pointer_argument(offsetof(Arguments, points)), offset);
            int64_t column = 0;
            transform_both_ways(
                f, transform_products, down, across,
-               [&] {
-                 return f.load(
-                     type, std::exchange(point, f.advance(point, f.integer_argument(offsetof(
-                                                                     Arguments, point_stride)))));
-               },
+               [&] { return f.load(type, std::exchange(point, f.advance(point, point_stride))); },
                [&](const Values& results) {
-                 for (int64_t row = 0; row < tile[0]; ++row) {
-                   const Val pixel = f.advance(f.pointer_argument(offsetof(Arguments, pixels)),
-                                               (row * tile[1] + column) * kWinogradPixelBytes);
-                   f.store(results[row], f.advance(pixel, offset));
-                   const Variable& magnitude = magnitudes[row * tile[1] + column];
+                 for (int64_t position = column++; Val result : results) {
+                   write(position, offset, result);
+                   const Variable& magnitude = magnitudes[position];
                    magnitude.set(f.ir.CreateFAdd(
-                       magnitude.get(),
-                       f.ir.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, results[row])));
+                       magnitude.get(), f.ir.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, result)));
+                   position += std::ssize(across);
                  }
-
-                 ++column;
                });
          });
+  Values totals;
+  for (const Variable& magnitude : magnitudes) totals.push_back(magnitude.get());
+  return totals;
+}
+
+void generate_output(FunctionBuilder& f, const Shape& tile) {
+  using Arguments = WinogradOutputArguments;
+  const Val pixels = f.pointer_argument(offsetof(Arguments, pixels));
+  const Values magnitudes = transform_back<Arguments>(
+      f, winograd_transforms(tile[0]).output, winograd_transforms(tile[1]).output,
+      [&](int64_t pixel, Val offset, Val result) {
+        f.store(result, f.advance(f.advance(pixels, pixel * kWinogradPixelBytes), offset));
+      });
   for (int64_t i = 0; i < numel(tile); ++i) {
-    f.store(emit_sum_of_lanes(f, magnitudes[i].get()),
+    f.store(emit_sum_of_lanes(f, magnitudes[i]),
             f.advance(f.pointer_argument(offsetof(Arguments, magnitudes)), 4 * i));
+  }
+}
+
+void generate_taps(FunctionBuilder& f, const Shape& tile) {
+  using Arguments = WinogradTapsArguments;
+  const auto add_to = [&](Val place, Val vector) {
+    f.store(f.ir.CreateFAdd(f.load(vector->getType(), place), vector), place);
+  };
+  const Val taps = f.pointer_argument(offsetof(Arguments, taps));
+  const Val stride = f.integer_argument(offsetof(Arguments, tap_stride));
+  const Values magnitudes = transform_back<Arguments>(
+      f, transposed(winograd_transforms(tile[0]).filter),
+      transposed(winograd_transforms(tile[1]).filter), [&](int64_t tap, Val offset, Val result) {
+        add_to(f.advance(taps, f.add(f.mul(stride, f.number(tap)), offset)), result);
+      });
+  for (int64_t tap = 0; tap < kWinogradTaps; ++tap) {
+    add_to(
+        f.advance(f.pointer_argument(offsetof(Arguments, magnitudes)), tap * f.target.vector_bytes),
+        magnitudes[tap]);
   }
 }
 
 }  // namespace
 
-Function<WinogradInputArguments> winograd_input_function(Jit& jit, const Shape& tile) {
+Function<WinogradInputArguments> winograd_input_function(Jit& jit, const Shape& tile,
+                                                         WinogradOperand operand) {
   return Function<WinogradInputArguments>(
-      jit.request(text("winograd input ", Listed{tile}),
-                  [tile](FunctionBuilder& f) { generate_input(f, tile); }));
+      jit.request(text("winograd input ", Listed{tile}, static_cast<int>(operand)),
+                  [tile, operand](FunctionBuilder& f) { generate_input(f, tile, operand); }));
+}
+
+Function<WinogradTapsArguments> winograd_taps_function(Jit& jit, const Shape& tile) {
+  return Function<WinogradTapsArguments>(
+      jit.request(text("winograd taps ", Listed{tile}),
+                  [tile](FunctionBuilder& f) { generate_taps(f, tile); }));
 }
 
 Function<WinogradOutputArguments> winograd_output_function(Jit& jit, const Shape& tile) {

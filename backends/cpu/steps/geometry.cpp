@@ -44,11 +44,7 @@ Geometry conv_geometry(const Kernel& kernel, const Target& target) {
 
   int64_t depth = filters[2];
   std::vector<Windows::Axis> axes = Windows::axes_of(kernel);
-  Windows::Axis& last = axes.back();
-  // Taps that lie side by side in memory are one deeper tap.
-  if (!last.pads() && last.dilation == 1 && last.byte_stride == depth * size_of(x.type.dtype)) {
-    depth *= std::exchange(last.window, 1);
-  }
+  depth *= axes.back().join_taps(depth * size_of(x.type.dtype));
   depth = tile_depth(kernel, depth);
   const Windows windows(axes);
   const int64_t group_bytes =

@@ -3,6 +3,7 @@
 #include "backends/cpu/steps/bag_step.h"
 #include "backends/cpu/steps/chain_step.h"
 #include "backends/cpu/steps/sparse_step.h"
+#include "backends/cpu/steps/weight_gradient_step.h"
 #include "torch_glow/passes/passes.h"
 
 namespace glow::cpu {
@@ -38,6 +39,7 @@ std::unique_ptr<Step> make_step(std::span<const Kernel> kernels, const StepConte
   if (anchor.is<op::Scan>()) return make_scan_step(kernel);
   if (anchor.is<op::ArgSort>()) return make_sort_step(kernel);
   if (anchor.is<op::BagSum>()) return make_bag_step(kernel, context);
+  if (anchor.is<op::WeightGradient>()) return make_weight_gradient_step(kernel, context);
   if (anchor.is<op::Scatter>()) return make_scatter_step(kernel);
   if (anchor.is<op::Conv>() && !anchor.as<op::Conv>()->tile.empty())
     return make_winograd_step(kernel, context);

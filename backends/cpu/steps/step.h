@@ -23,6 +23,9 @@ constexpr Range part_of(int64_t total, int64_t count, int64_t i) {
   return {i * base + std::min(i, extra), (i + 1) * base + std::min(i + 1, extra)};
 }
 
+// An odd number of cache lines, so that equal steps spread over the cache's sets.
+constexpr int64_t staggered(int64_t bytes) { return (ceil_div(bytes, 64) | 1) * 64; }
+
 // One share of a step.
 struct Worker {
   int rank = 0, size = 1;
@@ -31,7 +34,10 @@ struct Worker {
   std::byte* scratch = nullptr;  // Its own.
   // Set when a fast algorithm has met data that it gets wrong. The run then stops early.
   std::atomic<bool>* spoiled = nullptr;
+  int64_t scratch_stride = 0;
 
+  // What another share has left in its scratch memory in an earlier phase is still there.
+  std::byte* scratch_of(int share) const { return scratch + (share - rank) * scratch_stride; }
   Range share(int64_t total) const { return part_of(total, size, rank); }
 };
 

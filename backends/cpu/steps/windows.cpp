@@ -1,6 +1,7 @@
 #include "backends/cpu/steps/windows.h"
 
 #include "backends/cpu/steps/tiles.h"
+#include "torch_glow/kernels/winograd.h"
 
 namespace glow::cpu {
 namespace {
@@ -29,12 +30,18 @@ Windows::Windows(const std::vector<Axis>& axes) {
 std::vector<Windows::Axis> Windows::axes_of(const Kernel& convolution) {
   const Node& node = convolution.anchor.value();
   const auto& conv = *node.as<op::Conv>();
-  const Access& input = convolution.operands[0];
-  std::vector<Axis> axes{{node.type.shape[0], node.type.shape[0], byte_stride(input, 0)}};
-  for (int64_t i = 0; i < std::ssize(conv.stride); ++i) {
-    axes.push_back({node.type.shape[i + 2], input.type.shape[i + 2], byte_stride(input, i + 2),
-                    convolution.operands[1].type.shape[i + 3], conv.stride[i], conv.dilation[i],
-                    conv.pad_before[i]});
+  const Shape& weights = convolution.operands[1].type.shape;
+  const Shape window =
+      conv.tile.empty() ? Shape(weights.begin() + 3, weights.end()) : Shape(2, kWinogradWindow);
+  return axes_of(conv, window, convolution.operands[0], node.type.shape);
+}
+
+std::vector<Windows::Axis> Windows::axes_of(const op::Conv& conv, const Shape& window,
+                                            const Access& input, const Shape& result) {
+  std::vector<Axis> axes{{result[0], result[0], byte_stride(input, 0)}};
+  for (int64_t i = 0; i < std::ssize(window); ++i) {
+    axes.push_back({result[i + 2], input.type.shape[i + 2], byte_stride(input, i + 2), window[i],
+                    conv.stride[i], conv.dilation[i], conv.pad_before[i]});
   }
   return axes;
 }

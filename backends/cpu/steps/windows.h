@@ -18,6 +18,17 @@ class Windows {
     bool pads() const {
       return pad > 0 || (positions - 1) * stride + (window - 1) * dilation >= extent;
     }
+    // Taps of `bytes` each that lie side by side in memory become one. Returns how many make one.
+    int64_t join_taps(int64_t bytes) {
+      return !pads() && dilation == 1 && byte_stride == bytes ? std::exchange(window, 1) : 1;
+    }
+    // Makes one position of each `tile` neighbours, with a window over all of theirs. For a stride
+    // and a dilation of 1.
+    void cut_into_tiles(int64_t tile) {
+      positions = ceil_div(positions, tile);
+      window += tile - 1;
+      stride = tile;
+    }
   };
 
   Windows() = default;
@@ -25,6 +36,8 @@ class Windows {
 
   // The batch axis, and then each spatial axis.
   static std::vector<Axis> axes_of(const Kernel& convolution);
+  static std::vector<Axis> axes_of(const op::Conv& conv, const Shape& window, const Access& input,
+                                   const Shape& result);
 
   int64_t taps() const { return taps_; }
   // Whether some tap is outside the input.

@@ -22,6 +22,7 @@ from torch_glow._fx import nodes
 from torch_glow._fx.decompose import decompositions
 from torch_glow._fx.groups import Boxed
 from torch_glow._fx.program import Program
+from torch_glow._fx.saved import save_channels_last
 from torch_glow._settings import FP16_SWITCHES, changed, get_settings
 
 aten = torch.ops.aten
@@ -80,7 +81,9 @@ def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModu
         is_forward = node.meta.get("partitioner_tag") == "is_forward"
         if is_forward and nodes.is_seeded(node) and not must_recompute(node):
             node.meta["partitioner_tag"] = "must_be_in_forward"
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    save_channels_last(forward, backward, kwargs["num_fwd_outputs"])
+    return forward, backward
 
 
 def _overrides_of(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from torch_glow import _native
 ORIGIN = "glow_origin"  # The name of the operator that the user called, and that this is part of.
 WEIGHT = "glow_weight"  # A `Weight`, on a placeholder or a get_attr.
 OWNER = "glow_owner"  # It is a parameter, or a view of one: plans last as long as its memory.
+LATE = "glow_late"  # It costs nothing in the group of its user, and so is not placed earlier.
 DECLINED = "glow_declined"  # Why a rule refused it.
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -51,7 +51,7 @@ def partition(graph: Graph, blocklist: Collection[str]) -> tuple[list[Stage], di
             elif any(map(nodes.tensors_in, node.all_input_nodes)) and node.target not in MASKS:
                 first = max(first, last_write)
             # Work on weights and factories stays near its use, where it need not be written out.
-            if lane is not None and node not in from_data:
+            if lane is not None and (node not in from_data or nodes.LATE in node.meta):
                 first = max(first, last_data)
             while first < len(stages) and stages[first].lane != lane:
                 first += 1

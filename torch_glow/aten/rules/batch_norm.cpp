@@ -28,9 +28,15 @@ std::optional<Value> vector_of(const Site& call, std::string_view name) {
 
 int64_t per_channel_count(Value x) { return numel(x.shape()) / x.extent(1); }
 
-Value channel_sums(Value x) {
-  return reshape(reduce(ScalarOp::Add, x, without_axes(all_axes(x.rank()), {1})), {x.extent(1)});
+// One after the other, so that they share a pass over memory.
+template <size_t Count>
+std::array<Value, Count> channel_sums(std::array<Value, Count> terms) {
+  for (Value& x : terms) x = reduce(ScalarOp::Add, x, without_axes(all_axes(x.rank()), {1}));
+  for (Value& x : terms) x = reshape(x, {x.extent(1)});
+  return terms;
 }
+
+Value channel_means(Value x) { return channel_sums(std::array{x})[0] / per_channel_count(x); }
 
 Statistics running(const Site& call) {
   const std::optional<Value> mean = vector_of(call, "running_mean"),
@@ -40,9 +46,9 @@ Statistics running(const Site& call) {
 }
 
 Statistics in_two_passes(Value x) {
-  const Value mean = channel_sums(x) / per_channel_count(x);
+  const Value mean = channel_means(x);
   const Value centred = x - per_channel(mean, x.rank());
-  return {mean, channel_sums(centred * centred) / per_channel_count(x)};
+  return {mean, channel_means(centred * centred)};
 }
 
 // In F64, and from one of the channel's own elements, so that the difference of the two moments
@@ -53,8 +59,8 @@ Statistics in_one_pass(Value x) {
   sample = cast(reshape(sample, {x.extent(1)}), DType::F64);
   const Value origin = where(lt(abs(sample), kInfinity), sample, 0);
   const Value offsets = cast(x, DType::F64) - per_channel(origin, x.rank());
-  const Value first = channel_sums(offsets) / per_channel_count(x),
-              second = channel_sums(offsets * offsets) / per_channel_count(x);
+  const auto [sum, squares] = channel_sums(std::array{offsets, offsets * offsets});
+  const Value first = sum / per_channel_count(x), second = squares / per_channel_count(x);
   return {cast(origin + first, DType::F32), cast(maximum(second - first * first, 0), DType::F32)};
 }
 
@@ -170,8 +176,8 @@ Returns native_batch_norm_backward(const Site& call) {
 
   const auto by_channel = [&](Value vector) { return per_channel(vector, x.rank()); };
   const Value gradient = call.self().computed(), centred = x.computed() - by_channel(*mean);
-  const Value by_bias = channel_sums(gradient),
-              by_weight = channel_sums(gradient * centred) * inverse;
+  const auto [by_bias, projection] = channel_sums(std::array{gradient, gradient * centred});
+  const Value by_weight = projection * inverse;
   const int64_t count = per_channel_count(gradient);
   const Value unscaled = training ? mul_add(centred, by_channel(by_weight * inverse / -count),
                                             gradient - by_channel(by_bias / count))

@@ -77,16 +77,18 @@ Returns norm_gradient(const Site& call) {
 
   const Shape wanted = call.integers("output_mask");
   decline_unless(wanted.size() == (centred ? 3 : 2), "the mask has another length");
-  const auto summed = [&](size_t position, std::string_view name, Value terms) {
+  // One after the other, the two sums share a pass over memory.
+  const Value by_weight = reduce(ScalarOp::Add, g * normal, others),
+              by_bias = reduce(ScalarOp::Add, g, others);
+  const auto summed = [&](size_t position, std::string_view name, Value sums) {
     if (wanted[position] == 0) return call.withheld();
     const Ref parameter = call.tensor(name);
-    return call.fresh(reshape(reduce(ScalarOp::Add, terms, others), parameter.shape()),
-                      parameter.dtype());
+    return call.fresh(reshape(sums, parameter.shape()), parameter.dtype());
   };
-  const Ref of_weight = summed(1, "weight", g * normal);
+  const Ref of_weight = summed(1, "weight", by_weight);
   const Ref of_input = wanted[0] != 0 ? call.fresh(spread * scale, dtype) : call.withheld();
   if (!centred) return {of_input, of_weight};
-  return {of_input, of_weight, summed(2, "bias", g)};
+  return {of_input, of_weight, summed(2, "bias", by_bias)};
 }
 
 }  // namespace

@@ -92,15 +92,7 @@ Returns max_pool(const Site& call) {
 
 Returns average_pool(const Site& call) {
   const Ref x = operand_of(call, call.spatial_rank());
-  const bool is_adaptive = call.has("output_size");
-  if (is_adaptive || x.dtype() != DType::I64) expect_float(x.dtype());
-  decline_unless(!is_half(x.dtype()) || call.op() != "avg_pool3d", "it is not defined for ",
-                 x.dtype());
-  const Grid grid = grid_of(call, x);
-  for (const Windows& w : grid) {
-    decline_unless(grid.size() < 3 || is_adaptive || w.size <= w.extent,
-                   "the window is larger than the input");
-  }
+  const Grid grid = grid_for_average(call, x);
   const Value sums = pooled(Add, x.computed(), grid);
   return pool_result(call, sums / window_sizes(call, grid, sums.dtype()), x.dtype());
 }

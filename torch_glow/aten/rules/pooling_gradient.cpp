@@ -59,15 +59,13 @@ class Candidates {
   std::vector<Value> places_, numbers_;
 };
 
-// Checks that the gradient is that of the pool's result.
-Grid grid_for_gradient(const Site& call, Ref x) {
+Value gradient_of_result(const Site& call, Ref x, const Grid& grid) {
   const Ref gradient = call.tensor("grad_output");
-  expect_float(expect_same_dtype({gradient, x}));
-  const Grid grid = grid_of(call, x);
+  expect_same_dtype({gradient, x});
   Shape shape = x.shape();
   std::ranges::transform(grid, shape.end() - std::ssize(grid), &Windows::count);
   decline_unless(gradient.shape() == shape, "the gradient is not of the result's shape");
-  return grid;
+  return gradient.computed();
 }
 
 Value scattered(Value gradient, Value indices, const Shape& input, int64_t spatial) {
@@ -84,8 +82,9 @@ Value scattered(Value gradient, Value indices, const Shape& input, int64_t spati
 // As in eager's CUDA kernels, an index is taken to lie within its own window.
 Returns max_pool_backward(const Site& call) {
   const Ref x = operand_of(call, call.spatial_rank()), indices = call.tensor("indices");
-  const Grid grid = grid_for_gradient(call, x);
-  const Value gradient = call.tensor("grad_output").computed();
+  expect_float(x.dtype());
+  const Grid grid = grid_of(call, x);
+  const Value gradient = gradient_of_result(call, x, grid);
   decline_unless(indices.dtype() == DType::I64 && indices.shape() == gradient.shape(),
                  "expected an index for each result");
   int64_t gathered = 1;
@@ -110,8 +109,8 @@ Returns max_pool_backward(const Site& call) {
 
 Returns average_pool_backward(const Site& call) {
   const Ref x = operand_of(call, call.spatial_rank());
-  const Grid grid = grid_for_gradient(call, x);
-  const Value gradient = call.tensor("grad_output").computed();
+  const Grid grid = grid_for_average(call, x);
+  const Value gradient = gradient_of_result(call, x, grid);
   const Value shares = gradient / window_sizes(call, grid, gradient.dtype());
   const Candidates windows(call.builder(), x.shape(), grid);
   Value terms = windows.of(shares);
