@@ -8,7 +8,7 @@ import torch
 from tools.fuzz.campaign import try_seed
 from tools.fuzz.check import Expectation, check
 from tools.fuzz.generate import generate
-from tools.fuzz.program import Input, Kind, Layout, Program, Step
+from tools.fuzz.program import Input, Kind, Layout, Program, Step, Way
 from tools.fuzz.shrink import shrink
 
 SEEDS_PER_TEST = 50
@@ -20,6 +20,13 @@ def test_backends_agree_with_eager(first, backends):
     faults = [verdict.fault for verdict in verdicts if verdict.fault]
     assert not faults, "\n".join(faults)
     assert sum(verdict.compiled for verdict in verdicts) >= 0.8 * SEEDS_PER_TEST
+
+
+def test_torch_compile_agrees_with_eager(backends, fresh_dynamo):
+    verdicts = [try_seed(seed, backends[-1:], dynamo=True) for seed in range(20)]
+    faults = [verdict.fault for verdict in verdicts if verdict.fault]
+    assert not faults, "\n".join(faults)
+    assert sum(verdict.compiled for verdict in verdicts) >= 12
 
 
 @pytest.mark.parametrize(
@@ -45,7 +52,7 @@ def test_backends_agree_with_eager(first, backends):
 )
 def test_shrunk_findings(code, kind, dtype, layout, backends):
     inputs, steps = (Input("x0", dtype, (layout,), seed=1),), (Step("v0", code, kind),)
-    assert check(Program(inputs, steps, ("v0",), (0,), lowered=False), backends).fault is None
+    assert check(Program(inputs, steps, ("v0",), (0,), way=Way.PASS), backends).fault is None
 
 
 def test_a_seed_always_gives_the_same_program():
@@ -61,7 +68,7 @@ PROGRAM = Program(
     ),
     outputs=("v1", "v2"),
     runs=(0,),
-    lowered=False,
+    way=Way.PASS,
 )
 
 
@@ -83,7 +90,7 @@ def test_the_checker_sees_each_kind_of_difference(spoil, complaint):
 
 
 def test_shrinking_keeps_only_the_step_at_fault():
-    small = shrink(replace(PROGRAM, lowered=True), lambda program: "sin" in program.source())
+    small = shrink(replace(PROGRAM, way=Way.LOWER), lambda program: "sin" in program.source())
     assert [step.code for step in small.steps] == ["x0.sin()"]
     assert small.outputs == ("v2",)
-    assert not small.lowered
+    assert small.way == Way.PASS

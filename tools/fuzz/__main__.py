@@ -30,13 +30,15 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="the first one")
     parser.add_argument("--backends", nargs="+", default=["Interpreter", "CPU"])
     parser.add_argument("--strict", action="store_true", help="a fallback is a fault too")
+    parser.add_argument("--compile", action="store_true", help="go through torch.compile")
     options = parser.parse_args()
 
     process = new_process()
     faults = compiled = 0
     for done, seed in enumerate(range(options.seed, options.seed + options.count), 1):
         try:
-            verdict = process.submit(try_seed, seed, options.backends, options.strict).result()
+            arguments = (seed, options.backends, options.strict, options.compile)
+            verdict = process.submit(try_seed, *arguments).result()
         except BrokenProcessPool:
             verdict = Verdict(f"seed {seed}: the process died\n{generate(seed)}")
             process = new_process()

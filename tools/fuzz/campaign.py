@@ -1,17 +1,22 @@
 """From a seed to a verdict."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 
 from tools.fuzz.check import Verdict, check
 from tools.fuzz.generate import generate
-from tools.fuzz.program import Invalid
+from tools.fuzz.program import Invalid, Way
 from tools.fuzz.shrink import shrink
 
 
-def try_seed(seed: int, backends: Sequence[str], strict: bool = False) -> Verdict:
+def try_seed(
+    seed: int, backends: Sequence[str], strict: bool = False, dynamo: bool = False
+) -> Verdict:
     """A fault comes with the smallest program found that shows it."""
     program = generate(seed)
+    if dynamo:
+        program = dataclasses.replace(program, way=Way.COMPILE)
     try:
         verdict = check(program, backends, strict)
     except Invalid:

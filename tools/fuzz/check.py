@@ -1,14 +1,15 @@
 """Runs a program on each backend, and compares all that a caller can observe with eager."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import torch_glow
-from tools.fuzz.program import Eager, Invalid, Program, storage_of
+from tools.fuzz.program import Eager, Invalid, Program, Way, storage_of
 
 NOISY_RUNS = 8
 NOISE_MARGIN = 4
@@ -31,6 +32,17 @@ def script(program: Program) -> torch.jit.ScriptModule:
             self.define(program.source())
 
     return Scripted().eval()
+
+
+def through_dynamo(program: Program, backend: str) -> Callable[..., Any]:
+    names = {"torch": torch}
+    exec(program.source(), names)
+    module = type("Plain", (torch.nn.Module,), {"forward": names["forward"]})()
+    for spec in program.inputs:
+        if spec.is_weight:
+            module.register_parameter(spec.name, torch.nn.Parameter(spec.make(0), False))
+    torch.compiler.reset()
+    return torch.compile(module, backend=backend)
 
 
 def describe(tensors: list[Tensor], index: int) -> dict[str, object]:
@@ -90,9 +102,11 @@ class Expectation:
 
 
 def first_difference(
-    program: Program, calls: list[Expectation], lower_to: str | None
+    program: Program, calls: list[Expectation], lower_to: str | None, dynamo_backend: str = "glow"
 ) -> str | None:
-    module = script(program)
+    module = (
+        through_dynamo(program, dynamo_backend) if program.way == Way.COMPILE else script(program)
+    )
     try:
         if lower_to:
             module = torch_glow.lower(module, calls[0].fresh_arguments(), backend=lower_to)
@@ -105,11 +119,11 @@ def first_difference(
     return None
 
 
-def torchscript_agrees(program: Program, calls: list[Expectation]) -> bool:
-    """TorchScript's own rewrites, such as dropping `x * 1`, can change what aliases what."""
+def front_end_agrees(program: Program, calls: list[Expectation]) -> bool:
+    """Its own rewrites, such as dropping `x * 1`, can change what aliases what."""
     with torch_glow.settings(fusion=True, strict=False):
         torch_glow.setMinFusionGroupSize(1_000_000)
-        return first_difference(program, calls, None) is None
+        return first_difference(program, calls, None, "aot_eager") is None
 
 
 @torch.no_grad()
@@ -119,11 +133,13 @@ def check(program: Program, backends: Sequence[str], strict: bool = False) -> Ve
     compiled = True
     for backend in backends:
         before = torch_glow.stats()
-        with torch_glow.settings(fusion=not program.lowered, backend=backend, strict=strict):
-            difference = first_difference(program, calls, backend if program.lowered else None)
+        with torch_glow.settings(fusion=program.way == Way.PASS, backend=backend, strict=strict):
+            difference = first_difference(
+                program, calls, backend if program.way == Way.LOWER else None
+            )
         after = torch_glow.stats()
-        if difference and not torchscript_agrees(program, calls):
-            raise Invalid("TorchScript differs from eager without us")
+        if difference and not front_end_agrees(program, calls):
+            raise Invalid("the front end differs from eager without us")
         if difference:
             return Verdict(f"{backend}, {difference}")
         compiled &= after["compiled_runs"] >= before["compiled_runs"] + len(calls)

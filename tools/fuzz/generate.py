@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from tools.fuzz.program import Eager, Input, Invalid, Layout, Program, Step
+from tools.fuzz.program import Eager, Input, Invalid, Layout, Program, Step, Way
 from tools.fuzz.templates import FAMILIES
 
 RUNS = 3  # The second shape turns sizes into run-time arguments, and the third uses them.
@@ -112,7 +112,11 @@ class Generator:
         outputs = [s.name for s in self.steps if s.name not in used or self.chance(0.1)]
         runs = tuple(range(RUNS))
         return Program(
-            tuple(self.inputs), tuple(self.steps), tuple(outputs), runs, self.chance(0.3)
+            tuple(self.inputs),
+            tuple(self.steps),
+            tuple(outputs),
+            runs,
+            Way.LOWER if self.chance(0.3) else Way.PASS,
         )
 
 

@@ -23,6 +23,12 @@ class Kind(enum.Enum):
     JUMPY = enum.auto()  # Exact, but discontinuous: its operands must be exact too.
 
 
+class Way(enum.StrEnum):
+    PASS = "the pass"
+    LOWER = "lower"  # Weights are constants.
+    COMPILE = "torch.compile"
+
+
 @dataclass(frozen=True)
 class Layout:
     shape: tuple[int, ...]
@@ -85,7 +91,7 @@ class Program:
     steps: tuple[Step, ...]
     outputs: tuple[str, ...]
     runs: tuple[int, ...]  # Which of the inputs' layouts to call it with, in order.
-    lowered: bool  # Through `lower` rather than the pass, so that weights are constants.
+    way: Way
 
     @property
     def arguments(self) -> list[str]:
@@ -98,7 +104,7 @@ class Program:
         return f"def forward({', '.join(['self', *self.arguments])}):\n    {body}\n"
 
     def __str__(self) -> str:
-        lines = ["# Through lower" if self.lowered else "# Through the pass"]
+        lines = [f"# Through {self.way}"]
         for spec in self.inputs:
             tensors = [spec.make(run) for run in self.runs]
             calls = "; ".join(f"{list(t.shape)} strides {list(t.stride())}" for t in tensors)

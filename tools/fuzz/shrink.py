@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from tools.fuzz.program import Eager, Input, Invalid, Layout, Program, Step
+from tools.fuzz.program import Eager, Input, Invalid, Layout, Program, Step, Way
 
 
 def without(items: tuple, index: int) -> tuple:
@@ -63,8 +63,8 @@ def candidates(program: Program) -> Iterator[Program]:
             if simpler != spec:
                 inputs = tuple(simpler if other == spec else other for other in program.inputs)
                 yield replace(program, inputs=inputs)
-    if program.lowered:
-        yield replace(program, lowered=False)
+    if program.way == Way.LOWER:
+        yield replace(program, way=Way.PASS)
 
 
 def shrink(program: Program, fails: Callable[[Program], bool]) -> Program:
