@@ -1,4 +1,5 @@
 #include "torch_glow/ir/rewrite.h"
+#include "torch_glow/kernels/coordinates.h"
 #include "torch_glow/kernels/layouts.h"
 #include "torch_glow/passes/passes.h"
 #include "torch_glow/passes/weights.h"
@@ -10,6 +11,9 @@ namespace {
 constexpr int64_t kMostUnrolledTaps = 32, kMostUnrolledSpan = 512;
 // A GPU has kernels for thin products, but a few long sums have to be split as reductions are.
 constexpr int64_t kFewGpuSums = 128, kLongGpuSum = 1 << 16;
+// A row that meets this many is stored, or else each would compute it again. With a layer norm in
+// its loop, GPT-2's last product takes a third longer.
+constexpr int64_t kManyColumns = 256;
 
 Value with_new_axis(Value x, int64_t axis) {
   Shape shape = x.shape();
@@ -82,7 +86,11 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
             numel(node.type.shape) < kFewGpuSums && operands[0].shape().back() >= kLongGpuSum;
         if (options.for_gpu ? !is_long : columns > 1 && !read_once) return std::nullopt;
 
-        const Value a = with_new_axis(cast(operands[0], node.type.dtype), rank);
+        Value a = cast(operands[0], node.type.dtype);
+        if (!options.for_gpu && columns >= kManyColumns &&
+            !graph[base_of(graph, node.operands[0])].is<op::Input>())
+          a = a.builder->add(op::Layout{all_axes(rank)}, {a});
+        a = with_new_axis(a, rank);
         const Value b = with_new_axis(cast(operands[1], node.type.dtype), rank - 2);
         return reshape(reduce(ScalarOp::Add, a * b, {rank - 1}), node.type.shape);
       });

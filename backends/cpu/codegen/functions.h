@@ -43,6 +43,9 @@ struct LoopSpec {
   bool prefetches = false;
   // Whether a point's stores may replace what it loads.
   bool in_place = false;
+  // The slots of matrices that one inner loop reads once, along their rows or down a few of them.
+  // They are prefetched in the order of their addresses.
+  Shape streams;
 };
 
 struct LoopArguments {

@@ -12,6 +12,8 @@ namespace {
 using Point = BodyEmitter::Point;
 
 constexpr int64_t kMostUnrolledCost = 64;
+// In bytes. From 3,000 to 16,000 the speed is within 2% on Zen 5.
+constexpr int64_t kStreamDistance = 8192;
 
 class LoopGenerator {
  public:
@@ -164,6 +166,7 @@ class LoopGenerator {
 
     inner_loops(row, 0, [&](Point& point, Val seen) {
       if (spec_.prefetches) prefetch_next_row(point, number);
+      if (stages_.stages.size() == 1) prefetch_streams(point);
       exchange_kept(point, number, scratch, false);
       for (size_t i = 0; i < partials.size(); ++i)
         accumulate(point, stage.reductions[i], partials[i], seen);
@@ -182,6 +185,31 @@ class LoopGenerator {
     }
   }
 
+  // As much as one step reads, from this many elements further on.
+  void prefetch_step(Val pointer, Val distance, DType dtype) {
+    const Val start = f_.ir.CreateGEP(f_.memory_type(dtype), pointer, distance);
+    for (int64_t line = 0; line < spec_.width * size_of(dtype); line += 64)
+      f_.prefetch(f_.advance(start, line));
+  }
+
+  void prefetch_streams(Point& point) {
+    for (const Instr& load : body_.instrs) {
+      if (load.kind != Instr::Kind::Load || std::ranges::count(spec_.streams, load.slot) == 0)
+        continue;
+      Val distance = f_.number(kStreamDistance / size_of(load.dtype));
+      if (!spec_.inner_vectors) {
+        // To the place in the next block of rows that is as far on as this block's work is.
+        const Loop &rows = body_.inner.back(), &columns = body_.outer.back();
+        const Val height = emitter_.number(rows.extent), length = emitter_.number(columns.extent);
+        const Val row = point.values[rows.variable], column = point.values[columns.variable];
+        const Val done = f_.add(f_.mul(column, height), f_.mul(row, f_.number(spec_.width)));
+        distance = f_.add(f_.sub(f_.mul(f_.sub(height, row), length), column), done);
+      }
+      prefetch_step(emitter_.pointer(point, load.slot, load.index, load.dtype), distance,
+                    load.dtype);
+    }
+  }
+
   // The first stage has the memory busy with its own loads. The later ones share out the accesses.
   void prefetch_next_row(Point& point, size_t stage) {
     size_t turn = 0;
@@ -191,11 +219,7 @@ class LoopGenerator {
           !is_affine(body_, index) || 1 + turn++ % (stages_.stages.size() - 1) != stage) {
         return;
       }
-      const Val next =
-          f_.ir.CreateGEP(f_.memory_type(dtype), emitter_.pointer(point, slot, index, dtype),
-                          emitter_.number(stride));
-      for (int64_t line = 0; line < spec_.width * size_of(dtype); line += 64)
-        f_.prefetch(f_.advance(next, line));
+      prefetch_step(emitter_.pointer(point, slot, index, dtype), emitter_.number(stride), dtype);
     };
     if (stages_.stages.size() < 2) return;
     for (const Instr& instr : body_.instrs) {
@@ -304,7 +328,7 @@ void generate_rectangle(FunctionBuilder& f, const RectangleSpec& spec) {
 Function<LoopArguments> loop_function(Jit& jit, const LoopSpec& spec) {
   const std::string key =
       text("loops ", spec.inner_vectors, spec.sums_in_double, spec.keeps_rows, spec.prefetches,
-           spec.in_place, ' ', spec.width, 'x', spec.rows, ' ', spec.body);
+           spec.in_place, Listed{spec.streams}, ' ', spec.width, 'x', spec.rows, ' ', spec.body);
   return Function<LoopArguments>(jit.request(key, [spec](FunctionBuilder& f) {
     f.inputs_change = spec.in_place;
     LoopGenerator(f, spec).generate();

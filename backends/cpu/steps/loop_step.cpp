@@ -14,6 +14,8 @@ constexpr int64_t kLineCycles = 10;
 // In elements. Rows that come from beyond the second-level cache are prefetched, if two fit it
 // well: 30% on a large layer norm. Non-temporal stores gained nothing beside that.
 constexpr int64_t kLeastPrefetched = 1 << 18, kLongestPrefetchedRow = 1 << 13;
+// In elements. Two such blocks of rows fit the second-level cache.
+constexpr int64_t kLargestStreamedBlock = 1 << 16;
 
 // Several vectors at once hide the latency of long chains, unless they crowd the registers.
 int choose_width(const Body& body, const Loop& loop, const Target& target) {
@@ -46,6 +48,29 @@ int choose_rows(int64_t extent) {
   return static_cast<int>(extent < 4 ? extent : rows);
 }
 
+// One row times live weights from memory gets 50 GB/s with these prefetched, and 30 without.
+Shape find_streams(const Body& body, bool inner_vectors) {
+  if (body.inner.size() != 1 || trip_count(body.outer) * trip_count(body.inner) < kLeastPrefetched)
+    return {};
+  const Loop& along = (inner_vectors ? body.inner : body.outer).back();
+  const Loop& across = (inner_vectors ? body.outer : body.inner).back();
+  const int64_t block = along.extent * across.extent;
+  if (!inner_vectors && (body.outer.size() < 2 || block > kLargestStreamedBlock)) return {};
+  Shape slots;
+  for (const Instr& load : body.instrs) {
+    if (load.kind == Instr::Kind::Load && is_affine(body, load.index) &&
+        load.index.coefficient(along.variable) == 1 &&
+        load.index.coefficient(across.variable) == along.extent &&
+        (inner_vectors || load.index.coefficient(body.outer.end()[-2].variable) == block) &&
+        std::ranges::count_if(body.instrs, [&](const Instr& other) {
+          return other.kind == Instr::Kind::Load && other.slot == load.slot;
+        }) == 1) {
+      slots.push_back(load.slot);
+    }
+  }
+  return slots;
+}
+
 class LoopStep final : public Step {
  public:
   LoopStep(Body body, const StepContext& context) {
@@ -72,6 +97,7 @@ class LoopStep final : public Step {
     spec.keeps_rows = !body.inner.empty() && inner_steps * spec.width <= kLongestKeptRow;
     spec.prefetches = inner && trip_count(body.inner) <= kLongestPrefetchedRow &&
                       trip_count(body.outer) * trip_count(body.inner) >= kLeastPrefetched;
+    spec.streams = find_streams(body, inner);
     function_ = loop_function(context.jit, spec);
     scratch_bytes = inner_steps * kept_bytes_per_step(spec);
     cycles = steps_ * spec.rows * inner_steps * ceil_div(spec.width, target.lanes(DType::F32)) *
