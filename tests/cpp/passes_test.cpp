@@ -98,6 +98,16 @@ TEST(Passes, OnlyThinProductsAreExpanded) {
   }
 }
 
+TEST(Passes, ARowThatMeetsManyColumnsIsStoredFirst) {
+  for (int64_t columns : {20, 300}) {
+    Builder b;
+    const Value row = input(b, {1, 9}), matrix = input(b, {9, columns}, Binding::Live);
+    const Graph graph =
+        checked(expand_thin_products, finish({matmul(row * row, matrix), matmul(row, matrix)}));
+    EXPECT_EQ(count<op::Layout>(graph), columns == 300 ? 1 : 0);
+  }
+}
+
 TEST(Passes, OnlyLongReductionsWithFewResultsAreSplit) {
   Builder few, many;
   EXPECT_EQ(count<op::Reduce>(
