@@ -8,7 +8,7 @@ CPP_FILES = $(shell find backends fusion python quantization tests tools torch_g
 export PYTHONPATH := $(CURDIR)/python
 
 .PHONY: demo test lint format bench bench-int8 bench-narrow bench-startup bench-training \
-  accuracy emulate fuzz families opcheck build configure clean
+  bench-generate accuracy emulate fuzz families opcheck build configure clean
 
 demo: setup-demo build
 	$(PYTHON) examples/demo.py
@@ -39,6 +39,9 @@ bench-int8: setup-bench build
 
 bench-startup: setup-bench build
 	$(PYTHON) -m tools.bench.startup $(ARGS)
+
+bench-generate: setup-bench build
+	$(PYTHON) -m tools.bench.generate $(ARGS)
 
 bench-training: setup-bench build
 	$(PYTHON) -m tools.bench.training $(ARGS)

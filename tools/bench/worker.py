@@ -32,18 +32,19 @@ class Worker:
 
     def load(self, case: Case) -> tuple[float, float]:
         """Compiles the case. Returns the seconds to its first result, and its error."""
-        return self._ask(_load, self.engine, self._make, case, self._tolerance)
+        return self.ask(_load, self.engine, self._make, case, self._tolerance)
 
     def time(self, seconds: float) -> float:
         """The median time of a call, over a round of about this length."""
-        return self._ask(_time, seconds)
+        return self.ask(_time, seconds)
 
     def close(self) -> None:
         if self._pool:
             self._pool.shutdown()
         self._pool = None
 
-    def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls the function in the engine's process."""
         self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
             return self._pool.submit(function, *arguments).result()
@@ -64,7 +65,7 @@ def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.sqrt(np.square(difference).sum() / np.square(expected, dtype=np.float64).sum()))
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     """Thread pools spin for a while after their last task."""
     nap = 0.02
     for _ in range(250):
@@ -95,7 +96,7 @@ def _load(
     if not all(error <= tolerance for error in errors):
         raise RuntimeError(f"the answer is wrong: its distances from eager are {errors}")
     gc.collect()
-    _wait_until_idle()
+    wait_until_idle()
     return first_result, max(errors)
 
 
@@ -114,5 +115,5 @@ def _time(seconds: float) -> float:
         times = [_batch(1)]
         while time.perf_counter() < end or len(times) < 3:
             times.append(_batch(max(1, int(BATCH_SECONDS / times[-1]))))
-    _wait_until_idle()
+    wait_until_idle()
     return statistics.median(times)
