@@ -198,3 +198,44 @@ def test_an_exported_model_returns_its_output_class(backend, kind):
         result = fast(**inputs)
     assert type(result) is type(model(**inputs)) and growth["compiled_runs"] == 1
     assert_same_logits(result, model(**inputs))
+
+
+def through_dynamo(model, in_place=False):
+    torch.compiler.reset()
+    twin = copy.deepcopy(model)
+    if in_place:
+        twin.compile(backend="glow")
+    else:
+        twin.forward = torch.compile(twin.forward, backend="glow")
+    return twin
+
+
+@pytest.mark.parametrize(
+    ("kind", "way"), [("gpt2", "beams"), ("gpt2", "static"), ("llama", "greedy"), ("t5", "greedy")]
+)
+def test_a_compiled_model_generates(cpu_backend, kind, way):
+    model = tiny(kind)
+    fast = through_dynamo(model, in_place=kind == "llama")
+    options = {"max_cache_len": 20} if way == "static" else {}
+    assert_generates_like(fast, model, prompts(), max_new_tokens=4, **WAYS[way], **options)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        growth = assert_generates_like(
+            fast, model, prompts(), max_new_tokens=12, **WAYS[way], **options
+        )
+    # The groups with the weights keep their plans, and so most calls find one.
+    assert growth["plans_compiled"] <= (0 if way == "static" else growth["compiled_runs"] / 2)
+
+
+def test_pretrained_distilgpt2_generates_with_one_small_plan_a_token(cpu_backend):
+    need_model(name := "distilbert/distilgpt2")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+    inputs = transformers.AutoTokenizer.from_pretrained(name)("The history of", return_tensors="pt")
+    options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    expected = model.generate(**inputs, **options, max_new_tokens=30)
+    # It is not copied, since its weights are mapped from a file in which they start at an odd byte.
+    torch.compiler.reset()
+    model.compile(backend="glow")
+    model.generate(**inputs, **options, max_new_tokens=10)
+    with compiled() as growth, torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(model.generate(**inputs, **options, max_new_tokens=30), expected)
+    assert growth["plans_compiled"] <= 21 and growth["kernels_compiled"] <= 4
