@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from observing import compiled
 from torch import nn
 
 import torch_glow
+from observing import compiled
 
 COUNT = 10_000_000  # glibc gives back a block this large at once.
 

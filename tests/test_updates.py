@@ -4,12 +4,12 @@ from functools import partial
 
 import pytest
 import torch
-from observing import compiled, counting, scripted, traced
 from torch import nn, optim
 from torch.profiler import profile
 from torch.testing import assert_close
 
 import torch_glow
+from observing import compiled, counting, scripted, traced
 from torch_glow._explain import observe
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
