@@ -36,7 +36,7 @@ class OutputPool {
       room_ += bytes;
     } else {
       lock.unlock();
-      block = {bytes, allocate_lasting(torch_host(), bytes)};
+      block = {bytes, allocate_on_huge_pages(torch_host(), bytes)};
       lock.lock();
     }
     void* start = block.memory.get();

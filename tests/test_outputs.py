@@ -1,23 +1,16 @@
 """Large outputs, whose memory is kept between calls."""
 
-import gc
 import pickle
 import resource
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import torch_glow
-from observing import compiled
+from observing import compiled, run_python
 
 COUNT = 10_000_000  # glibc gives back a block this large at once.
-
-
-def resident_bytes():
-    gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 class Doubling(nn.Module):
@@ -53,16 +46,27 @@ def test_they_are_ordinary_tensors(double):
 
 
 def test_one_calls_worth_is_kept_and_goes_with_the_model(cpu_backend):
-    def outputs_held():
-        return round((resident_bytes() - start) / (4 * COUNT))
+    # In a process of its own, whose heap holds nothing that other tests have freed.
+    result = run_python("""
+        import gc, torch, torch_glow
+        from tools.bench.startup import resident_bytes
 
-    x = torch.ones(COUNT)
-    double = torch_glow.lower(Doubling(), x[:1])
-    double(x)
-    start = resident_bytes() - 4 * COUNT
-    outputs = [double(x) for _ in range(5)]
-    assert outputs_held() == 5
-    del outputs
-    assert outputs_held() == 1
-    del double
-    assert outputs_held() == 0
+        def outputs_held():
+            gc.collect()
+            return (resident_bytes() - start) / x.nbytes
+
+        # Just over half a huge page, just over one and a half, and many.
+        for count, kept in (280_000, 50), (830_000, 50), (10_000_000, 5):
+            x = torch.ones(count)
+            relu = torch_glow.lower(torch.nn.ReLU(), x[:1])
+            relu(x)
+            gc.collect()
+            start = resident_bytes() - x.nbytes
+            outputs = [relu(x) for _ in range(kept)]
+            assert outputs_held() < 1.1 * kept
+            del outputs
+        assert round(outputs_held()) == 1
+        del relu
+        assert round(outputs_held()) <= 0
+    """)
+    assert result.returncode == 0, result.stderr

@@ -192,6 +192,20 @@ def test_attention_gradients(dropout, backend):
     expect_eagers_gradients(forms, *leaves((2, 4, 5, 8), (2, 4, 7, 8), (2, 4, 7, 8)))
 
 
+def test_long_attention_keeps_pytorchs_kernels(backend):
+    def attend(x):
+        return [F.scaled_dot_product_attention(x * 2, x, x, is_causal=True) + 1]
+
+    def run(action):
+        result, report = observe(action)
+        assert report.groups
+        assert len(report.leftovers) == 1
+        assert "attention" in report.leftovers[0].kind
+        return result
+
+    expect_eagers_gradients(attend, *leaves((1, 1, 4100, 2)), run=run)
+
+
 def test_assertions_are_checked_on_every_call(backend):
     @glow
     def checked_root(x):

@@ -88,6 +88,20 @@ def test_a_schedule_needs_no_plan_per_step(backend, name, is_tensor):
     assert_same_state(ours, theirs)
 
 
+def test_gradients_are_clipped_by_a_backend(backend):
+    def clip_and_step(optimizer):
+        nn.utils.clip_grad_norm_(parameters(optimizer), 1.0, foreach=True)
+        optimizer.step()
+
+    ours, theirs = twins(optim.SGD, lr=1.0)
+    set_gradients(ours, theirs)
+    with compiled():
+        report = observe(lambda: torch.compile(clip_and_step, backend="glow")(ours))[1]
+    clip_and_step(theirs)
+    assert not report.leftovers
+    assert_same_state(ours, theirs)
+
+
 def test_a_step_allocates_and_copies_nothing(cpu_backend):
     ours, _ = twins(optim.AdamW)
     step = torch.compile(ours.step, backend="glow")

@@ -259,5 +259,22 @@ TEST(WidenShortAxes, FiresOnAGroupNormOnlyWithItsChannelsLast) {
   }
 }
 
+// Heads that are put side by side again, and multiplied from the left or also from the right.
+Graph products_of_joined_heads(bool both) {
+  Builder b;
+  const Value joined = reshape(transpose(input(b, {2, 3, 20, 16}), 1, 2), {40, 48});
+  b.output(matmul(joined, input(b, {48, 5})), {5, 1});
+  if (both) b.output(matmul(transpose(joined, 0, 1), input(b, {40, 5})), {5, 1});
+  return b.finish();
+}
+
+TEST(Passes, TwoProductsShareOneCopyOfAReshapedTensor) {
+  EXPECT_EQ(count<op::Layout>(checked(share_reshaped_copies, products_of_joined_heads(true))), 1);
+}
+
+TEST(Passes, OneProductChoosesItsOwnCopyOfAReshapedTensor) {
+  EXPECT_EQ(count<op::Layout>(checked(share_reshaped_copies, products_of_joined_heads(false))), 0);
+}
+
 }  // namespace
 }  // namespace glow::testing

@@ -312,7 +312,7 @@ GRADIENTS = [
 LIST = [M, V]
 LISTS = [
     row("_foreach_abs _foreach_neg _foreach_reciprocal _foreach_sign", LIST),
-    row("_foreach_rsqrt _foreach_sqrt", LIST),
+    row("_foreach_rsqrt _foreach_sqrt _foreach_norm", LIST),
     row("_foreach_add _foreach_sub _foreach_mul _foreach_div _foreach_pow", LIST, 3),
     row("_foreach_add _foreach_sub", LIST, LIST, alpha=2),
     row("_foreach_mul _foreach_div", LIST, positive()),

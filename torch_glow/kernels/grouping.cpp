@@ -280,7 +280,9 @@ class Grouper {
       const bool invertible = std::ranges::all_of(position.terms, [&](const Index::Term& term) {
         return term.coefficient > 0 && state.builder.body[term.value].kind == Instr::Kind::Variable;
       });
-      if (!invertible || (id != group.target && transposes(group, position))) return false;
+      const int64_t columns = node.type.shape[tile_order(node).back()];
+      if (!invertible || (id != group.target && scatters_rows(group, position, columns)))
+        return false;
       group.anchor_position = position;
     } else if (group.target != id) {
       return false;
@@ -290,14 +292,15 @@ class Grouper {
     return true;
   }
 
-  // Whether a large result would be stored across the contraction's rows. A kernel of its own does
-  // that a cache line at a time.
-  bool transposes(const Group& group, const Index& position) const {
+  // Whether a row of a large result, which has this many columns, would not be stored in one piece.
+  // A kernel of its own moves it a cache line at a time.
+  bool scatters_rows(const Group& group, const Index& position, int64_t columns) const {
     const Shape& shape = graph_[group.root].type.shape;
     const Strides& strides = strides_[group.target];
     InstrId variable = 0;
     for (size_t axis = 0; axis < shape.size() && numel(shape) > kMostScattered; ++axis) {
-      if (shape[axis] > 1 && position.coefficient(variable++) == 1) return strides[axis] != 1;
+      const int64_t step = shape[axis] > 1 ? position.coefficient(variable++) : INT64_MAX;
+      if ((step == 1 || step < columns) && strides[axis] != step) return true;
     }
     return false;
   }

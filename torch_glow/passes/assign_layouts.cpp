@@ -74,6 +74,11 @@ class Arranger {
     } else if (node.is<op::BagSum>()) {
       for (Value& operand : operands) operand = rows(operand, all_axes(operand.rank()));
     } else {
+      // The zeros that an embedding's gradient starts from are as large as its table.
+      if (const Value base = operands[0]; node.is<op::Scatter>() && base.node().is<op::Fill>()) {
+        const op::Fill one{{base.dtype(), {}}, base.node().as<op::Fill>()->value};
+        operands[0] = broadcast(held(builder_.add(one), {}), node.type.shape);
+      }
       for (Value& operand : operands) {
         if (!view_of(operand)) operand = held(operand, all_axes(operand.rank()));
       }

@@ -42,6 +42,7 @@ constexpr std::array kPipeline{
     Pass{"use_winograd", use_winograd, slides_window},
     Pass{"widen_short_axes", widen_short_axes, folds_several_axes},
     Pass{"split_reductions", split_reductions},
+    Pass{"share_reshaped_copies", share_reshaped_copies, is_matmul},
     Pass{"assign_layouts", assign_layouts},
 };
 

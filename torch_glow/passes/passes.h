@@ -77,6 +77,10 @@ Graph widen_short_axes(const Graph& graph, const PassOptions& options = {});
 // Gives a long reduction with few results partial results, for threads to share.
 Graph split_reductions(const Graph& graph, const PassOptions& options = {});
 
+// Stores once a tensor that a matmul reads through a reshape which strides cannot express, if it
+// has other readers: the two products of a layer's gradient, say, or a product and an output.
+Graph share_reshaped_copies(const Graph& graph, const PassOptions& options = {});
+
 // Adds the Layout nodes after which each anchor can read its operands in place, weights are in
 // panels, and each output is a computed node of its own that lies as the caller wants.
 //   MatMul      [..., M, K] with K innermost, and [..., panels, K, panel]

@@ -17,14 +17,17 @@ int64_t lasting_bytes(int64_t bytes) {
   return std::max(bytes, (bytes + kHugePage / 2) / kHugePage * kHugePage);
 }
 
-std::shared_ptr<std::byte> allocate_lasting(const Host& host, int64_t bytes) {
-  const int64_t length = lasting_bytes(bytes);
-  if (length < kHugePage) return host.allocate(length);
+std::shared_ptr<std::byte> allocate_on_huge_pages(const Host& host, int64_t bytes) {
+  if (bytes < kHugePage) return host.allocate(bytes);
   // The slack before the first huge page is never touched, and so takes no memory.
-  std::shared_ptr<std::byte> block = host.allocate(length + kHugePage);
+  std::shared_ptr<std::byte> block = host.allocate(bytes + kHugePage);
   std::byte* start = block.get() + (-reinterpret_cast<uintptr_t>(block.get()) % kHugePage);
-  madvise(start, length / kHugePage * kHugePage, MADV_HUGEPAGE);
+  madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
   return {block, start};
+}
+
+std::shared_ptr<std::byte> allocate_lasting(const Host& host, int64_t bytes) {
+  return allocate_on_huge_pages(host, lasting_bytes(bytes));
 }
 
 std::vector<std::shared_ptr<std::byte>> allocate_together(const Host& host,

@@ -8,11 +8,13 @@
 
 namespace glow {
 
+// Memory of which as much is on huge pages as fills them, if the system has them.
+std::shared_ptr<std::byte> allocate_on_huge_pages(const Host& host, int64_t bytes);
+
 // What `allocate_lasting` really gives for a request of this size.
 int64_t lasting_bytes(int64_t bytes);
 
-// Memory that is read many times over, on huge pages where it is large enough and the system has
-// them.
+// Memory that is read many times over, and so is rounded up to the nearest huge page.
 std::shared_ptr<std::byte> allocate_lasting(const Host& host, int64_t bytes);
 
 // Parts of one such block, in order and aligned to 64 bytes. Each counts its own owners, and the

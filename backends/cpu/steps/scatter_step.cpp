@@ -42,6 +42,10 @@ struct Loops {
 
 template <typename T>
 void copy(std::byte* to, const std::byte* from, int64_t step, int64_t count) {
+  if (step == 0) {
+    std::fill_n(reinterpret_cast<T*>(to), count, T{*reinterpret_cast<const T*>(from)});
+    return;
+  }
   for (int64_t i = 0; i < count; ++i)
     reinterpret_cast<T*>(to)[i] = reinterpret_cast<const T*>(from)[i * step];
 }

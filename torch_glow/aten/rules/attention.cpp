@@ -151,18 +151,28 @@ Ref heads_inside(const Site& call, Value x, DType dtype) {
   return call.fresh(x, dtype, dense_strides(x.shape(), order));
 }
 
+// Training holds a layer's scores in memory, which PyTorch's kernels never do. Near this size they
+// are as fast, under a causal mask.
+bool has_few_scores(const Attending& a) {
+  constexpr int64_t kMostScores = 1 << 24;
+  return numel(without_axes(a.shape, {3})) * a.key.extent(2) <= kMostScores;
+}
+
 Returns cpu_attention(const Site& call) {
   const Attending a = for_cpu_kernel(call);
+  const Ref result = call.fresh_like(a.result(), a.query);
+  if (!has_few_scores(a)) return {result, call.withheld()};
   const Value scores = a.scores();
   const Axes keys{scores.rank() - 1};
   const Value top = reduce(ScalarOp::Max, scores, keys);
   const Value total = log(reduce(ScalarOp::Add, exp(scores - top), keys)) + top;
   const Value log_sum = reshape(where(eq(top, -kInfinity), 0, total), without_axes(a.shape, {3}));
-  return {call.fresh_like(a.result(), a.query), heads_inside(call, log_sum, log_sum.dtype())};
+  return {result, heads_inside(call, log_sum, log_sum.dtype())};
 }
 
 Returns cpu_attention_gradient(const Site& call) {
   const Attending a = for_cpu_kernel(call);
+  decline_unless(has_few_scores(a), "its scores would take too much memory");
   const Ref gradient = call.self(), out = call.tensor("out"), log_sum = call.tensor("logsumexp");
   expect_same_dtype({a.query, gradient, out});
   decline_unless(gradient.shape() == a.shape && out.shape() == a.shape &&

@@ -9,6 +9,7 @@ struct Form {
   // Where the rule for one tensor is registered, and its names for the arguments after the first.
   std::string_view overload;
   std::vector<std::string_view> names;
+  std::string_view rule;  // The operator for one tensor, if it has another name.
 };
 
 Returns for_each(const Site& call, const std::string& op, const Form& form) {
@@ -50,13 +51,15 @@ void add_foreach_rules(Rules& rules) {
       {"pow", "List Scalar ScalarList ScalarAndTensor", "Scalar", {"exponent"}},
       {"addcmul addcdiv", "Scalar ScalarList", "", {"tensor1", "tensor2", "value"}},
       {"lerp", "List Scalar ScalarList", "Scalar", {"end", "weight"}},
+      {"norm", "Scalar", "", {"ord", "dtype"}, "linalg_vector_norm"},
       {"copy", "default", "", {"src", "non_blocking"}},
   };
   for (const Form& form : forms) {
     std::istringstream ops{std::string(form.ops)};
     for (std::string op; ops >> op;) {
+      const std::string single = text("aten::", form.rule.empty() ? op : form.rule);
       rules.add("_foreach_" + op, form.overloads,
-                [form, op = "aten::" + op](const Site& call) { return for_each(call, op, form); });
+                [form, single](const Site& call) { return for_each(call, single, form); });
     }
   }
 }
