@@ -7,15 +7,22 @@ import pytest
 import torch
 
 from tools.opcheck.calls import check
-from tools.opcheck.samples import DTYPES, entries, error_calls, sample_calls, variants
+from tools.opcheck.samples import (
+    DTYPES,
+    entries,
+    error_calls,
+    gradient_calls,
+    sample_calls,
+    variants,
+)
 
 
 @pytest.fixture(scope="module")
 def chosen():
-    """From each entry: a float32 sample, a variant of one in any dtype, and every error input."""
+    """From each entry: a float32 sample, its gradient, a variant of one, and every error input."""
     torch.manual_seed(0)
     rng = random.Random(0)
-    single, others, errors = [], [], []
+    single, others, errors, gradients = [], [], [], []
 
     def one(samples):
         early = list(islice(samples, 30))
@@ -26,7 +33,8 @@ def chosen():
         if calls := sample_calls(entry, rng.choice([*DTYPES.values()]), choose=one):
             others.append(rng.choice(variants(rng.choice(calls), rng)))
         errors += error_calls(entry)
-    return single, others, errors
+        gradients += gradient_calls(entry, torch.float32, choose=one)
+    return single, others, errors, gradients
 
 
 def verdicts_of(calls):
@@ -42,6 +50,11 @@ def test_samples_are_compiled_and_agree_with_eager(chosen, backend):
         assert (
             verdicts.count("compiled") >= 0.95 * (len(verdicts) - verdicts.count("rejected")) > 200
         )
+
+
+def test_gradients_are_compiled_and_agree_with_eager(chosen, backend):
+    verdicts = verdicts_of(chosen[3])
+    assert verdicts.count("compiled") >= 0.9 * len(verdicts) > 30
 
 
 def test_error_inputs_raise(chosen, backend):

@@ -10,7 +10,14 @@ import torch
 
 import torch_glow
 from tools.opcheck.calls import Call, check
-from tools.opcheck.samples import DTYPES, entries, error_calls, sample_calls, variants
+from tools.opcheck.samples import (
+    DTYPES,
+    entries,
+    error_calls,
+    gradient_calls,
+    sample_calls,
+    variants,
+)
 
 VERDICTS = ("compiled", "declined", "rejected", "wrong")
 LEAST_COMPILED = 0.95
@@ -27,6 +34,10 @@ def batches(options: argparse.Namespace, rng: random.Random):
         for name in options.dtype or DTYPES:
             calls = thinned(sample_calls(entry, DTYPES[name], options.extremes))
             yield name, calls
+            if options.gradients:
+                gradients = thinned(gradient_calls(entry, DTYPES[name]))
+                yield "gradients", gradients
+                calls = calls + gradients
             if options.variants:
                 yield "variants", [variant for call in calls for variant in variants(call, rng)]
 
@@ -40,6 +51,7 @@ def main() -> int:
     parser.add_argument(
         "--variants", action="store_true", help="also in place and in other layouts"
     )
+    parser.add_argument("--gradients", action="store_true", help="also the calls of autograd")
     parser.add_argument("--extremes", action="store_true", help="use the larger reference inputs")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

@@ -52,6 +52,13 @@ class Call:
 
     def eager(self, *arguments: object) -> object:
         pairs = list(zip(self.op._schema.arguments, arguments, strict=True))
+        # It names the tensors' dtype, and so follows them when they are widened.
+        if (
+            pairs
+            and pairs[-1][0].name == "input_dtype"
+            and arguments[-1] == self.arguments[0].dtype
+        ):
+            pairs[-1] = pairs[-1][0], arguments[0].dtype
         results = self.op(
             *(value for formal, value in pairs if not formal.kwarg_only),
             **{formal.name: value for formal, value in pairs if formal.kwarg_only},
@@ -78,10 +85,11 @@ class _Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def record(action: Callable[[], object]) -> list[Call]:
+def record(action: Callable[[], object], autograd: bool = False) -> list[Call]:
     """The calls with rules that `action` makes, up to and including one that raises."""
     # Without autograd, composite operators reach the recorder before they are decomposed.
-    with torch.inference_mode(), warnings.catch_warnings(action="ignore"), _Recorder() as recorder:
+    mode = torch.enable_grad() if autograd else torch.inference_mode()
+    with mode, warnings.catch_warnings(action="ignore"), _Recorder() as recorder:
         try:
             action()
         except Exception:

@@ -1,6 +1,7 @@
 """The calls that PyTorch's own operator tests make."""
 
 import random
+import re
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 
 from tools.opcheck.calls import Call, has_rule, record
+from tools.opcheck.compare import tensors_in
 
 DTYPES = {
     name: getattr(torch, name)
     for name in "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
 }
+AUTOGRADS = re.compile("backward|forward|^_?native_|_for_cpu")
 
 
 @cache
@@ -51,6 +54,22 @@ def sample_calls(entry, dtype: torch.dtype, extremes: bool = False, choose=iter)
         if entry.supports_dtype(dtype, "cpu"):
             raise
         return []
+
+
+def gradient_calls(entry, dtype: torch.dtype, choose=iter) -> list[Call]:
+    """The calls that autograd makes in both directions, of the operators that only it calls."""
+    if not entry.supports_autograd or dtype not in entry.supported_backward_dtypes("cpu"):
+        return []
+
+    def differentiate(sample) -> None:
+        results = tensors_in(entry.op(sample.input, *sample.args, **sample.kwargs))
+        results = [result for result in results if result.requires_grad]
+        torch.autograd.backward(results, [torch.randn_like(result) for result in results])
+
+    with torch.enable_grad():
+        samples = list(choose(entry.sample_inputs_func(entry, "cpu", dtype, True)))
+    calls = (call for x in samples for call in record(partial(differentiate, x), autograd=True))
+    return [call for call in calls if AUTOGRADS.search(call.op.__name__)]
 
 
 def error_calls(entry) -> list[Call]:

@@ -68,8 +68,10 @@ Returns loss_gradient(const Site& call) {
   const DType narrow = t.scores.extent(t.axis) < INT32_MAX ? DType::I32 : DType::I64;
   const Value hit = eq(cast(positions(t.scores.value(), t.axis), narrow),
                        cast(where(t.counted, t.classes, -1), narrow));
-  const Value result = where(hit, -g * t.weights, 0);
-  return t.scores.rank() == 4 ? call.fresh_like(result, t.scores) : call.fresh(result, dtype);
+  decline_unless(t.scores.rank() < 4 ||
+                     is_contiguous({t.scores.shape(), preserved_strides(t.scores.geometry())}),
+                 "the scores' axes are not in order in memory");
+  return call.fresh(where(hit, -g * t.weights, 0), dtype);
 }
 
 }  // namespace
