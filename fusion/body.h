@@ -47,6 +47,7 @@ class Body {
   const Sources sources;
   const Operands frozen;
   const size_t output_count;
+  int64_t uses = 1;  // How many places of its graph call it. Their outputs may all live at once.
 };
 
 }  // namespace glow::fusion

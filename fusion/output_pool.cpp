@@ -82,7 +82,7 @@ OutputAllowance::~OutputAllowance() {
 
 void OutputAllowance::cover(const std::vector<int64_t>& output_bytes) {
   int64_t total = 0;
-  for (const int64_t bytes : output_bytes) total += block_bytes(bytes);
+  for (const int64_t bytes : output_bytes) total += calls_ * block_bytes(bytes);
   if (total > bytes_) output_pool.allow(total - std::exchange(bytes_, total));
 }
 

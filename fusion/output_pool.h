@@ -11,16 +11,16 @@ namespace glow::fusion {
 // All groups share one pool. It holds no more idle memory than their allowances add up to.
 class OutputAllowance {
  public:
-  OutputAllowance() = default;
+  explicit OutputAllowance(int64_t calls) : calls_(calls) {}
   OutputAllowance(const OutputAllowance&) = delete;
   OutputAllowance& operator=(const OutputAllowance&) = delete;
   ~OutputAllowance();
 
-  // Raises it to what outputs of these sizes take, unless it is more.
+  // Raises it to what outputs of these sizes take in all the calls, unless it is more.
   void cover(const std::vector<int64_t>& output_bytes);
 
  private:
-  int64_t bytes_ = 0;
+  int64_t calls_, bytes_ = 0;
 };
 
 // An ordinary CPU tensor with unset elements. The strides leave no gaps.

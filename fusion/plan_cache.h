@@ -62,7 +62,7 @@ class PlanCache {
 
   Mutex compile_mutex_;
   std::shared_ptr<Compiler> compiler_;
-  OutputAllowance allowance_;
+  OutputAllowance allowance_{body_.uses};
   std::map<std::optional<size_t>, std::shared_ptr<const Fallback>> pieces_;
 };
 

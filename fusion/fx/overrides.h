@@ -14,6 +14,7 @@ struct Overrides {
   };
 
   SharedSettings applied() const {
+    if (pinned) return pinned;
     SharedSettings current = current_settings();
     if (chosen == Chosen()) return current;
     auto settings = std::make_shared<Settings>(*current);
@@ -26,6 +27,7 @@ struct Overrides {
 
   Chosen chosen;
   Settings values;
+  SharedSettings pinned;  // The values, if all are chosen. It saves a call their copy.
 };
 
 }  // namespace glow::fusion::fx

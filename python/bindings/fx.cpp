@@ -63,11 +63,14 @@ fx::Node node_from(py::handle described) {
 
 fx::Overrides overrides_from(const py::dict& values) {
   fx::Overrides overrides;
+  bool are_all = true;
 #define GLOW_READ(type, name, initial, keyed)     \
   overrides.chosen.name = values.contains(#name); \
+  are_all &= overrides.chosen.name;               \
   if (overrides.chosen.name) overrides.values.name = values[#name].cast<type>();
   GLOW_SETTINGS(GLOW_READ)
 #undef GLOW_READ
+  if (are_all) overrides.pinned = std::make_shared<const Settings>(overrides.values);
   return overrides;
 }
 
@@ -111,7 +114,7 @@ class FxGroup {
  public:
   FxGroup(const std::vector<at::Tensor>& frozen, const std::vector<bool>& are_live,
           std::optional<size_t> owner, const py::list& nodes, std::vector<int32_t> outputs,
-          const py::dict& overrides, py::function fallback)
+          const py::dict& overrides, py::function fallback, int64_t uses)
       : fallback_(std::move(fallback)), input_count_(are_live.size()) {
     fx::Part part{.outputs = std::move(outputs), .overrides = overrides_from(overrides)};
     fusion::Sources& sources = part.sources;
@@ -126,8 +129,9 @@ class FxGroup {
       sources.varying.push_back({.binding = is_live ? Binding::Live : Binding::Activation});
     if (owner) sources.varying.at(*owner).is_owner = true;
     for (const py::handle node : nodes) part.nodes.push_back(node_from(node));
-    group_ =
-        std::make_shared<fusion::Group>(std::make_unique<PythonBody>(std::move(part), fallback_));
+    auto body = std::make_unique<PythonBody>(std::move(part), fallback_);
+    body->uses = uses;
+    group_ = std::make_shared<fusion::Group>(std::move(body));
   }
 
   py::list run(const py::args& arguments) const {
@@ -185,10 +189,18 @@ struct FxLeftovers {
 
 }  // namespace
 
+Entry entry_of_group(py::handle object) {
+  if (!py::isinstance<FxGroup>(object)) return {};
+  return [group = object.cast<const FxGroup*>()](py::handle arguments) {
+    return group->run(py::reinterpret_borrow<py::args>(arguments));
+  };
+}
+
 void bind_fx(py::module_& module) {
   py::class_<FxGroup>(module, "FxGroup")
-      .def(py::init<const std::vector<at::Tensor>&, const std::vector<bool>&, std::optional<size_t>,
-                    const py::list&, std::vector<int32_t>, const py::dict&, py::function>())
+      .def(
+          py::init<const std::vector<at::Tensor>&, const std::vector<bool>&, std::optional<size_t>,
+                   const py::list&, std::vector<int32_t>, const py::dict&, py::function, int64_t>())
       .def("run", torch::wrap_pybind_function([](const FxGroup& group, const py::args& arguments) {
              return group.run(arguments);
            }));

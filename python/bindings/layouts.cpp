@@ -56,7 +56,9 @@ void Layouts::add(Arguments arguments) {
 
 bool Layouts::contains(Arguments arguments) const {
   fusion::Key key;
-  return describe(arguments, key) && keys_.contains(key);
+  if (!describe(arguments, key)) return false;
+  // Comparing is several times as fast as hashing.
+  return keys_.size() == 1 ? *keys_.begin() == key : keys_.contains(key);
 }
 
 Layouts::Arguments items_of(py::handle sequence) {

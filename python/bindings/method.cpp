@@ -6,6 +6,7 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "fusion/script/program.h"
+#include "python/bindings/fx.h"
 #include "python/bindings/gil.h"
 #include "python/bindings/layouts.h"
 #include "python/bindings/settings.h"
@@ -113,6 +114,7 @@ struct Shortcut {
     if (method) return method->call_on_tensors(args);
     const at::NoGradGuard no_gradients;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    if (group) return group(args);
     PyObject* result = PyObject_Call(function.ptr(), args, nullptr);
     if (!result) throw py::error_already_set();
     return py::reinterpret_steal<py::object>(result);
@@ -120,6 +122,7 @@ struct Shortcut {
 
   py::object function;
   std::shared_ptr<const Method> method;    // The function, if it is one.
+  Entry group;                             // Or if it is an FxGroup.
   std::shared_ptr<const Layouts> layouts;  // Null if any sizes and strides will do.
   std::vector<Input> inputs;
   std::vector<py::dict> hooks;
@@ -223,9 +226,8 @@ void bind_methods(py::module_& module) {
         TORCH_CHECK_TYPE(py::isinstance(target, type), "only a FastCall can have a shortcut");
         auto method =
             py::isinstance<Method>(function) ? function.cast<std::shared_ptr<Method>>() : nullptr;
-        Shortcut shortcut{function, std::move(method), std::move(layouts),
-                          {},       std::move(hooks),  std::move(rebuild),
-                          retry};
+        Shortcut shortcut{function, std::move(method), entry_of_group(function), std::move(layouts),
+                          {},       std::move(hooks),  std::move(rebuild),       retry};
         for (const at::Tensor& example : examples) {
           shortcut.inputs.push_back({example.scalar_type(), example.dim(), example.device()});
         }

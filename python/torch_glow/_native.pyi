@@ -63,6 +63,7 @@ class FxGroup:
         outputs: Sequence[int],
         overrides: dict[str, Any],
         fallback: Callable[[int | None, str, list[Any]], Sequence[torch.Tensor]],
+        uses: int,
         /,
     ) -> None: ...
     def run(self, *inputs: Any) -> list[torch.Tensor]: ...
@@ -80,7 +81,7 @@ class FastCall:
 
 def set_shortcut(
     target: FastCall,
-    function: Callable[..., Any],
+    function: Callable[..., Any] | FxGroup,
     examples: Sequence[torch.Tensor],
     hooks: Sequence[dict[int, Any]],
     rebuild: Callable[[Any], Any] | None,

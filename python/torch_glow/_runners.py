@@ -25,7 +25,7 @@ _MAX_CAPTURES = 16
 class Shortcut:
     """How to repeat a call that had only positional tensors, without the runner."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Any] | _native.FxGroup
     rebuild: Callable[[Any], Any] | None = None
     retry: bool = False  # After an exception, make the call again in the general way.
     veto: dict[int, Any] = field(default_factory=dict)  # It is not taken while this has items.

@@ -47,7 +47,7 @@ class Part:
             return self
         return repr([call[:3] for call in self._calls]), tuple(self._results)
 
-    def compile(self, overrides: dict[str, Any], assemble: Assemble) -> _native.FxGroup:
+    def compile(self, overrides: dict[str, Any], assemble: Assemble, uses: int) -> _native.FxGroup:
         # Without an owner, all the models that share this graph would share one packed copy.
         is_owned = self._owner is not None
         return _native.FxGroup(
@@ -58,6 +58,7 @@ class Part:
             self._results,
             overrides,
             _Fallback(self, assemble),
+            uses,
         )
 
     def graph(self, refused: int | None, reason: str) -> Graph:

@@ -1,5 +1,6 @@
 """Turns a graph of ATen operators into a function that calls native groups."""
 
+import collections
 import functools
 import operator
 from collections.abc import Collection
@@ -98,15 +99,17 @@ def _assemble(
     if leftovers:
         graph.call_method("report", (hold(_native.FxLeftovers(leftovers)),))
     groups: dict[object, Node] = {}
-    for stage in stages:
-        if stage.lane is None:
+    parts = [None if stage.lane is None else Part(stage.nodes, attributes) for stage in stages]
+    likenesses = [part and part.likeness() for part in parts]
+    uses = collections.Counter(likenesses)
+    for stage, part, likeness in zip(stages, parts, likenesses, strict=True):
+        if part is None:
             twins.update((node, graph.node_copy(node, twin_of)) for node in stage.nodes)
             continue
-        part = Part(stage.nodes, attributes)
         if not part.outputs and not any(map(nodes.writes, stage.nodes)):
             continue
-        if (likeness := part.likeness()) not in groups:
-            groups[likeness] = hold(part.compile(overrides, assemble))
+        if likeness not in groups:
+            groups[likeness] = hold(part.compile(overrides, assemble, uses[likeness]))
         results = graph.call_method("run", (groups[likeness], *map(twin_of, part.inputs)))
         for place, node in enumerate(part.outputs):
             twins[node] = graph.call_function(operator.getitem, (results, place))

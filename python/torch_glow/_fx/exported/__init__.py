@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from torch_glow import _native
 from torch_glow._fx import nodes
 from torch_glow._fx.exported.graph import mark_weights, refuse_training, simplified
 from torch_glow._fx.exported.pickling import dump_graph, load_graph
@@ -53,7 +54,7 @@ class ExportedRunner:
         if not self._signature.is_plain:
             return None
         function = self._function
-        call: Callable[..., Sequence[Any]] = lambda *inputs: function(list(inputs))  # noqa: E731
+        call: Any = lambda *inputs: function(list(inputs))  # noqa: E731
         places: Sequence[int] = range(self._results.num_leaves)
         if only := _only_group(compiled):
             call, places = only
@@ -76,8 +77,8 @@ def _load(pickled: bytes, *rest: Any) -> ExportedRunner:
     return ExportedRunner(load_graph(pickled), *rest)
 
 
-def _only_group(compiled: GraphModule) -> tuple[Callable[..., Any], list[int]] | None:
-    """If one group is all that there is: its entry, and the places of the graph's results."""
+def _only_group(compiled: GraphModule) -> tuple[_native.FxGroup, list[int]] | None:
+    """If one group is all that there is: that group, and the places of the graph's results."""
     graph: Any = compiled.graph
     calls = [n for n in graph.nodes if n.op.startswith("call") and not nodes.is_item(n)]
     if len(calls) != 1 or calls[0].target != "run":
@@ -86,7 +87,7 @@ def _only_group(compiled: GraphModule) -> tuple[Callable[..., Any], list[int]] |
     results = graph.output_node().args[0]
     if operands != graph.find_nodes(op="placeholder") or not set(results) <= set(calls[0].users):
         return None
-    return getattr(compiled, group.target).run, [item.args[1] for item in results]
+    return getattr(compiled, group.target), [item.args[1] for item in results]
 
 
 def is_unedited(module: GraphModule) -> bool:
