@@ -192,6 +192,29 @@ def test_attention_gradients(dropout, backend):
     expect_eagers_gradients(forms, *leaves((2, 4, 5, 8), (2, 4, 7, 8), (2, 4, 7, 8)))
 
 
+def test_a_norm_saves_its_statistics_from_one_kernel(cpu_backend):
+    x, w = leaves((3, 20, 70), 70)
+    with compiled():
+        report = observe(lambda: glow(F.layer_norm)(x, [70], w, w))[1]
+    assert len(report.kernels) == 1
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_statistic_whose_sum_an_earlier_kernel_needs(axis, backend):
+    def scale_and_centre(x):
+        total = x.sum(axis, keepdim=True)
+        scaled, centre = x * total, total / 7
+        return scaled, centre, x - centre
+
+    x = torch.randn(37, 70)
+    assert_close(
+        expect_one_group(lambda: glow(scale_and_centre)(x)),
+        scale_and_centre(x),
+        atol=1e-4,
+        rtol=1e-5,
+    )
+
+
 def test_long_attention_keeps_pytorchs_kernels(backend):
     def attend(x):
         return [F.scaled_dot_product_attention(x * 2, x, x, is_causal=True) + 1]

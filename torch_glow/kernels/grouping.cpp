@@ -35,6 +35,7 @@ struct Demand {
 struct Upstream {
   int cost = 0;
   bool contraction = false, reduction = false;
+  int64_t reduced = 0;  // The most elements that one of those reductions reads.
 };
 
 // Whether every element of the source is read.
@@ -88,7 +89,7 @@ class Grouper {
 
   Upstream upstream_of(const Node& node) const {
     if (is_anchor(node)) return {0, has_epilogue(node), false};
-    if (node.is<op::Reduce>()) return {0, false, true};
+    if (node.is<op::Reduce>()) return {0, false, true, numel(graph_[node.operands[0]].type.shape)};
     Upstream result;
     if (node.is<op::Layout>()) return result;
     if (const auto* map = node.as<op::Map>()) result.cost = info(map->op).cost;
@@ -107,6 +108,7 @@ class Grouper {
       result.cost = std::min(result.cost + other.cost, 100 * kCheapCost);
       result.contraction |= other.contraction;
       result.reduction |= other.reduction;
+      result.reduced = std::max(result.reduced, other.reduced);
     }
     return result;
   }
@@ -216,6 +218,12 @@ class Grouper {
     // It would be better placed in the contraction's epilogue.
     if (upstream_[id].contraction && state.reduces && !is_row_kernel(state.group)) return false;
     const std::vector<Loop> loops = loops_in(first);
+    // A row's statistic, such as one that a norm saves, is made by the kernel that applies it.
+    if (leaves_[id] && !state.reduces && state.group.anchor == kNoNode && !node.is<op::Reduce>() &&
+        loops.size() < state.group.outer.size() &&
+        upstream_[id].reduced == trip_count(state.group.outer)) {
+      make_row_kernel(states_[first.group], loops);
+    }
     const bool once = loops.size() == all_loops(state.group).size() ||
                       (state.reduces && same_loops(loops, state.group.outer));
     if (!once || !absorb(id, first)) return false;
@@ -319,16 +327,22 @@ class Grouper {
       group.inner = sweep(state.builder, folded).loops;
     } else {
       if (trip_count(group.outer) != trip_count(rows) * numel(folded)) return false;
-      for (const Loop& loop : group.outer) {
-        if (std::ranges::count(rows, loop.variable, &Loop::variable) == 0)
-          group.inner.push_back(loop);
-      }
-      group.outer = rows;
+      make_row_kernel(state, rows);
     }
     state.reduces = true;
     demand(node.operands[0], {wanted.group, folded_coordinates(state.builder, graph_, node,
                                                                wanted.at, flatten(group.inner))});
     return true;
+  }
+
+  // The loops other than `rows` become the inner ones.
+  static void make_row_kernel(State& state, const std::vector<Loop>& rows) {
+    for (const Loop& loop : state.group.outer) {
+      if (std::ranges::count(rows, loop.variable, &Loop::variable) == 0)
+        state.group.inner.push_back(loop);
+    }
+    state.group.outer = rows;
+    state.reduces = true;
   }
 
   void demand(NodeId id, Demand wanted) {

@@ -46,7 +46,7 @@ Returns softmax_gradient(const Site& call) {
   const Value g = at_least_1d(gradient.computed()), y = at_least_1d(output.computed());
   const Value result = call.op() == "_softmax_backward_data"
                            ? y * (g - reduce(ScalarOp::Add, g * y, axes))
-                           : g - exp(y) * reduce(ScalarOp::Add, g, axes);
+                           : mul_add(exp(y), -reduce(ScalarOp::Add, g, axes), g);
   return call.fresh(reshape(result, output.shape()), dtype);
 }
 
