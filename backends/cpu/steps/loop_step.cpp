@@ -6,8 +6,9 @@
 namespace glow::cpu {
 namespace {
 
-// Float sums of more terms than this in one lane are made in double.
-constexpr int64_t kLongestFloatSum = 512;
+// Float sums of more terms than this in one lane are made in double. Wider steps count as so many
+// lanes, so that the choice is the same with AVX-512.
+constexpr int64_t kLongestFloatSum = 512, kSumLanes = 32;
 // Longer rows would be kept outside the caches.
 constexpr int64_t kLongestKeptRow = 1 << 16;
 constexpr int64_t kLineCycles = 10;
@@ -93,7 +94,8 @@ class LoopStep final : public Step {
       steps_ =
           steps_ / body.outer.end()[-2].extent * ceil_div(body.outer.end()[-2].extent, spec.rows);
     const int64_t inner_steps = steps_of(body.inner, inner);
-    spec.sums_in_double = inner_steps > kLongestFloatSum;
+    spec.sums_in_double =
+        inner_steps * (inner ? ceil_div(spec.width, kSumLanes) : 1) > kLongestFloatSum;
     spec.keeps_rows = !body.inner.empty() && inner_steps * spec.width <= kLongestKeptRow;
     spec.prefetches = inner && trip_count(body.inner) <= kLongestPrefetchedRow &&
                       trip_count(body.outer) * trip_count(body.inner) >= kLeastPrefetched;
