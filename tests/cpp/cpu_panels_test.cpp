@@ -29,8 +29,9 @@ TEST(CpuPanels, LiveWeightsAreReadInPlaceInEitherOrder) {
 }
 
 TEST(CpuPanels, ActivationsAreReadInPlaceInEveryTransposition) {
-  for (const Shape& size : {Shape{5, 33, 32}, Shape{11, 300, 1100}, Shape{64, 32, 64},
-                            Shape{25, 530, 70}, Shape{400, 40, 290}, Shape{53, 260, 129}}) {
+  for (const Shape& size :
+       {Shape{5, 33, 32}, Shape{11, 300, 1100}, Shape{64, 32, 64}, Shape{25, 530, 70},
+        Shape{400, 40, 290}, Shape{43, 260, 129}, Shape{310, 199, 130}}) {
     const int64_t rows = size[0], depth = size[1], columns = size[2];
     Builder b;
     // With gaps between the rows and between the matrices, as heads have.
@@ -59,14 +60,26 @@ TEST(CpuPanels, ATransposedOperandMayMeetOneThatIsPackedOrRepeated) {
   EXPECT_TRUE(cpu_agrees({narrow, single, plain, gelu(matmul(x, floats(b, {300, 90})))}));
 }
 
-TEST(CpuPanels, ATensorTimesItsTranspositionIsSymmetric) {
-  constexpr int64_t kSide = 130;
+TEST(CpuPanels, WeightGradientsAreRightWhetherOrNotTheyCanBePaired) {
   Builder b;
-  const Value x = floats(b, {kSide, 200});
-  const Graph graph = finish({matmul(x, transpose(x, 0, 1))});
-  const Numbers gram = numbers(run(make_pairing<true>, graph, random_inputs(graph)).value()[0]);
-  for (int64_t i = 0; i < kSide * kSide; ++i)
-    ASSERT_EQ(gram[i], gram[i % kSide * kSide + i / kSide]) << i;
+  const Value dy = transpose(floats(b, {300, 70}), 0, 1), x = floats(b, {300, 140});
+  const Value late = gt(reshape(b.iota(300), {300, 1}), 200);
+  const Graph graph =
+      finish({matmul(dy, x), matmul(dy, maximum(x, 0)), matmul(dy, where(late, maximum(x, 0), x))});
+  EXPECT_TRUE(matches_interpreter(make_pairing<true>, graph));
+}
+
+TEST(CpuPanels, ATensorTimesItsTranspositionIsSymmetric) {
+  constexpr int64_t kSide = 200;
+  Builder b;
+  const Value x = floats(b, {kSide, kSide});
+  const Graph graph = finish({matmul(x, transpose(x, 0, 1)), matmul(transpose(x, 0, 1), x)});
+  const Arrays results = run(make_pairing<true>, graph, random_inputs(graph)).value();
+  for (const Array& result : results) {
+    const Numbers gram = numbers(result);
+    for (int64_t i = 0; i < kSide * kSide; ++i)
+      ASSERT_EQ(gram[i], gram[i % kSide * kSide + i / kSide]) << i;
+  }
 }
 
 #if defined(__x86_64__)
@@ -153,6 +166,17 @@ TEST_F(CpuPairs, NaNsAndInfinitiesGoWhereTheyBelong) {
   a[22 * kDepth + 400] = NAN;
   b[300 * kColumns + 50] = -INFINITY;
   EXPECT_LT(worst_error(), kMostError);
+}
+
+TEST_F(CpuPairs, RowsOfZerosGiveZerosButForWeightsThatAreNotFinite) {
+  b[300 * kColumns + 50] = INFINITY;
+  // Some rows are zeros in one block of the depth alone.
+  scale_rows([](int64_t row, int64_t k) { return row % 3 == 0 || row % 3 == 1 + k / 208 ? 0 : 1; });
+  EXPECT_LT(worst_error(), kMostError);
+  std::fill(a.begin() + kDepth * 2, a.end(), -0.0);
+  EXPECT_LT(worst_error(), kMostError);
+  std::ranges::fill(a, 0);
+  EXPECT_EQ(worst_error(), 0);
 }
 
 TEST_F(CpuPairs, SmallProbabilitiesKeepTheirDigits) {

@@ -66,6 +66,12 @@ DType tile_weights(const Kernel& kernel) {
   return is_integer_product(kernel.anchor.value()) ? DType::I32 : kernel.operands[1].type.dtype;
 }
 
+bool has_transposed_rows(const Kernel& kernel) {
+  const Access& a = kernel.operands[0];
+  return kernel.anchor.value().is<op::MatMul>() && a.type.shape.back() > 1 &&
+         byte_stride(a, -1) != size_of(a.type.dtype);
+}
+
 bool is_in_panels(const Kernel& kernel, const Target& target) {
   const Access& b = kernel.operands[1];
   if (!b.strides || is_integer_product(kernel.anchor.value())) return true;

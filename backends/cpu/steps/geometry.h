@@ -43,14 +43,15 @@ struct Geometry {
 
 // As in TileSpec.
 DType tile_weights(const Kernel& kernel);
+// Whether the rows of A lie side by side, which only the strided and the panel step can read.
+bool has_transposed_rows(const Kernel& kernel);
 // Whether B has been packed, or is read in place.
 bool is_in_panels(const Kernel& kernel, const Target& target);
 Geometry geometry_of(const Kernel& kernel, Jit& jit);
 // Even blocks of at most `most` elements.
 std::vector<DepthBlock> depth_blocks(int64_t taps, int64_t depth, int64_t most);
 
-// Whether to read a matmul's operands with whatever strides they have. No other step can read an A
-// whose rows lie side by side.
+// Whether to read a matmul's operands with whatever strides they have.
 bool suits_strided_step(const Kernel& kernel, const Geometry& shape, const Target& target);
 std::unique_ptr<Step> make_strided_step(const Kernel& kernel, const StepContext& context,
                                         Geometry geometry);

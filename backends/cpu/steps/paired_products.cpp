@@ -33,8 +33,8 @@ struct PairedProducts::Table : std::array<const std::byte*, kMostTaps * kMostPai
 
 // It stands before the paired rows' tiles.
 struct alignas(64) PairedProducts::Sorted {
-  int64_t paired_count = 0, plain_count = 0;
-  std::array<uint16_t, kMostRows> paired, plain;
+  int64_t paired_count = 0, plain_count = 0, zero_count = 0;
+  std::array<uint16_t, kMostRows> paired, plain, zero;
   std::array<float, kMostRows> scales;  // By row.
 };
 
@@ -98,6 +98,8 @@ void PairedProducts::add_rows(const Block& block, int64_t first) const {
       sorted.paired[sorted.paired_count++] = static_cast<uint16_t>(row);
       if (sorted.paired_count % tile_rows == 0)
         pack_tile(block, sorted, sorted.paired_count / tile_rows - 1);
+    } else if (rows.bits[row - first] << 1 == 0) {
+      sorted.zero[sorted.zero_count++] = static_cast<uint16_t>(row);
     } else {
       sorted.plain[sorted.plain_count++] = static_cast<uint16_t>(row);
     }
@@ -121,13 +123,11 @@ void PairedProducts::pack_tile(const Block& block, const Sorted& sorted, int64_t
   scale_rows_({table.data(), 8 * tile_rows, from.a_offset, from.blocks, from.depth, &scaled, head});
 }
 
-bool PairedProducts::multiply(const Block& block, std::byte* widened, Ahead ahead) const {
-  const Sorted& sorted = *reinterpret_cast<const Sorted*>(block.scratch);
-  if (sorted.paired_count == 0) return false;
-  const TileArguments& from = block.operands;
-  const int64_t depth = block.depth(), tiles = ceil_div(sorted.paired_count, tile_rows);
-  PairedColumns columns;
-  measure_columns_({from.b, depth, kTiny * std::sqrt(block.mean_square), &columns, widened});
+bool PairedProducts::has_fit_columns(const Block& block, std::byte* widened,
+                                     PairedColumns& columns) const {
+  const int64_t depth = block.depth();
+  measure_columns_(
+      {block.operands.b, depth, kTiny * std::sqrt(block.mean_square), &columns, widened});
   const float wanted = block.mean_square * static_cast<float>(depth);
   bool fit = true;
   for (int64_t i = 0; i < panel_; ++i) {
@@ -137,7 +137,25 @@ bool PairedProducts::multiply(const Block& block, std::byte* widened, Ahead ahea
     fit &= weights_ == DType::I8 ||
            (columns.tiny[i] <= kMostTiny && (columns.bits[i] & kColumnBits) != 0);
   }
-  if (!fit) return false;
+  return fit;
+}
+
+bool PairedProducts::suits(const Block& block, std::byte* widened) const {
+  const Sorted& sorted = *reinterpret_cast<const Sorted*>(block.scratch);
+  PairedColumns columns;
+  return 4 * sorted.plain_count <= block.rows && has_fit_columns(block, widened, columns);
+}
+
+bool PairedProducts::multiply(const Block& block, std::byte* widened, Ahead ahead) const {
+  const Sorted& sorted = *reinterpret_cast<const Sorted*>(block.scratch);
+  if (sorted.paired_count == 0 && sorted.plain_count > sorted.zero_count) return false;
+  PairedColumns columns;
+  if (!has_fit_columns(block, widened, columns)) return false;
+  const TileArguments& from = block.operands;
+  const int64_t depth = block.depth(), tiles = ceil_div(sorted.paired_count, tile_rows);
+  // Fit columns are finite, so rows of zeros, such as the gradients of padding, add nothing.
+  for (int64_t i = 0; from.resume == 0 && i < sorted.zero_count; ++i)
+    std::memset(from.sums + sorted.zero[i] * from.sums_stride, 0, 4 * panel_);
 
   std::array<uint8_t, kMostRows> sound;
   PairedArguments product{
@@ -152,8 +170,8 @@ bool PairedProducts::multiply(const Block& block, std::byte* widened, Ahead ahea
       .sums = from.sums,
       .resume = from.resume,
       .prefetch = ahead.start,
-      .prefetch_step =
-          std::min(most_prefetch_, ceil_div(size_of(weights_) * panel_ * kPairedPeriod, tiles))};
+      .prefetch_step = std::min(most_prefetch_, ceil_div(size_of(weights_) * panel_ * kPairedPeriod,
+                                                         std::max<int64_t>(tiles, 1)))};
   if (ahead.stride != 0) {
     // A tile fetches a line for each period, so the first few fetch them all.
     product.tiles = std::min<int64_t>(tiles, kPairedPeriod);

@@ -39,6 +39,8 @@ class PairedProducts {
   float mean_square(const std::byte* panel, int64_t depth, std::byte* widened) const;
   // Takes a tile of rows into the scratch memory. Called for all rows in order.
   void add_rows(const Block& block, int64_t first) const;
+  // Whether the panel's columns, and most of the rows that were added, are fit for pairing.
+  bool suits(const Block& block, std::byte* widened) const;
   // Returns false, having done nothing, if the panel's columns are not fit for it.
   bool multiply(const Block& block, std::byte* widened, Ahead ahead) const;
 
@@ -50,6 +52,7 @@ class PairedProducts {
 
   int64_t tile_bytes(int64_t depth) const;
   void gather(const TileArguments& from, std::span<const uint16_t> rows, Table& table) const;
+  bool has_fit_columns(const Block& block, std::byte* widened, PairedColumns& columns) const;
   void pack_tile(const Block& block, const Sorted& sorted, int64_t tile) const;
   void multiply_plainly(const Block& block, std::span<const uint16_t> rows) const;
 

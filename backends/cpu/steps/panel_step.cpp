@@ -15,6 +15,8 @@ constexpr int64_t kBlockDepth = 256;
 constexpr int64_t kChunkRows = 18;
 static_assert(16 * kChunkRows <= PairedProducts::kMostRows);
 constexpr int64_t kMostScaledBytes = 3 << 20;
+// Of deeper rows so few fit there that packing a block for them costs more than pairing saves.
+constexpr int64_t kMostPackedDepth = 4096;
 // Panels whose sums go to the epilogue together.
 constexpr int64_t kEpiloguePanels = 4;
 // Below these, measuring the columns, finishing the tiles or scaling the rows eats up the 20% that
@@ -54,11 +56,22 @@ class PanelStep final : public Step {
       scaled_starts_.push_back(scratch_bytes);
       if (paired_) scratch_bytes += paired_->scratch_bytes(rows, block.size());
     }
+    if (has_transposed_rows(kernel)) {
+      turn_ = transpose_function(jit, {});
+      depth_stride_ = byte_stride(kernel.operands[0], -1);
+      // The spare line spreads the rows over the cache's sets.
+      turned_stride_ = round_up(4 * shape_.depth, 128) + 64;
+      turned_start_ = round_up(scratch_bytes, 64);
+      scratch_bytes = turned_start_ + rows * turned_stride_;
+      unpaired_ = make_strided_step(kernel, context, shape_);
+      scratch_bytes = std::max(scratch_bytes, unpaired_->scratch_bytes);
+    }
     cycles = shape_.batches * product_cycles(jit.target, DType::F32, shape_.rows, shape_.columns,
                                              shape_.whole_depth() + cost(kernel.body));
   }
 
   void run(const Worker& worker) const override {
+    if (unpaired_ && paired_ && !is_worth_turning(worker, *paired_)) return unpaired_->run(worker);
     const auto [tiles, panels] =
         grid_share(worker, shape_.batches * tiles_.count(), panels_, chunk_tiles_,
                    kRowPrice + (paired_ ? 1 : 0), shape_.whole_depth());
@@ -107,15 +120,38 @@ class PanelStep final : public Step {
             packer.depth_stride};
   }
 
+  // A tensor times its own transposition is expected to be symmetric, which pairing would spoil.
+  static bool is_square(const Worker& worker) { return worker.slots[0] == worker.slots[1]; }
+
+  // Judges by the first tile of the first block, so that all workers agree. The gradients of a
+  // classifier's weights fail, since a few tokens make up each row, and so do those behind a ReLU.
+  bool is_worth_turning(const Worker& worker, const PairedProducts& paired) const {
+    if (is_square(worker)) return false;
+    Chunk sample{worker, 0, {}, {0, paired.tile_rows}};
+    const std::byte* panel = fetch(sample, 0, blocks_[0]);
+    sample.mean_square = paired.mean_square(panel, blocks_[0].size(), worker.scratch);
+    if (sample.mean_square == 0) return false;
+    locate_rows(sample, blocks_[0].size());
+    PairedProducts::Block part = part_of_chunk(sample, blocks_[0]);
+    part.operands.b = panel;
+    paired.add_rows(part, 0);
+    return paired.suits(part, worker.scratch);
+  }
+
+  // Fills the table. Rows that lie side by side are first copied, as far as `depth`.
+  void locate_rows(const Chunk& chunk, int64_t depth) const {
+    shape_.windows.locate(chunk.worker.slots[0] + shape_.a[chunk.batch], padding_.data(),
+                          chunk.rows, table(chunk));
+    if (turn_) turn_rows(chunk, depth);
+    // The last paired tile may have rows to spare.
+    const int64_t entries = chunk.rows.size() * shape_.windows.taps();
+    std::fill_n(table(chunk) + entries, kMostPairedRows, table(chunk)[entries - 1]);
+  }
+
   void run_chunk(Chunk chunk, Range panels) const {
     const Worker& worker = chunk.worker;
-    const int64_t entries = chunk.rows.size() * shape_.windows.taps();
-    shape_.windows.locate(worker.slots[0] + shape_.a[chunk.batch], padding_.data(), chunk.rows,
-                          table(chunk));
-    // The last paired tile may have rows to spare.
-    std::fill_n(table(chunk) + entries, kMostPairedRows, table(chunk)[entries - 1]);
-    // A tensor times its own transposition is expected to be symmetric.
-    if (paired_ && worker.slots[0] != worker.slots[1]) scale_rows(chunk, *paired_);
+    locate_rows(chunk, shape_.depth);
+    if (paired_ && !is_square(worker)) scale_rows(chunk, *paired_);
 
     std::byte* sums = worker.scratch + kBlockDepth * row_bytes_;
     for (int64_t first = panels.begin; first < panels.end; first += kEpiloguePanels) {
@@ -137,6 +173,19 @@ class PanelStep final : public Step {
                 {column + first * panel_, column + std::min(shape_.columns, end * panel_)}, sums,
                 sums_stride_);
     }
+  }
+
+  void turn_rows(const Chunk& chunk, int64_t depth) const {
+    std::byte* turned = chunk.worker.scratch + turned_start_;
+    const int64_t lanes = panel_ / 2;
+    std::array<const std::byte*, 16> lines{};
+    for (int64_t k = 0; k < depth; k += lanes) {
+      for (int64_t i = 0; i < lanes; ++i)
+        lines[i] = table(chunk)[0] + std::min(k + i, depth - 1) * depth_stride_;
+      turn_({lines.data(), lanes, 0, chunk.rows.size(), turned + 4 * k, turned_stride_});
+    }
+    for (int64_t row = 0; row < chunk.rows.size(); ++row)
+      table(chunk)[row] = turned + row * turned_stride_;
   }
 
   PairedProducts::Block part_of_chunk(const Chunk& chunk, const DepthBlock& block) const {
@@ -187,22 +236,28 @@ class PanelStep final : public Step {
   Epilogue epilogue_;
 
   std::optional<PairedProducts> paired_;
+  // For rows that lie side by side.
+  std::unique_ptr<Step> unpaired_;
+  Function<TransposeArguments> turn_;
+  int64_t depth_stride_ = 0, turned_start_ = 0, turned_stride_ = 0;
   int64_t chunk_tiles_ = 0, sums_stride_ = 0;
-  // The scratch memory holds a packed or widened block, the sums, the rows' addresses and the
-  // scaled rows.
+  // The scratch memory holds a packed or widened block, the sums, the rows' addresses, the
+  // scaled rows and the turned ones.
   int64_t table_start_ = 0;
   std::vector<int64_t> scaled_starts_;  // For each block.
 };
 
 }  // namespace
 
-// In training the weights are activations. Only with 32 registers does pairing pay for packing
-// those.
 bool pays_to_pair(const Kernel& kernel, const Geometry& shape, const Target& target) {
   const Access& b = kernel.operands[1];
-  return target.spare_adders && (b.is_weight || (shape.packer && target.vector_registers > 16)) &&
-         b.type.dtype != DType::BF16 && shape.rows >= kLeastPairedRows &&
-         shape.whole_depth() >= kLeastPairedDepth && shape.columns >= kLeastPairedColumns &&
+  // In training the weights are activations. Pairing pays for packing those only with 32 registers.
+  const bool suits_operands =
+      (b.is_weight && !has_transposed_rows(kernel)) ||
+      (shape.packer && target.vector_registers > 16 && shape.depth <= kMostPackedDepth);
+  return target.spare_adders && suits_operands && b.type.dtype != DType::BF16 &&
+         shape.rows >= kLeastPairedRows && shape.whole_depth() >= kLeastPairedDepth &&
+         shape.columns >= kLeastPairedColumns &&
          (shape.windows.taps() == 1 || shape.depth % kPairedPeriod == 0);
 }
 

@@ -165,7 +165,7 @@ std::unique_ptr<Step> make_product_step(const Kernel& kernel, const StepContext&
   Geometry geometry = geometry_of(kernel, context.jit);
   if (suits_strided_step(kernel, geometry, context.jit.target))
     return make_strided_step(kernel, context, std::move(geometry));
-  if (suits_dot_step(geometry, context.jit.target))
+  if (!has_transposed_rows(kernel) && suits_dot_step(geometry, context.jit.target))
     return make_dot_step(kernel, context, std::move(geometry));
   if (suits_panel_step(kernel, geometry, context.jit.target))
     return make_panel_step(kernel, context, std::move(geometry));

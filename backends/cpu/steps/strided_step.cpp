@@ -15,11 +15,6 @@ constexpr int64_t kNearRows = 256;
 // Between two turns of prefetching.
 constexpr int64_t kTurnPanels = 4;
 
-bool has_transposed_rows(const Kernel& kernel) {
-  const Access& a = kernel.operands[0];
-  return a.type.shape.back() > 1 && byte_stride(a, -1) != size_of(a.type.dtype);
-}
-
 // Whether B's rows are read where they are, a few at a time from end to end. With more rows of A
 // than these, packing them is faster on Zen 5.
 bool streams(const Geometry& shape, const Target& target) {
@@ -184,9 +179,9 @@ class StridedStep final : public Step {
 
 bool suits_strided_step(const Kernel& kernel, const Geometry& shape, const Target& target) {
   if (!kernel.anchor.value().is<op::MatMul>()) return false;
+  if (pays_to_pair(kernel, shape, target)) return false;
   return has_transposed_rows(kernel) || streams(shape, target) ||
-         (shape.packer && !kernel.operands[1].is_weight && !suits_dot_step(shape, target) &&
-          !pays_to_pair(kernel, shape, target));
+         (shape.packer && !kernel.operands[1].is_weight && !suits_dot_step(shape, target));
 }
 
 std::unique_ptr<Step> make_strided_step(const Kernel& kernel, const StepContext& context,
