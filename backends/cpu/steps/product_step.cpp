@@ -121,9 +121,9 @@ class ProductStep final : public LineStep {
         const int64_t steps = arguments.blocks * arguments.depth;
         // A single row of floats is bound by memory, which the processor streams 7% faster unaided.
         const bool streams = shape_.rows == 1 && is_float(weights_);
-        const bool more = !streams && (!is_last || panel + width < panels.end);
-        arguments.prefetch_step = more ? prefetch_step(row_bytes_, tiles.size()) : 0;
-        arguments.prefetch_offset = !more     ? 0
+        // What follows the last block is the next layer's first.
+        arguments.prefetch_step = streams ? 0 : prefetch_step(row_bytes_, tiles.size());
+        arguments.prefetch_offset = streams   ? 0
                                     : is_last ? width * panel_stride_ - offset_of(block)
                                               : steps * row_bytes_;
 

@@ -15,9 +15,16 @@ constexpr int64_t kPanelPrice = 12;
 // Fetching a row of a panel from another core's cache.
 constexpr int64_t kMoveCycles = 16;
 // An epilogue of at most this cost runs on the registers, where its loads and stores overlap the
-// next tile's products. That matters only when tiles are shallow: 10% on MobileNetV2. Integer tiles
-// gain nothing.
+// next tile's products. That matters only when tiles are shallow: 10% on MobileNetV2.
 constexpr int64_t kCheapEpilogue = 12, kShallow = 1024;
+// Products of codes are four times as fast with VNNI, and gain 5 to 12% on Zen 5 from dearer ones.
+// Without it their sums are in memory anyway.
+constexpr int64_t kCheapIntegerEpilogue = 24;
+
+bool is_cheap(const Body& epilogue, DType weights, const Target& target) {
+  if (weights != DType::I32) return cost(epilogue) <= kCheapEpilogue;
+  return target.integer_dot == IntegerDot::Vnni && cost(epilogue) <= kCheapIntegerEpilogue;
+}
 
 }  // namespace
 
@@ -87,7 +94,7 @@ TileFinisher::TileFinisher(const StepContext& context, const Body& body, DType w
       epilogue_(context, body, sum_type(weights), columns),
       panel_(context.jit.target.panel(sum_type(weights))),
       panel_bytes_(context.jit.target.panel_bytes()) {
-  if (weights == DType::I32 || cost(body) > kCheapEpilogue || depth > kShallow ||
+  if (!is_cheap(body, weights, context.jit.target) || depth > kShallow ||
       tiles.rows < 4 * kTileRows || columns < panel_) {
     return;
   }
