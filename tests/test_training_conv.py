@@ -291,3 +291,56 @@ def test_saved_images_have_their_channels_last_and_may_come_back_otherwise(cpu_b
     assert all(image.stride(1) == 1 for image in images)
     actual = torch.autograd.grad(scores.square().sum(), model.stem.parameters())
     assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def losses_of(model, batches, rate, run=lambda action: action()):
+    """`run` is handed each forward pass and each backward pass."""
+    torch.manual_seed(1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9, fused=True)
+    losses = []
+    for images, labels in batches:
+        optimizer.zero_grad()
+        losses.append(F.cross_entropy(run(partial(model, images)), labels))
+        run(losses[-1].backward)
+        optimizer.step()
+    return torch.stack(losses).detach().double()
+
+
+def as_one_group(action):
+    with compiled() as growth:
+        result = action()
+    assert growth["compiled_runs"] == 1
+    return result
+
+
+# Low enough that rounding errors do not take over, given each new model's gradients.
+LEARNING_RATES = {
+    "resnet18": 1e-5,
+    "resnet50": 3e-8,
+    "mobilenet_v2": 1e-6,
+    "efficientnet_b0": 1e-5,
+    "convnext_tiny": 1e-5,
+}
+
+
+@pytest.mark.parametrize("name", LEARNING_RATES)
+def test_losses_follow_eager_for_twenty_steps(name, cpu_backend):
+    model = pytest.importorskip("torchvision").models.get_model(name, num_classes=10)
+    images, labels = torch.randn(4, 3, 48, 48), torch.randint(10, (4,))
+
+    def train(model, images, **options):
+        return losses_of(model, [(images, labels)] * 20, LEARNING_RATES[name], **options)
+
+    ours = train(glow(copy.deepcopy(model)), images, run=as_one_group)
+    expected, allowed = train(copy.deepcopy(model), images), torch.tensor(2e-5)
+    if ((ours - expected).abs() > allowed).any():
+        # Once a rounding error has flipped a ReLU, any two runs drift apart. The measure is then
+        # how far eager gets from float64, by itself or when its images are as far off as one
+        # operator's result may be.
+        shaken = train(copy.deepcopy(model), images * (1 + 1e-5 * torch.randn_like(images)))
+        theirs = torch.stack([expected, shaken])
+        with torch_threads(1):  # In float64, eager starts its threads for each group of channels.
+            expected = train(model.double(), images.double())
+        allowed = allowed + 4 * (theirs - expected).abs().amax(0).cummax(0).values
+    assert ((ours - expected).abs() <= allowed).all(), (ours - expected, allowed)
+    assert expected[0] - expected[-1] > 3 * allowed.max(), "it would pass without learning"

@@ -128,7 +128,7 @@ TEST(Passes, LayoutsKeepTheMeaningAndCopyOnlyWhatMustMove) {
   EXPECT_EQ(count<op::Layout>(graph), 2);
 }
 
-TEST(Passes, WinogradIsOnlyForPlain3x3ConvolutionsOnWeights) {
+TEST(Passes, WinogradIsOnlyForPlain3x3Convolutions) {
   const auto is_rewritten = [](int64_t window, int64_t stride, Binding binding) {
     Builder b;
     const Value x = input(b, {1, 64, 28, 28});
@@ -139,7 +139,7 @@ TEST(Passes, WinogradIsOnlyForPlain3x3ConvolutionsOnWeights) {
   EXPECT_TRUE(is_rewritten(3, 1, Binding::Live));
   EXPECT_FALSE(is_rewritten(5, 1, Binding::Live));
   EXPECT_FALSE(is_rewritten(3, 2, Binding::Live));
-  EXPECT_FALSE(is_rewritten(3, 1, Binding::Activation));
+  EXPECT_TRUE(is_rewritten(3, 1, Binding::Activation));
 }
 
 TEST(Passes, WorkOnWeightsAloneIsTakenOut) {

@@ -15,7 +15,7 @@ namespace {
 constexpr double kBytesPerCycle = 4;
 // Cycles to transform one vector at one point of a tile, on the way in or out.
 constexpr double kTransformCycles = 3;
-// The same for weights, whose points seldom fit the second-level cache.
+// The same for weights, whose points seldom fit the second-level cache. Measured on Zen 5.
 constexpr double kWeightCycles = 5;
 
 // The cheapest tile, or none for the direct algorithm. `cycles` gets the rows and the points of the

@@ -327,6 +327,7 @@ enum class WinogradOperand : uint8_t { Pixels, Weights, Gradient };
 
 struct WinogradInputArguments {
   const std::byte* const* pixels = nullptr;
+  int64_t table_stride = 0;  // From the address of one pixel to that of the next.
   int64_t channels = 0;
   std::byte* points = nullptr;
   int64_t point_stride = 0;

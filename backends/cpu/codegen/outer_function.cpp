@@ -6,9 +6,6 @@
 namespace glow::cpu {
 namespace {
 
-// Pixels lie far apart, and the processor does not see that each is read from end to end.
-constexpr int64_t kPrefetchBytes = 128;
-
 void generate_outer(FunctionBuilder& f, const OuterSpec& spec) {
   using Arguments = OuterArguments;
   const int lanes = f.target.lanes(DType::F32);
@@ -19,20 +16,23 @@ void generate_outer(FunctionBuilder& f, const OuterSpec& spec) {
   for (int i = 0; i < spec.rows * spec.vectors; ++i) sums.push_back(f.zeroed(type));
 
   f.loop(f.number(0), depth, 1, [&](Val k) {
-    const auto pixel_in = [&](int64_t table) {
-      const Val entry =
-          f.ir.CreateGEP(f.ir.getPtrTy(), f.pointer_argument(offsetof(Arguments, pixels)),
-                         f.add(k, f.mul(depth, f.number(table))));
-      return f.advance(f.load(f.ir.getPtrTy(), entry),
-                       f.integer_argument(offsetof(Arguments, offset)));
+    const auto address = [&](size_t table, Val entry, size_t offset) {
+      const Val place = f.ir.CreateGEP(f.ir.getPtrTy(), f.pointer_argument(table), entry);
+      return f.advance(f.load(f.ir.getPtrTy(), place), f.integer_argument(offset));
     };
+    const auto pixel_in = [&](int64_t table) {
+      return address(offsetof(Arguments, pixels), f.add(k, f.mul(depth, f.number(table))),
+                     offsetof(Arguments, offset));
+    };
+    f.prefetch(address(offsetof(Arguments, ahead), k, offsetof(Arguments, ahead_offset)));
+    f.prefetch(f.advance(f.pointer_argument(offsetof(Arguments, stream)),
+                         f.mul(k, f.integer_argument(offsetof(Arguments, stream_step)))));
     const Val row = f.advance(f.pointer_argument(offsetof(Arguments, b)),
                               f.mul(k, f.number(spec.vectors * vector_bytes)));
     std::vector<Val> right(spec.vectors);
     for (int v = 0; v < spec.vectors; ++v)
       right[v] = f.load(type, f.advance(row, v * vector_bytes));
     Val pixel = pixel_in(0);
-    if (!spec.depthwise) f.prefetch(f.advance(pixel, kPrefetchBytes));
     for (int64_t r = 0; r < spec.rows; ++r) {
       Val left = nullptr;
       if (spec.depthwise) {

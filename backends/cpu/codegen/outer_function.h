@@ -19,6 +19,12 @@ struct OuterArguments {
   const std::byte* b = nullptr;              // [depth, vectors]
   std::byte* sums = nullptr;                 // [rows, vectors]
   int64_t resume = 0;                        // If not 0, what is stored is added to the sums.
+  // For each pixel, one line is prefetched from this far after its address in another table, and
+  // one from a stream that moves on by `stream_step`.
+  const std::byte* const* ahead = nullptr;
+  int64_t ahead_offset = 0;
+  const std::byte* stream = nullptr;
+  int64_t stream_step = 0;
 };
 
 Function<OuterArguments> outer_function(Jit& jit, const OuterSpec& spec);

@@ -107,14 +107,13 @@ void generate_input(FunctionBuilder& f, const Shape& tile, WinogradOperand opera
   f.loop(f.number(0), channels, lanes, [&](Val next) {
     const Val offset = f.mul(f.min(next, f.sub(channels, f.number(lanes))), f.number(4));
     const Val source = f.add(offset, f.integer_argument(offsetof(Arguments, offset)));
-    int64_t tap = 0;
+    Val entry = f.pointer_argument(offsetof(Arguments, pixels));
     Val column = f.advance(f.pointer_argument(offsetof(Arguments, points)), offset);
     transform_both_ways(
         f, transform_pixels, down, across,
         [&] {
-          const Val pixel =
-              f.load(f.ir.getPtrTy(),
-                     f.advance(f.pointer_argument(offsetof(Arguments, pixels)), 8 * tap++));
+          const Val pixel = f.load(f.ir.getPtrTy(), entry);
+          entry = f.advance(entry, f.integer_argument(offsetof(Arguments, table_stride)));
           return f.load(f.vector(DType::F32, lanes), f.advance(pixel, source));
         },
         [&](const Values& points) {

@@ -10,7 +10,7 @@
 namespace glow::cpu {
 namespace {
 
-constexpr int64_t kOuterRows = 6;
+constexpr int64_t kOuterRows = 6, kMostTilePixels = 16;
 // Of the gradient's packed rows, which stay in the first-level cache while all taps pass over them.
 constexpr int64_t kPackedBytes = 24 << 10;
 constexpr int64_t kMostTableEntries = 1 << 14, kLongestOuterSum = 256;
@@ -52,12 +52,14 @@ OuterProducts::OuterProducts(Jit& jit, int64_t rows, int vectors, bool depthwise
   if (rows % tiles_ != 0) functions_[1] = outer_function(jit, {least + 1, vectors, depthwise});
 }
 
-void OuterProducts::operator()(OuterArguments arguments) const {
+void OuterProducts::operator()(OuterArguments& arguments, int64_t ahead_step) const {
   const int64_t least = rows_ / tiles_, taller = rows_ % tiles_;
   for (int64_t tile = 0; tile < tiles_; ++tile) {
     const int64_t extra = tile < taller ? 1 : 0, height = least + extra;
     functions_[extra](arguments);
     arguments.sums += height * row_bytes_;
+    arguments.ahead_offset += ahead_step;
+    arguments.stream += arguments.depth * arguments.stream_step;
     if (depthwise_) {
       arguments.pixels += height * arguments.depth;
     } else {
@@ -76,6 +78,8 @@ DirectSums::Taps DirectSums::taps_of(const Kernel& kernel, bool depthwise) {
 DirectSums::DirectSums(const Kernel& kernel, Jit& jit, int vectors, bool depthwise)
     : depthwise_(depthwise),
       row_bytes_(int64_t{vectors} * jit.target.vector_bytes),
+      input_stride_(input_axes(kernel).back().byte_stride * gradient_of(kernel).conv.stride.back()),
+      gradient_stride_(byte_stride(kernel.operands[1], -1)),
       taps_(taps_of(kernel, depthwise)),
       results_(result_axes(kernel)),
       padding_(depthwise ? row_bytes_ : 4 * taps_.channels),
@@ -85,21 +89,42 @@ DirectSums::DirectSums(const Kernel& kernel, Jit& jit, int vectors, bool depthwi
   pixels = numel(result) / result[1];
   most_pixels = std::clamp<int64_t>(kMostTableEntries / taps, 1,
                                     std::min(kPackedBytes / row_bytes_, kLongestOuterSum));
-  scratch_bytes = most_pixels * (row_bytes_ + 8 * taps);
+  scratch_bytes = most_pixels * (row_bytes_ + 8 * (taps + 1));
   cycles_per_pixel = vectors * (taps * taps_.channels + 8) / (depthwise ? 1 : 2);
 }
 
-void DirectSums::operator()(const FilterBlock& block, Range range, bool resume) const {
-  const int64_t count = range.size(), bytes = 4 * block.filters;
-  const std::byte** table = table_at(block.scratch + most_pixels * row_bytes_);
-  results_.locate(block.gradient, nullptr, range, table);
-  if (bytes < row_bytes_) std::memset(block.scratch, 0, count * row_bytes_);
-  for (int64_t i = 0; i < count; ++i) std::memcpy(block.scratch + i * row_bytes_, table[i], bytes);
+void DirectSums::operator()(std::span<const FilterBlock> blocks, Range range, bool resume) const {
+  const FilterBlock& first = blocks.front();
+  const int64_t count = range.size(), taps = taps_.windows.taps(), passes = depthwise_ ? 1 : taps;
+  const std::byte** gradients = table_at(first.scratch + most_pixels * row_bytes_);
+  const std::byte** inputs = gradients + count;
+  results_.locate(first.gradient, nullptr, range, gradients);
+  // The next chunk's gradient is one stream, if these blocks have most of each pixel.
+  const int64_t steps = std::ssize(blocks) * passes * products_.tiles();
+  const bool streams = 2 * std::ssize(blocks) * row_bytes_ > gradient_stride_;
+  OuterArguments product{
+      .depth = count,
+      .b = first.scratch,
+      .resume = resume ? 1 : 0,
+      .stream = gradients[count - 1] + gradient_stride_,
+      .stream_step = streams ? std::min<int64_t>(64, ceil_div(gradient_stride_, steps)) : 0};
 
-  taps_.windows.locate(block.input, padding_.data(), range, table);
-  for (int64_t tap = 0; tap < (depthwise_ ? 1 : taps_.windows.taps()); ++tap) {
-    products_({table + tap * count, 0, count, block.scratch,
-               block.sums + tap * taps_.channels * row_bytes_, resume ? 1 : 0});
+  for (const FilterBlock& block : blocks) {
+    const int64_t bytes = 4 * block.filters, offset = block.gradient - first.gradient;
+    if (bytes < row_bytes_) std::memset(block.scratch, 0, count * row_bytes_);
+    for (int64_t i = 0; i < count; ++i)
+      std::memcpy(block.scratch + i * row_bytes_, gradients[i] + offset, bytes);
+    const bool is_new_input = &block == &first || block.input != (&block)[-1].input;
+    if (is_new_input) taps_.windows.locate(block.input, padding_.data(), range, inputs);
+    product.sums = block.sums;
+    for (int64_t tap = 0; tap < passes; ++tap) {
+      product.pixels = inputs + tap * count;
+      product.offset = 0;
+      // The channels that the next chunk reads in this one's place.
+      product.ahead = depthwise_ ? inputs + (taps - 1) * count : product.pixels;
+      product.ahead_offset = count * input_stride_;
+      products_(product, depthwise_ ? 64 : 4 * kOuterRows);
+    }
   }
 }
 
@@ -127,7 +152,7 @@ WinogradSums::WinogradSums(const Kernel& kernel, Jit& jit, int vectors)
   gradients_ = Windows(results);
 
   chunks = ceil_div(tiles_, kWinogradChunk);
-  const int64_t most = ceil_div(tiles_, chunks);
+  const int64_t most = most_tiles_ = ceil_div(tiles_, chunks);
   for (auto [points, bytes] : {std::pair(&transformed_gradient_, most * row_bytes_),
                                std::pair(&transformed_input_, most * 4 * kWinogradSliver),
                                std::pair(&sums_, kWinogradSliver * row_bytes_)}) {
@@ -146,8 +171,11 @@ void WinogradSums::operator()(const FilterBlock& block, Range range,
   if (4 * block.filters < row_bytes_)
     std::memset(block.scratch, 0, points_ * transformed_gradient_.stride);
   std::array<float, kWinogradTaps * kWinogradSliver> magnitudes{};
-  for (int64_t chunk = range.begin; chunk < range.end; ++chunk)
-    add_chunk(block, part_of(tiles_, chunks, chunk), magnitudes.data());
+  locate_inputs(block, part_of(tiles_, chunks, range.begin));
+  for (int64_t chunk = range.begin; chunk < range.end; ++chunk) {
+    add_chunk(block, part_of(tiles_, chunks, chunk),
+              part_of(tiles_, chunks, std::min(chunk + 1, range.end - 1)), magnitudes.data());
+  }
   if (is_sound(magnitudes.data())) return;
   clear();
   add_directly(
@@ -156,30 +184,48 @@ void WinogradSums::operator()(const FilterBlock& block, Range range,
       direct);
 }
 
-void WinogradSums::add_chunk(const FilterBlock& block, Range tiles, float* magnitudes) const {
+// No chunk is longer than the one before it, so the table that is prefetched from is always filled.
+void WinogradSums::locate_inputs(const FilterBlock& block, Range tiles) const {
+  inputs_.locate(block.input, padding_.data(), tiles,
+                 table_at(block.scratch + tables_start_) + most_tiles_);
+}
+
+void WinogradSums::add_chunk(const FilterBlock& block, Range tiles, Range next,
+                             float* magnitudes) const {
   std::byte* gradient = block.scratch + transformed_gradient_.start;
   std::byte* input = block.scratch + transformed_input_.start;
   std::byte* sums = block.scratch + sums_.start;
   const int64_t count = tiles.size(), sliver_bytes = 4 * kWinogradSliver;
   const std::byte** rows = table_at(block.scratch + tables_start_);
-  const std::byte** pixels = rows + count;
+  const std::byte** pixels = rows + most_tiles_;
+  std::array<const std::byte*, kWinogradChunk * kMostTilePixels> results;
+  gradients_.locate(block.gradient, padding_.data(), tiles, results.data());
   for (int64_t i = 0; i < count; ++i) {
-    const Range tile{tiles.begin + i, tiles.begin + i + 1};
-    const std::byte** table = pixels + i * points_;
-    gradients_.locate(block.gradient, padding_.data(), tile, table);
-    transform_gradient_(
-        {table, block.filters, gradient + i * row_bytes_, transformed_gradient_.stride});
-    inputs_.locate(block.input, padding_.data(), tile, table);
+    transform_gradient_({&results[i], 8 * count, block.filters, gradient + i * row_bytes_,
+                         transformed_gradient_.stride});
     rows[i] = input + i * sliver_bytes;
   }
+  gradients_.locate(block.gradient, padding_.data(), next, results.data());
+
+  OuterArguments product{.pixels = rows, .depth = count, .stream = input};
   for (int64_t channel = 0; channel < channels_; channel += kWinogradSliver) {
     for (int64_t i = 0; i < count; ++i) {
-      transform_input_({pixels + i * points_, kWinogradSliver, input + i * sliver_bytes,
+      transform_input_({pixels + i, 8 * count, kWinogradSliver, input + i * sliver_bytes,
                         transformed_input_.stride, 4 * channel});
     }
+    const bool is_last = channel + kWinogradSliver == channels_;
+    if (is_last) locate_inputs(block, next);
     for (int64_t point = 0; point < points_; ++point) {
-      products_({rows, point * transformed_input_.stride, count,
-                 gradient + point * transformed_gradient_.stride, sums + point * sums_.stride});
+      product.offset = point * transformed_input_.stride;
+      product.b = gradient + point * transformed_gradient_.stride;
+      product.sums = sums + point * sums_.stride;
+      product.ahead = pixels + point * count;
+      product.ahead_offset = is_last ? 0 : 4 * channel + sliver_bytes;
+      products_(product, 0);
+      if (is_last) {
+        const Range part = part_of(numel(tile_) * next.size(), points_, point);
+        prefetch_all(std::span(results).subspan(part.begin, part.size()), 4 * block.filters);
+      }
     }
     add_to_taps_({sums, sums_.stride, kWinogradSliver * row_bytes_,
                   block.sums + channel * row_bytes_, channels_ * row_bytes_, magnitudes});
@@ -204,7 +250,7 @@ void WinogradSums::add_directly(const FilterBlock& block, Range tiles,
         std::min({across_ - first, tiles.end - tile, direct.most_pixels / tile_[1]});
     for (int64_t y = top; y < std::min(top + tile_[0], result_[2]); ++y) {
       const int64_t line = (strip / down_ * result_[2] + y) * result_[3];
-      direct(block,
+      direct({&block, 1},
              {line + first * tile_[1], line + std::min((first + count) * tile_[1], result_[3])},
              true);
     }

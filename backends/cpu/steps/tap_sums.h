@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 
 #include "backends/cpu/codegen/outer_function.h"
 #include "backends/cpu/steps/windows.h"
@@ -21,7 +22,9 @@ struct FilterBlock {
 class OuterProducts {
  public:
   OuterProducts(Jit& jit, int64_t rows, int vectors, bool depthwise);
-  void operator()(OuterArguments arguments) const;
+  // Each tile prefetches `ahead_step` further on than the one before, and moves the stream on.
+  void operator()(OuterArguments& arguments, int64_t ahead_step) const;
+  int64_t tiles() const { return tiles_; }
 
  private:
   int64_t rows_, tiles_, row_bytes_;
@@ -33,8 +36,8 @@ class DirectSums {
  public:
   DirectSums(const Kernel& kernel, Jit& jit, int vectors, bool depthwise);
 
-  // Adds to the block's sums if `resume`, and otherwise sets them.
-  void operator()(const FilterBlock& block, Range pixels, bool resume) const;
+  // Adds to the sums of neighbouring blocks if `resume`, and otherwise sets them.
+  void operator()(std::span<const FilterBlock> blocks, Range pixels, bool resume) const;
 
   int64_t pixels = 0;  // Of the gradient, in all images.
   int64_t most_pixels = 0, scratch_bytes = 0, cycles_per_pixel = 0;
@@ -48,7 +51,7 @@ class DirectSums {
   static Taps taps_of(const Kernel& kernel, bool depthwise);
 
   bool depthwise_;
-  int64_t row_bytes_;
+  int64_t row_bytes_, input_stride_, gradient_stride_;  // The last two are between pixels.
   Taps taps_;
   Windows results_;
   std::vector<std::byte> padding_;
@@ -67,7 +70,8 @@ class WinogradSums {
   int64_t chunks = 0, scratch_bytes = 0, cycles = 0;
 
  private:
-  void add_chunk(const FilterBlock& block, Range tiles, float* magnitudes) const;
+  void locate_inputs(const FilterBlock& block, Range tiles) const;
+  void add_chunk(const FilterBlock& block, Range tiles, Range next, float* magnitudes) const;
   bool is_sound(const float* magnitudes) const;
   void add_directly(const FilterBlock& block, Range tiles, const DirectSums& direct) const;
 
@@ -82,7 +86,7 @@ class WinogradSums {
   struct Points {
     int64_t stride = 0, start = 0;
   } transformed_gradient_, transformed_input_, sums_;
-  int64_t tables_start_ = 0;
+  int64_t tables_start_ = 0, most_tiles_ = 0;
 };
 
 }  // namespace glow::cpu

@@ -1,5 +1,5 @@
-// A convolution's weight gradient. The work is a list of chunks of pixels for each block of
-// filters, of which every worker takes an equal run. A block that several have had a part of is
+// A convolution's weight gradient. The work is a list of chunks of pixels for each band of blocks
+// of filters, of which every worker takes an equal run. A band that several have had a part of is
 // added up in a second phase.
 #include "backends/cpu/steps/weight_gradient_step.h"
 
@@ -11,6 +11,8 @@ namespace {
 
 // Rows of the sums that are transposed together; a multiple of every vector's lanes.
 constexpr int64_t kRowsAtOnce = 16;
+// A band takes each chunk from memory once for all its blocks, whose sums stay in the cache.
+constexpr int64_t kBandsPerCache = 3, kMostBlocks = 32;
 
 // The width of a block that covers the filters in the least time. Narrow tiles wait for their
 // loads.
@@ -42,29 +44,35 @@ class WeightGradientStep final : public Step {
         sums_bytes_(round_up(4 * rows_ * width_, 64)),
         direct_(kernel, jit, vectors_, depthwise_),
         transpose_(transpose_function(jit, {})) {
-    chunks_ = ceil_div(direct_.pixels, direct_.most_pixels);
-    cycles = blocks_ * direct_.pixels * direct_.cycles_per_pixel;
-    scratch_bytes = 2 * sums_bytes_ + direct_.scratch_bytes;
-    if (!kernel.anchor.value().as<op::WeightGradient>()->conv.tile.empty()) {
+    int64_t own_bytes = direct_.scratch_bytes;
+    if (kernel.anchor.value().as<op::WeightGradient>()->conv.tile.empty()) {
+      const int64_t most =
+          std::clamp<int64_t>(jit.target.l2_bytes / kBandsPerCache / sums_bytes_, 1, kMostBlocks);
+      bands_ = ceil_div(blocks_, most);
+      chunks_ = ceil_div(direct_.pixels, direct_.most_pixels);
+      cycles = blocks_ * direct_.pixels * direct_.cycles_per_pixel;
+    } else {
       const WinogradSums& fast = winograd_.emplace(kernel, jit, vectors_);
+      bands_ = blocks_;
       chunks_ = fast.chunks;
       cycles = blocks_ * fast.cycles;
-      scratch_bytes = std::max(scratch_bytes, 2 * sums_bytes_ + fast.scratch_bytes);
+      own_bytes = std::max(own_bytes, fast.scratch_bytes);
     }
+    band_bytes_ = ceil_div(blocks_, bands_) * sums_bytes_;
+    scratch_bytes = 2 * band_bytes_ + own_bytes;
     cycles += numel(shape_) / 2;
     phases = 2;
-    most_shares = blocks_ * chunks_;
+    most_shares = bands_ * chunks_;
   }
 
   void run(const Worker& worker) const override {
     if (worker.phase == 1) return join_parts(worker);
-    const Range run = worker.share(blocks_ * chunks_);
+    const Range run = worker.share(bands_ * chunks_);
     for (int64_t next = run.begin; next < run.end;) {
-      const int64_t block = next / chunks_, first = next % chunks_;
+      const int64_t band = next / chunks_, first = next % chunks_;
       const Range chunks{first, std::min(chunks_, first + run.end - next)};
-      std::byte* sums = sums_of(worker, worker.rank, block);
-      sum(operands_of(worker, block, sums), chunks);
-      if (chunks.size() == chunks_) store(worker, block, sums, {0, rows_});
+      sum(worker, band, chunks);
+      if (chunks.size() == chunks_) store_band(worker, band, worker.rank, {0, rows_});
       next += chunks.size();
     }
   }
@@ -82,24 +90,31 @@ class WeightGradientStep final : public Step {
     return depthwise_ ? filters.end - width_ : filters.begin;
   }
 
-  // A worker keeps the sums of its first block, and those of its latest.
-  std::byte* sums_of(const Worker& worker, int rank, int64_t block) const {
-    const bool is_first = part_of(blocks_ * chunks_, worker.size, rank).begin / chunks_ == block;
-    return worker.scratch_of(rank) + (is_first ? 0 : sums_bytes_);
+  int64_t start_of(const Worker& worker, int rank) const {
+    return part_of(bands_ * chunks_, worker.size, rank).begin;
   }
 
-  FilterBlock operands_of(const Worker& worker, int64_t block, std::byte* sums) const {
-    const Range filters = filters_of(block);
-    const int64_t first = first_summed(filters);
-    const int64_t channel = depthwise_ ? first : block / blocks_per_group_ * shape_[2];
-    return {worker.slots[0] + 4 * channel, worker.slots[1] + 4 * first, filters.end - first, sums,
-            worker.scratch + 2 * sums_bytes_};
+  // A worker keeps the sums of its first band, and those of its latest.
+  std::byte* sums_of(const Worker& worker, int rank, int64_t band) const {
+    return worker.scratch_of(rank) + (start_of(worker, rank) / chunks_ == band ? 0 : band_bytes_);
   }
 
-  void sum(const FilterBlock& block, Range chunks) const {
-    if (winograd_) return (*winograd_)(block, chunks, direct_);
-    for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk)
-      direct_(block, part_of(direct_.pixels, chunks_, chunk), chunk > chunks.begin);
+  void sum(const Worker& worker, int64_t band, Range chunks) const {
+    const Range numbers = part_of(blocks_, bands_, band);
+    std::array<FilterBlock, kMostBlocks> blocks;
+    for (int64_t i = 0; i < numbers.size(); ++i) {
+      const Range filters = filters_of(numbers.begin + i);
+      const int64_t first = first_summed(filters);
+      const int64_t channel = depthwise_ ? first : first / filters_ * shape_[2];
+      blocks[i] = {worker.slots[0] + 4 * channel, worker.slots[1] + 4 * first, filters.end - first,
+                   sums_of(worker, worker.rank, band) + i * sums_bytes_,
+                   worker.scratch + 2 * band_bytes_};
+    }
+    if (winograd_) return (*winograd_)(blocks[0], chunks, direct_);
+    for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+      direct_(std::span(blocks).first(numbers.size()), part_of(direct_.pixels, chunks_, chunk),
+              chunk > chunks.begin);
+    }
   }
 
   // The result has each channel's taps side by side, and the sums have each tap's channels.
@@ -111,19 +126,20 @@ class WeightGradientStep final : public Step {
   void join_parts(const Worker& worker) const {
     const Range share = worker.share(ceil_div(rows_, kRowsAtOnce));
     const Range rows{share.begin * kRowsAtOnce, std::min(share.end * kRowsAtOnce, rows_)};
-    const auto start_of = [&](int rank) {
-      return part_of(blocks_ * chunks_, worker.size, rank).begin;
-    };
     for (int rank = 1; rank < worker.size;) {
-      if (start_of(rank) % chunks_ == 0) {
+      if (start_of(worker, rank) % chunks_ == 0) {
         ++rank;
         continue;
       }
-      const int64_t block = start_of(rank) / chunks_;
-      std::byte* total = sums_of(worker, rank - 1, block);
-      for (; rank < worker.size && start_of(rank) / chunks_ == block; ++rank)
-        add_rows(sums_of(worker, rank, block), total, rows);
-      store(worker, block, total, rows);
+      const int64_t band = start_of(worker, rank) / chunks_;
+      const int owner = rank - 1;
+      for (; rank < worker.size && start_of(worker, rank) / chunks_ == band; ++rank) {
+        for (int64_t i = 0; i < part_of(blocks_, bands_, band).size(); ++i) {
+          add_rows(sums_of(worker, rank, band) + i * sums_bytes_,
+                   sums_of(worker, owner, band) + i * sums_bytes_, rows);
+        }
+      }
+      store_band(worker, band, owner, rows);
     }
   }
 
@@ -133,6 +149,12 @@ class WeightGradientStep final : public Step {
       auto* into = reinterpret_cast<float*>(total + offset_of(row));
       std::transform(from, from + width_, into, into, std::plus());
     }
+  }
+
+  void store_band(const Worker& worker, int64_t band, int owner, Range rows) const {
+    const Range blocks = part_of(blocks_, bands_, band);
+    for (int64_t i = 0; i < blocks.size(); ++i)
+      store(worker, blocks.begin + i, sums_of(worker, owner, band) + i * sums_bytes_, rows);
   }
 
   void store(const Worker& worker, int64_t block, const std::byte* sums, Range rows) const {
@@ -158,7 +180,8 @@ class WeightGradientStep final : public Step {
   bool depthwise_;
   int64_t filters_;  // Of one group, or all those of a depthwise convolution.
   int vectors_;
-  int64_t width_, blocks_per_group_, blocks_, rows_, sums_bytes_, chunks_ = 0;
+  int64_t width_, blocks_per_group_, blocks_, rows_, sums_bytes_;
+  int64_t bands_ = 0, band_bytes_ = 0, chunks_ = 0;
   DirectSums direct_;
   std::optional<WinogradSums> winograd_;
   Function<TransposeArguments> transpose_;

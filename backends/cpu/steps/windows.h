@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "backends/cpu/steps/step.h"
@@ -53,5 +54,13 @@ class Windows {
   std::vector<Axis> axes_;
   int64_t taps_ = 1;
 };
+
+// Into the second-level cache, for pixels that lie too far apart for the processor to foresee.
+inline void prefetch_all(std::span<const std::byte* const> pixels, int64_t bytes) {
+  for (const std::byte* pixel : pixels) {
+    for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(pixel + line, 0, 2);
+    asm volatile("");  // GCC drops a loop that only prefetches.
+  }
+}
 
 }  // namespace glow::cpu

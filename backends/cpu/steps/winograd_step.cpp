@@ -14,8 +14,12 @@ namespace {
 // In tiles of pixels. With fewer, the weights cannot be fetched as fast as they are used.
 constexpr int64_t kLeastChunk = 24, kMostChunk = 96;
 // For the points of weights that change, which a worker transforms for itself. Smaller ones are
-// kept for all its chunks. With larger ones, chunks grow to this size.
+// kept for all its chunks. Larger ones are made again for each chunk, which grows to twice this
+// size. With a third of it, ResNet-18's layers take 10% longer on Zen 5; three times gains nothing.
 constexpr int64_t kMostKeptBytes = 3 << 20;
+// An input larger than this many second-level caches has its next chunk fetched during the
+// products.
+constexpr int64_t kLeastPrefetchedCaches = 2;
 constexpr int64_t kMostPoints = winograd_points(4) * winograd_points(4);
 
 // Weights that are still 3x3, in panels as for the direct algorithm.
@@ -34,7 +38,7 @@ class ChangingWeights {
     std::array<const std::byte*, kWinogradTaps> taps{};
     for (int64_t panel = panels.begin; panel < panels.end; ++panel, points += tap_bytes_) {
       for (int64_t tap = 0; tap < kWinogradTaps; ++tap) taps[tap] = tap_of(worker, panel, tap);
-      transform_({taps.data(), tap_bytes_ / 4, points, stride});
+      transform_({taps.data(), 8, tap_bytes_ / 4, points, stride});
     }
   }
 
@@ -112,7 +116,10 @@ class WinogradStep final : public Step {
              staggered(chunk_ * kTileRows * block_panels_ * panel_bytes_)};
     weights_start_ =
         points_ * (pixels_.point + sums_.point) + tile_[0] * tile_[1] * kWinogradPixelBytes;
-    scratch_bytes = weights_start_ + (changing_ ? points_ * weight_stride_ : 0);
+    table_start_ = weights_start_ + (changing_ ? points_ * weight_stride_ : 0);
+    scratch_bytes = table_start_ + 8 * points_ * chunk_ * kTileRows;
+    prefetches_ = kernel.operands[0].type.bytes() > kLeastPrefetchedCaches * target.l2_bytes &&
+                  chunk <= kMostChunk;
     cycles = points_ * product_cycles(target, DType::F32, tiles_.rows, result_[1], channels_);
   }
 
@@ -125,9 +132,16 @@ class WinogradStep final : public Step {
     if (keeps_all_)
       changing_->transform(worker, panels, worker.scratch + weights_start_, weight_stride_);
     const int64_t chunks = ceil_div(tiles.size(), chunk_);
+    const auto chunk_of = [&, first = tiles.begin, count = tiles.size()](int64_t i) {
+      const Range part = part_of(count, chunks, i);
+      return Range{first + part.begin, first + part.end};
+    };
+    locate(worker, chunk_of(0));
     for (int64_t i = 0; i < chunks; ++i) {
-      const Range part = part_of(tiles.size(), chunks, i);
-      run_chunk(share, {tiles.begin + part.begin, tiles.begin + part.end});
+      transform_pixels(worker, chunk_of(i));
+      std::span<const std::byte*> next;
+      if (i + 1 < chunks) next = locate(worker, chunk_of(i + 1));
+      multiply(share, chunk_of(i), prefetches_ ? next : next.first(0));
     }
     if (share.spoiled) *worker.spoiled = true;
   }
@@ -154,16 +168,34 @@ class WinogradStep final : public Step {
     return points;
   }
 
-  void run_chunk(Share& share, Range tiles) const {
-    const Worker& worker = share.worker;
-    std::byte* pixels = worker.scratch;
-    std::byte* sums = pixels + points_ * pixels_.point;
-    const Range rows{tiles_[tiles.begin].begin, tiles_[tiles.end - 1].end}, panels = share.panels;
-    std::array<const std::byte*, kMostPoints> table{};
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      windows_.locate(worker.slots[0], padding_.data(), {row, row + 1}, table.data());
-      input_({table.data(), channels_, pixels + (row - rows.begin) * pixels_.row, pixels_.point});
+  Range rows_of(Range tiles) const {
+    return {tiles_[tiles.begin].begin, tiles_[tiles.end - 1].end};
+  }
+  const std::byte** table_of(const Worker& worker) const {
+    return reinterpret_cast<const std::byte**>(worker.scratch + table_start_);
+  }
+
+  std::span<const std::byte*> locate(const Worker& worker, Range tiles) const {
+    const Range rows = rows_of(tiles);
+    windows_.locate(worker.slots[0], padding_.data(), rows, table_of(worker));
+    return {table_of(worker), static_cast<size_t>(points_ * rows.size())};
+  }
+
+  void transform_pixels(const Worker& worker, Range tiles) const {
+    const int64_t count = rows_of(tiles).size();
+    for (int64_t i = 0; i < count; ++i) {
+      input_({table_of(worker) + i, 8 * count, channels_, worker.scratch + i * pixels_.row,
+              pixels_.point});
     }
+  }
+
+  void multiply(Share& share, Range tiles, std::span<const std::byte*> to_prefetch) const {
+    std::byte* pixels = share.worker.scratch;
+    std::byte* sums = pixels + points_ * pixels_.point;
+    const Range rows = rows_of(tiles), panels = share.panels;
+    const size_t prefetched_each = ceil_div(
+        std::ssize(to_prefetch), points_ * tiles.size() * ceil_div(panels.size(), block_panels_));
+    std::array<const std::byte*, kTileRows> table{};
     for (int64_t i = 0; i < kTileRows; ++i) table[i] = pixels + i * pixels_.row;
 
     const int64_t panel_stride = channels_ * panel_bytes_;
@@ -188,6 +220,9 @@ class WinogradStep final : public Step {
           product.sums = sums + point * sums_.point + row * sums_.row;
           products_[tiles_.height(tile)](product, width);
           product.prefetch_offset += channels_ / 2 * product.prefetch_step;
+          const size_t count = std::min(prefetched_each, to_prefetch.size());
+          prefetch_all(to_prefetch.first(count), 4 * channels_);
+          to_prefetch = to_prefetch.subspan(count);
         }
       }
       for (int64_t row = rows.begin; row < rows.end; ++row)
@@ -240,7 +275,8 @@ class WinogradStep final : public Step {
   Windows windows_;
   std::optional<ChangingWeights> changing_;
   bool keeps_all_ = false;  // Of the changing weights' points, and not just a block's.
-  int64_t chunk_ = 0, block_panels_ = 0;
+  bool prefetches_ = false;
+  int64_t chunk_ = 0, block_panels_ = 0, table_start_ = 0;
   int64_t weight_stride_ = 0, weights_start_ = 0;  // Between points, and in the scratch memory.
   PointStrides pixels_, sums_;
 };

@@ -173,7 +173,7 @@ Value input_gradient(const Site& call, Value gradient, Value weights, const op::
 }
 
 Returns convolution_backward(const Site& call) {
-  decline_unless(call.environment().device.type == "cpu", "cuDNN computes these gradients faster");
+  decline_unless(call.environment().device.type == "cpu", "on a GPU it is left to cuDNN");
   const Ref gradient = call.tensor("grad_output"), x = call.tensor("input"),
             weight = call.tensor("weight");
   const DType dtype = expect_float(expect_same_dtype({gradient, x, weight}));

@@ -62,7 +62,11 @@ Value positions_of_maxima(Value x, Value best, const Grid& grid) {
   const Value places = cast(gather_windows(reshape(x.builder->iota(count), plane), grid, count),
                             position_type(grid));
   const Value all = gather_windows(x, grid, neutral(Max, x.dtype()));
-  const Value spread = regroup(best, best.rank(), 0, Shape(grid.size(), 1));
+  // Not through a Reshape, which would merge with the maxima's own and keep them out of this
+  // kernel.
+  op::Reindex repeat = identity_reindex(best.shape());
+  repeat.shape = all.shape();
+  const Value spread = x.builder->add(repeat, {best});
   // A NaN's position is complemented, so that the last one is least.
   const Value ranks = where(is_nan(all), ~places, where(eq(all, spread), places, count));
   const Value least = fold_windows(Min, ranks, grid);
