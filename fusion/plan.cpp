@@ -26,6 +26,7 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
     : frozen_(frozen),
       device_(placement.device),
       sizes_(std::move(translation.sizes)),
+      untracked_(std::move(translation.untracked)),
       results_(std::move(translation.lowered.results)),
       quantized_(std::move(translation.lowered.quantized)),
       write_backs_(std::move(translation.lowered.write_backs)),
@@ -160,9 +161,11 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
       }
     }
   }
+  const size_t first = outputs.size();
   for (const aten::Result& result : results_) outputs.push_back(tensor_of(result));
+  for (const size_t index : untracked_) outputs[first + index] = outputs[first + index].detach();
   for (const auto& [index, number] : sizes_) {
-    at::Tensor& size = outputs[outputs.size() - results_.size() + index];
+    at::Tensor& size = outputs[first + index];
     if (size.is_cpu()) continue;
     // Fetching it waits for the device, and cannot be captured.
     size = number.isNone()

@@ -39,6 +39,7 @@ class Plan {
   std::shared_ptr<const Executable> executable_;
   int device_;  // As in Placement.
   std::vector<SizeOutput> sizes_;
+  std::vector<size_t> untracked_;
   std::vector<Buffer> buffers_;
   std::vector<aten::Result> results_, verdicts_;
   std::vector<aten::QuantizedOutput> quantized_;

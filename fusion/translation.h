@@ -24,6 +24,7 @@ struct Translation {
   int64_t tensor_operators = 0;
   bool detaches = false;          // It calls aten::detach, whose result must not need a gradient.
   std::vector<SizeOutput> sizes;  // Only beside CUDA tensors.
+  std::vector<size_t> untracked;  // Outputs that share memory, but are no views to autograd.
 };
 
 struct Refusal {

@@ -8,12 +8,12 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from observing import compiled, counting, falling_back, run_python
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing import assert_close
 
 import torch_glow
+from observing import compiled, counting, falling_back, run_python
 from torch_glow._explain import observe
 
 
@@ -103,7 +103,7 @@ def test_a_rule_that_declines_leaves_only_its_nodes(backend):
     assert_close(result, function(x, w))
     assert [node.kind for node in report.leftovers] == ["aten::conv1d"] * 3
     assert (growth["compiled_runs"], growth["fallback_runs"]) == (4, 1)
-    with torch_glow.settings(strict=True), pytest.raises(RuntimeError, match="strict.*conv1d"):
+    with torch_glow.settings(strict=True), pytest.raises(RuntimeError, match=r"strict.*conv1d"):
         fast(x, w)
 
 
@@ -197,6 +197,35 @@ def test_a_write_waits_for_what_pytorch_reads(backend):
     theirs = ours.clone()
     with compiled():
         assert_close((glow(function)(ours), ours), (function(theirs), theirs))
+
+
+def test_a_write_is_compiled_although_an_earlier_group_made_a_view_of_its_target(backend):
+    def function(x):
+        view = x.t()
+        y = view + torch.fft.fft(view * 2).real
+        x.add_(y)
+        return y
+
+    ours = torch.randn(3, 3)
+    theirs = ours.clone()
+    with compiled():
+        assert_close((glow(function)(ours), ours), (function(theirs), theirs))
+
+
+def test_an_assertion_holds_with_nothing_to_compute_beside_it(backend):
+    def function(x, is_ready, count):
+        torch._assert_async(is_ready, "not ready")
+        torch._check(count.item() <= 5)
+        return torch.fft.fft(x)
+
+    fast, x = glow(function, fullgraph=True), torch.ones(4)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        with compiled():
+            fast(x, torch.tensor(True), torch.tensor([5]))
+        with pytest.raises(RuntimeError, match="not ready"):
+            fast(x, torch.tensor(False), torch.tensor([5]))
+        with pytest.raises(RuntimeError, match="<= 5"):
+            fast(x, torch.tensor(True), torch.tensor([6]))
 
 
 def test_outputs_are_fresh_or_views_as_in_eager(backend):
@@ -387,6 +416,9 @@ DRAWS = {
     "channels": lambda x: F.dropout1d(x.exp(), 0.4) + 1,
     "like": lambda x: torch.randn_like(x + 1) * torch.rand(x.shape) + torch.rand_like(x.t()).t(),
     "in place": lambda x: (x + 1).uniform_() + (x * 2).t().normal_().t() + (x - 1).bernoulli_(0.2),
+    "transposed in place": lambda x: F.dropout(x.t() * 2, 0.3, inplace=True),
+    "alpha": lambda x: F.alpha_dropout(x.t(), 0.3, training=True),
+    "all dropped": lambda x: F.dropout(x, 1.0) + x,
     "unused": lambda x: (torch.rand(3), F.dropout(x, 0.1) * 2)[1],
     "from data": lambda x: torch.bernoulli(x.sigmoid()) + F.dropout(x, 0.5) * 2,
     "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3, dropout_p=0.3),

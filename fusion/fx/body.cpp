@@ -93,11 +93,27 @@ std::variant<Translation, Refusal> PartBody::translate(const Operands& operands,
       results.push_back(*tensor);
     }
     suspect.reset();
-    return Translation{importer.lowering().finish(results), kinds_, std::ssize(kinds_),
-                       std::ranges::count(nodes_, "aten::detach", &Node::op) > 0};
+    Translation translation{importer.lowering().finish(results), kinds_, std::ssize(kinds_)};
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      const aten::Result::Storage storage = translation.lowered.results[i].storage;
+      if (is_untracked(outputs_[i], storage == aten::Result::Storage::Input))
+        translation.untracked.push_back(i);
+    }
+    return translation;
   } catch (const Unsupported& refusal) {
     return Refusal{refusal.what(), suspect, suspect ? nodes_[*suspect].kind : ""};
   }
+}
+
+// Autograd forbids writes to a view that was made without it, and a view of an input needs a
+// gradient if the input does.
+bool PartBody::is_untracked(size_t value, bool shares_input) const {
+  const size_t first = sources.frozen.size() + sources.varying.size();
+  if (value < first) return false;
+  const Node& node = nodes_[value - first];
+  if (node.op == "aten::detach" || node.op == "aten::_unsafe_view") return true;
+  const auto* base = shares_input ? std::get_if<aten::Tensor>(&node.arguments.at(0).held) : nullptr;
+  return base != nullptr && is_untracked(base->id, true);
 }
 
 std::vector<Leftover> PartBody::leftovers(const std::string& reason) const {

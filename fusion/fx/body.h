@@ -36,6 +36,8 @@ class PartBody : public Body {
   std::string listing() const override;
 
  private:
+  bool is_untracked(size_t value, bool shares_input) const;
+
   std::vector<Node> nodes_;
   std::vector<int32_t> outputs_;
   Overrides overrides_;

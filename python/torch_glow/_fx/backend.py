@@ -16,13 +16,14 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils._pytree import tree_leaves
 
 from torch_glow import _native
 from torch_glow._fx import nodes
 from torch_glow._fx.decompose import decompositions
 from torch_glow._fx.groups import Boxed
 from torch_glow._fx.program import Program
-from torch_glow._fx.saved import save_channels_last
+from torch_glow._fx.saved import save_before_writes, save_channels_last
 from torch_glow._settings import FP16_SWITCHES, changed, get_settings
 
 aten = torch.ops.aten
@@ -61,10 +62,11 @@ def _unless_overlapping(
 ) -> Callable[..., Any]:
     """AOTAutograd's graph holds only where written inputs lie as its examples did, unchecked."""
     written, is_usable = compiler.written, not compiler.has_merged_inputs
+    flatten = _flat if compiler.has_nested_inputs else tuple
     is_strict = compiler.overrides.get("strict")
 
     def run(*inputs: Any) -> Any:
-        if is_usable and not _native.writes_overlap(inputs, written):
+        if is_usable and not _native.writes_overlap(flatten(inputs), written):
             return compiled(*inputs)
         _native.count_fallback()
         outputs = original(*inputs)
@@ -83,6 +85,7 @@ def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModu
             node.meta["partitioner_tag"] = "must_be_in_forward"
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     save_channels_last(forward, backward, kwargs["num_fwd_outputs"])
+    save_before_writes(joint, forward, backward, kwargs["num_fwd_outputs"])
     return forward, backward
 
 
@@ -112,8 +115,9 @@ class _Compiler:
 
     def __init__(self, overrides: dict[str, Any], example_inputs: Sequence[Any]) -> None:
         self.overrides = overrides
-        self._are_parameters = [isinstance(x, nn.Parameter) for x in example_inputs]
-        self.written: list[int] = []  # Places among the inputs of Dynamo's graph.
+        self._are_parameters = [isinstance(x, nn.Parameter) for x in _flat(example_inputs)]
+        self.has_nested_inputs = any(isinstance(x, list | tuple | dict) for x in example_inputs)
+        self.written: list[int] = []  # Places among the flat inputs of Dynamo's graph.
         self.has_merged_inputs = False  # A written example overlaps another.
         self._parameters: set[StorageWeakRef | None] = set()
 
@@ -142,6 +146,9 @@ class _Compiler:
         return self._compile(module)
 
     def backward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
+        for node in module.graph.find_nodes(op="placeholder"):
+            if not isinstance(_source_of(node), descriptors.TangentAOTInput):
+                node.meta[nodes.SAVED] = True
         return self._compile(module)
 
     def _is_parameter(self, placeholder: Node) -> bool:
@@ -157,12 +164,6 @@ class _Compiler:
         for node in module.graph.find_nodes(op="get_attr"):
             if all(user.target is aten.lift_fresh_copy.default for user in node.users):
                 node.meta[nodes.WEIGHT] = nodes.Weight.FROZEN
-        # AOTAutograd decides what needs gradients.
-        for node in module.graph.find_nodes(op="call_function", target=aten.detach.default):
-            with module.graph.inserting_before(node):
-                alias = module.graph.call_function(aten.alias.default, node.args)
-            node.replace_all_uses_with(alias, propagate_meta=True)
-            module.graph.erase_node(node)
         program = Program(module, self.overrides)
 
         def run(inputs: list[Any]) -> Any:
@@ -172,6 +173,11 @@ class _Compiler:
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
+
+
+def _flat(inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """As AOTAutograd numbers them. Compiled autograd passes its tensors in one list."""
+    return tuple(tree_leaves(list(inputs)))
 
 
 def _source_of(placeholder: Node) -> object:
@@ -189,7 +195,7 @@ def _memory_of(item: object) -> StorageWeakRef | None:
 
 
 def _is_first_call() -> bool:
-    """AOTAutograd checks custom operators on it, with a mode that would keep groups from running."""
+    """AOTAutograd checks custom operators on it, with a mode that keeps groups from running."""
     return type(_get_current_dispatch_mode()).__name__ == "_AnalyzeCustomOpInputOutputMode"
 
 

@@ -4,10 +4,12 @@ PyTorch makes every draw, in the program's order, so the numbers are eager's. Wi
 operands the draws can all run ahead of the groups, and do not cut them apart.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -39,6 +41,8 @@ def free_draws(graph: Graph, sizes: Sizes) -> None:
     for node in list(graph.nodes):
         if node.target is aten.native_dropout.default:
             _split_dropout(node, sizes)
+        elif node.target is aten.bernoulli.p and _was_in_place(node):
+            _draw_in_place(node, sizes)
         elif node.target in _BY_SHAPE and (like := _blank_like(node, sizes)):
             node.update_arg(0, like)
 
@@ -57,27 +61,52 @@ def _blank_like(draw: Node, sizes: Sizes, dtype: torch.dtype | None = None) -> N
     return like
 
 
+def _add(model: Node, op: Any, value: Any, *arguments: Any, **keywords: Any) -> Node:
+    """A part of `model`."""
+    with model.graph.inserting_before(model):
+        added = model.graph.call_function(op, arguments, keywords)
+    added.meta = model.meta | {"val": value, ORIGIN: kind_of(model)}
+    return added
+
+
+def _was_in_place(draw: Node) -> bool:
+    return kind_of(draw) != "aten::bernoulli" and value_of(draw).device.type == "cpu"
+
+
+def _draw_in_place(draw: Node, sizes: Sizes) -> None:
+    """Eager draws in the order of its operand's memory, and the functional form in index order."""
+    if (like := _blank_like(draw, sizes, torch.bool)) is None:
+        return
+    kept, result = _add(draw, _keep, value_of(like), like, draw.args[1]), value_of(draw)
+    layout = torch.contiguous_format if is_contiguous_or_false(result) else None
+    draw.replace_all_uses_with(
+        _add(draw, aten._to_copy.default, result, kept, dtype=result.dtype, memory_format=layout)
+    )
+    draw.graph.erase_node(draw)
+
+
 def _split_dropout(node: Node, sizes: Sizes) -> None:
     x, rate, is_training = arguments_of(node).values()
-    if is_training is False or not isinstance(rate, float) or not 0 < rate < 1:
+    if is_training is False or not isinstance(rate, float):
+        return
+    drops_all = rate == 1 and kind_of(node) == "aten::dropout"  # Eager then draws nothing.
+    if not (drops_all or 0 < rate < 1):
         return
     result, mask = value_of(node)
     on_cpu = result.device.type == "cpu"
     like = _blank_like(node, sizes, torch.bool if on_cpu else None)
     if like is None:
         return
-
-    def add(op: Any, value: Any, *arguments: Any) -> Node:
-        added = node.graph.call_function(op, arguments)
-        added.meta = node.meta | {"val": value, ORIGIN: kind_of(node)}
-        return added
-
-    with node.graph.inserting_before(node):
-        if on_cpu:
-            kept = add(_keep, mask, like, 1 - rate)
-        else:
-            kept = add(_keep_fused, mask, like, rate)
-        scaled = add(aten.mul.Tensor, result, add(aten.mul.Tensor, result, x, kept), 1 / (1 - rate))
+    add = functools.partial(_add, node)
+    if drops_all:
+        kept = add(aten.zeros_like.default, mask, x, dtype=torch.bool)
+    elif on_cpu:
+        kept = add(_keep, mask, like, 1 - rate)
+    else:
+        kept = add(_keep_fused, mask, like, rate)
+    scaled = add(aten.mul.Tensor, result, x, kept)
+    if not drops_all:
+        scaled = add(aten.mul.Tensor, result, scaled, 1 / (1 - rate))
     for item in list(node.users):
         item.replace_all_uses_with(kept if item.args[1] else scaled)
         node.graph.erase_node(item)

@@ -41,6 +41,12 @@ class Part:
         self._results = [numbers[node] for node in self.outputs]
         self._owner = next((n for n, x in enumerate(self.inputs) if nodes.OWNER in x.meta), None)
 
+    def is_needed(self) -> bool:
+        """An operator that gives no tensor is an assertion."""
+        return bool(self.outputs) or any(
+            nodes.writes(node) or not nodes.tensors_in(node) for node in self.members
+        )
+
     def likeness(self) -> object:
         """Equal for parts that one native group can serve."""
         if self.frozen or self._owner is not None:

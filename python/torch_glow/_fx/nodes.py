@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
@@ -18,7 +18,7 @@ from torch_glow import _native
 ORIGIN = "glow_origin"  # The name of the operator that the user called, and that this is part of.
 WEIGHT = "glow_weight"  # A `Weight`, on a placeholder or a get_attr.
 OWNER = "glow_owner"  # It is a parameter, or a view of one: plans last as long as its memory.
-LATE = "glow_late"  # It costs nothing in the group of its user, and so is not placed earlier.
+SAVED = "glow_saved"  # On each input of a backward graph that is not a gradient.
 DECLINED = "glow_declined"  # Why a rule refused it.
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -53,11 +53,22 @@ def is_item(node: Node) -> bool:
     return node.target is operator.getitem
 
 
+def is_view(node: Node) -> bool:
+    whole = node.all_input_nodes[0] if is_item(node) else node
+    return bool(getattr(whole.target, "is_view", False))
+
+
+def base_of(node: Node) -> Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def is_tensor_operator(node: Node) -> bool:
     """Work on tensors, as `explain` counts it."""
-    return isinstance(node.target, torch._ops.OperatorBase) and (
-        bool(tensors_in(node)) or _has_tag(node, torch.Tag.data_dependent_output)
-    )
+    if isinstance(node.target, OpOverload):
+        return bool(tensors_in(node)) or _has_tag(node, torch.Tag.data_dependent_output)
+    return isinstance(node.target, HigherOrderOperator)
 
 
 def writes(node: Node) -> bool:
@@ -129,7 +140,8 @@ def why_unsupported(node: Node) -> str:
         return "there is no rule for this operator"
     if not all(map(_is_plain, (*node.args, *node.kwargs.values()))) or not _gives_tensors(node):
         return "it takes or gives a type other than tensors, real numbers and their lists"
-    tensors = list(tensors_around(node))
+    if not (tensors := list(tensors_around(node))):
+        return "it has no tensors"
     if not all(t.layout == torch.strided and _native.has_dtype(t.dtype) for t in tensors):
         return "a tensor has a dtype or a layout that no backend has"
     if len({tensor.device for tensor in tensors}) > 1:

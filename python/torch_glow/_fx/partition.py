@@ -50,11 +50,14 @@ def partition(graph: Graph, blocklist: Collection[str]) -> tuple[list[Stage], di
                 first = len(stages) - 1
             elif any(map(nodes.tensors_in, node.all_input_nodes)) and node.target not in MASKS:
                 first = max(first, last_write)
-            # Work on weights and factories stays near its use, where it need not be written out.
-            if lane is not None and (node not in from_data or nodes.LATE in node.meta):
+            # Work on weights, factories and saved tensors stays near its use, where it need not be
+            # written out. Checkpointing counts on that to save memory.
+            if lane is not None and node not in from_data:
                 first = max(first, last_data)
             while first < len(stages) and stages[first].lane != lane:
                 first += 1
+            if lane is not None and nodes.writes(node) and _gets_aliases(first, node, place):
+                first = len(stages)
             if first == len(stages):
                 stages.append(Stage(lane))
             last_effect = first if has_effect else last_effect
@@ -69,17 +72,27 @@ def _may_write(node: Node) -> bool:
     return nodes.writes(node) or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
+def _gets_aliases(stage: int, write: Node, place: dict[Node, int]) -> bool:
+    """Whether the stage would take the written memory as two inputs, which no plan allows."""
+    aliases, count = [nodes.base_of(write.all_input_nodes[0])], 0
+    for alias in aliases:
+        if place.get(alias, 0) < stage:
+            count += any(user is write or place.get(user) == stage for user in alias.users)
+            aliases += filter(nodes.is_view, alias.users)
+    return count > 1
+
+
 def _has_effect(node: Node) -> bool:
     """Whether it has to keep its place among the others that have."""
     if isinstance(node.target, OpOverload):
         return node.target.namespace != "aten" or nodes.is_random(node) or not node.users
-    return bool(nodes.tensors_in(node)) and node.target is not blank
+    return _may_write(node) or (bool(nodes.tensors_in(node)) and node.target is not blank)
 
 
 def _from_data(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in graph.nodes:
-        is_input = node.op == "placeholder" and not _is_weight(node)
+        is_input = node.op == "placeholder" and not (_is_weight(node) or nodes.SAVED in node.meta)
         is_fed = is_input or not found.isdisjoint(node.all_input_nodes)
         if is_fed and nodes.tensors_in(node):
             found.add(node)

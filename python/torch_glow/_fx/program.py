@@ -106,7 +106,7 @@ def _assemble(
         if part is None:
             twins.update((node, graph.node_copy(node, twin_of)) for node in stage.nodes)
             continue
-        if not part.outputs and not any(map(nodes.writes, stage.nodes)):
+        if not part.is_needed():
             continue
         if likeness not in groups:
             groups[likeness] = hold(part.compile(overrides, assemble, uses[likeness]))

@@ -8,8 +8,10 @@ copy, and the backward graph reads it through a copy with the strides that it wa
 
 import torch
 from torch import Tensor
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from torch_glow._fx import nodes
 
@@ -23,7 +25,7 @@ def save_channels_last(forward: GraphModule, backward: GraphModule, first_saved:
     output = forward.graph.output_node()
     results = list(output.args[0])  # type: ignore[arg-type]
     images = _images(forward.graph) - {
-        _owner(x) for x in results[:first_saved] if isinstance(x, Node)
+        nodes.base_of(x) for x in results[:first_saved] if isinstance(x, Node)
     }
     placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     copies: dict[Node, Node] = {}
@@ -40,19 +42,37 @@ def save_channels_last(forward: GraphModule, backward: GraphModule, first_saved:
     backward.recompile()
 
 
+def save_before_writes(
+    joint: GraphModule, forward: GraphModule, backward: GraphModule, first_saved: int
+) -> None:
+    """Saves a copy of each input that the forward pass writes.
+
+    The partitioner takes inputs for constants, and has the backward graph compute from the old
+    value of one what eager would have saved.
+    """
+    output = forward.graph.output_node()
+    results = list(output.args[0])  # type: ignore[arg-type]
+    # AOTAutograd itself writes those that need gradients, after the graph.
+    roles = tree_leaves(joint.graph.output_node().meta.get("desc"))
+    late = [role.mutated_input for role in roles if isinstance(role, InputMutationAOTOutput)]
+    inputs = forward.graph.find_nodes(op="placeholder")
+    written = _written(forward.graph) | {x.name for x in inputs if x.meta.get("desc") in late}
+    written -= _written(backward.graph)
+    start = next(node for node in forward.graph.nodes if node.op != "placeholder")
+    for place, saved in enumerate(results[first_saved:], first_saved):
+        if nodes.base_of(saved).name in written:
+            with forward.graph.inserting_before(start if saved in inputs else saved.next):
+                results[place] = _copy(saved, torch.preserve_format)
+    output.args = (tuple(results),)
+    forward.recompile()
+
+
+def _written(graph: Graph) -> set[str]:
+    return {node.all_input_nodes[0].name for node in graph.nodes if nodes.writes(node)}
+
+
 def _without_aliases(node: Node) -> Node:
     while node.target in _SAME_TENSOR:
-        node = node.all_input_nodes[0]
-    return node
-
-
-def _is_view(node: Node) -> bool:
-    operator = node.all_input_nodes[0].target if nodes.is_item(node) else node.target
-    return bool(getattr(operator, "is_view", False))
-
-
-def _owner(node: Node) -> Node:
-    while _is_view(node):
         node = node.all_input_nodes[0]
     return node
 
@@ -65,7 +85,7 @@ def _images(graph: Graph) -> set[Node]:
             continue
         rank = tensors[0].dim()
         follows = any(ranks.get(_without_aliases(x)) == rank for x in node.all_input_nodes)
-        if node.target is aten.convolution.default or (follows and not _is_view(node)):
+        if node.target is aten.convolution.default or (follows and not nodes.is_view(node)):
             ranks[node] = rank
     return {node for node, rank in ranks.items() if rank in _CHANNELS_LAST}
 
@@ -97,5 +117,4 @@ def _read_through_copies(placeholder: Node) -> None:
     for user in list(placeholder.users):
         with user.graph.inserting_before(user):
             copy = _copy(placeholder, torch.contiguous_format)
-        copy.meta[nodes.LATE] = True
         user.replace_input_with(placeholder, copy)
