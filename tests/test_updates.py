@@ -64,13 +64,15 @@ def test_a_step_is_one_group_and_follows_eager(backend, name, foreach):
 
 
 @pytest.mark.parametrize(
-    ("name", "is_tensor"), [("sgd", True), ("adam", True), ("adamw", True), ("adamw", False)]
+    ("name", "is_tensor", "foreach"),
+    [(name, False, foreach) for name in OPTIMIZERS for foreach in (False, True)]
+    + [("sgd", True, False), ("adamw", True, False)],
 )
-def test_a_schedule_needs_no_plan_per_step(backend, name, is_tensor):
-    ours, theirs = twins(OPTIMIZERS[name], lr=0.01)
+def test_a_schedule_needs_no_graph_or_plan_per_step(cpu_backend, name, is_tensor, foreach):
+    ours, theirs = twins(OPTIMIZERS[name], lr=0.01, foreach=foreach)
     if is_tensor:
         ours.param_groups[0]["lr"] = torch.tensor(0.01)
-    schedules = [optim.lr_scheduler.CosineAnnealingLR(each, 10) for each in (ours, theirs)]
+    schedules = [optim.lr_scheduler.OneCycleLR(each, 0.01, 20) for each in (ours, theirs)]
     step = torch.compile(ours.step, backend="glow")
 
     def take_steps(count):
@@ -82,7 +84,7 @@ def test_a_schedule_needs_no_plan_per_step(backend, name, is_tensor):
                 schedule.step()
 
     take_steps(3)
-    with compiled() as growth:
+    with compiled() as growth, torch.compiler.set_stance("fail_on_recompile"):
         take_steps(4)
     assert growth["plans_compiled"] == 0
     assert_same_state(ours, theirs)

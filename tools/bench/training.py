@@ -125,7 +125,7 @@ def glow(case: Case) -> engines.Call:
 
 
 ENGINES = {
-    "eager": (partial(Training, channels_last=True), TOLERANCE),
+    "eager_fused": (partial(Training, channels_last=True), TOLERANCE),
     "inductor": (partial(inductor, with_step=False), INDUCTOR_TOLERANCE),
     "inductor_step": (partial(inductor, with_step=True), INDUCTOR_TOLERANCE),
     "compile": (glow, TOLERANCE),

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 from torch.utils._pytree import tree_leaves
 
 from torch_glow import _native
-from torch_glow._fx import nodes
+from torch_glow._fx import floats, nodes
 from torch_glow._fx.decompose import decompositions
 from torch_glow._fx.groups import Boxed
 from torch_glow._fx.program import Program
@@ -44,7 +44,7 @@ def glow(
         fw_compiler=functools.partial(compiler.forward, is_inference=False),
         bw_compiler=compiler.backward,
         partition_fn=_partition,
-        decompositions=decompositions(),
+        decompositions=decompositions() | floats.DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )
     # Otherwise a draw that nobody reads is dropped, and all later numbers differ from eager's.

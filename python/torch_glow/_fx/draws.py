@@ -1,7 +1,7 @@
 """Frees random draws from the tensors of which they only need the shape.
 
-PyTorch makes every draw, in the program's order, so the numbers are eager's. Without their
-operands the draws can all run ahead of the groups, and do not cut them apart.
+Every draw comes from PyTorch's generator, in the program's order, so the numbers are eager's.
+Without their operands the draws can all run ahead of the groups, and do not cut them apart.
 """
 
 import functools
