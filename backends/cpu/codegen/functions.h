@@ -96,6 +96,7 @@ struct TileSpec {
   // Takes the sums from the registers. Without one they are stored.
   std::optional<BodySpec> epilogue;
   Strided strided;
+  bool halved = false;  // Only the first vector of a single panel of floats is multiplied.
 };
 
 struct TileArguments {

@@ -20,7 +20,7 @@ class TileGenerator {
         spec_(spec),
         dtype_(sum_type(spec.weights)),
         lanes_(f.target.lanes(dtype_)),
-        vectors_(2 * spec.panels),
+        vectors_(spec.halved ? 1 : 2 * spec.panels),
         prefetch_rows_(spec.weights == DType::I8 && f.target.vector_bytes < 64 ? 4 : 2) {}
 
   void generate() {
@@ -252,7 +252,7 @@ void generate_depthwise(FunctionBuilder& f, const DepthwiseSpec& spec) {
 Function<TileArguments> tile_function(Jit& jit, const TileSpec& spec) {
   const std::string key =
       text("tile ", spec.weights, ' ', spec.rows, 'x', spec.panels, ' ', spec.strided.a,
-           spec.strided.b, spec.epilogue ? text(*spec.epilogue) : "");
+           spec.strided.b, spec.halved, spec.epilogue ? text(*spec.epilogue) : "");
   return Function<TileArguments>(
       jit.request(key, [spec](FunctionBuilder& f) { TileGenerator(f, spec).generate(); }));
 }

@@ -53,7 +53,8 @@ class TileProduct {
  public:
   TileProduct() = default;
   TileProduct(Jit& jit, DType weights, int64_t rows,
-              const std::optional<BodySpec>& epilogue = std::nullopt, Strided strided = {});
+              const std::optional<BodySpec>& epilogue = std::nullopt, Strided strided = {},
+              bool halved = false);
 
   // Sets `tiles`, and may move `b`, `sums` and `column` on.
   void operator()(TileArguments& arguments, int64_t panels) const {
@@ -73,7 +74,7 @@ class TileProduct {
 // A TileProduct for each height that the tiles have.
 class TileProducts {
  public:
-  TileProducts(Jit& jit, DType weights, RowTiles tiles, Strided strided = {});
+  TileProducts(Jit& jit, DType weights, RowTiles tiles, Strided strided = {}, bool halved = false);
   const TileProduct& operator[](int64_t rows) const { return by_rows_[rows - 1]; }
 
  private:
