@@ -191,7 +191,7 @@ def _memory_of(item: object) -> StorageWeakRef | None:
     value = nodes.value_of(item) if isinstance(item, Node) else None
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return None
-    return StorageWeakRef(value.untyped_storage())
+    return StorageWeakRef(value.untyped_storage())  # type: ignore[no-untyped-call]
 
 
 def _is_first_call() -> bool:

@@ -16,7 +16,7 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     # A decomposed draw would not give eager's numbers.
     return {
         op: decomposition
-        for op, decomposition in core_aten_decompositions().items()
+        for op, decomposition in core_aten_decompositions().items()  # type: ignore[no-untyped-call]
         if isinstance(op, OpOverload)
         and not has_rule(op)
         and torch.Tag.nondeterministic_seeded not in op.tags

@@ -1,4 +1,4 @@
-"""Chooses how the tensors that a forward graph saves for its backward graph lie in memory.
+"""Puts copies in the place of some tensors that a forward graph saves for its backward graph.
 
 Convolutions work channels-last on a CPU, so a saved image with eager's strides would be transposed
 on its way out and again on its way in. Within a group a copy into other strides is free, since only
@@ -23,7 +23,7 @@ _SAME_TENSOR = (aten.detach.default, aten.alias.default)
 def save_channels_last(forward: GraphModule, backward: GraphModule, first_saved: int) -> None:
     """Edits both graphs. The forward's outputs before `first_saved` are the user's."""
     output = forward.graph.output_node()
-    results = list(output.args[0])  # type: ignore[arg-type]
+    results: list[Node] = list(output.args[0])  # type: ignore[arg-type]
     images = _images(forward.graph) - {
         nodes.base_of(x) for x in results[:first_saved] if isinstance(x, Node)
     }
@@ -51,7 +51,7 @@ def save_before_writes(
     value of one what eager would have saved.
     """
     output = forward.graph.output_node()
-    results = list(output.args[0])  # type: ignore[arg-type]
+    results: list[Node] = list(output.args[0])  # type: ignore[arg-type]
     # AOTAutograd itself writes those that need gradients, after the graph.
     roles = tree_leaves(joint.graph.output_node().meta.get("desc"))
     late = [role.mutated_input for role in roles if isinstance(role, InputMutationAOTOutput)]
