@@ -161,7 +161,7 @@ def test_shapes_that_depend_on_data(backend):
     ):
         for _ in range(2):
             x = torch.randn(20)
-            with counting() as growth:
+            with compiled() as growth:
                 assert_close(glow(function, fullgraph=True)(x), function(x))
             assert growth["compiled_runs"] >= 2
 

@@ -5,9 +5,9 @@ import weakref
 
 import pytest
 import torch
-from observing import compiled, counting, run_python
 
 import torch_glow
+from observing import compiled, counting, run_python
 from tools.bench.workloads import MODELS, WORKLOADS
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]

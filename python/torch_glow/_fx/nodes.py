@@ -49,6 +49,10 @@ def tensors_around(node: Node) -> Iterator[Tensor]:
         yield from tensors_in(each)
 
 
+def is_weight(node: Node) -> bool:
+    return WEIGHT in node.meta or OWNER in node.meta
+
+
 def is_item(node: Node) -> bool:
     return node.target is operator.getitem
 
@@ -134,9 +138,9 @@ def why_unsupported(node: Node) -> str:
         return "it draws random numbers"
     if isinstance(value_of(node), NUMBERS):
         return "it turns data into a Python value"
+    if node.meta.get("unbacked_bindings"):
+        return "its result's shape depends on data"
     if not has_rule(node.target):
-        if _has_tag(node, torch.Tag.dynamic_output_shape):
-            return "its result's shape depends on data"
         return "there is no rule for this operator"
     if not all(map(_is_plain, (*node.args, *node.kwargs.values()))) or not _gives_tensors(node):
         return "it takes or gives a type other than tensors, real numbers and their lists"

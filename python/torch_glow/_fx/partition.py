@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from torch_glow._fx import nodes
 from torch_glow._fx.draws import MASKS, blank
+from torch_glow._fx.growing import growing_symbols, symbols_of
 
 
 @dataclass
@@ -32,7 +33,7 @@ def partition(graph: Graph, blocklist: Collection[str]) -> tuple[list[Stage], di
     """The stages, in which each node takes the first place that it can, and why some are left."""
     body = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr", "output")]
     from_data = _from_data(graph)
-    growing = _growing_symbols(body, from_data)
+    growing = growing_symbols(body, from_data)
     stages = [Stage(None)]
     place: dict[Node, int] = {}
     reasons: dict[Node, str] = {}
@@ -92,52 +93,15 @@ def _has_effect(node: Node) -> bool:
 def _from_data(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in graph.nodes:
-        is_input = node.op == "placeholder" and not (_is_weight(node) or nodes.SAVED in node.meta)
+        is_input = node.op == "placeholder" and not (
+            nodes.is_weight(node) or nodes.SAVED in node.meta
+        )
         is_fed = is_input or not found.isdisjoint(node.all_input_nodes)
         if is_fed and nodes.tensors_in(node):
             found.add(node)
     return found
 
 
-def _is_weight(node: Node) -> bool:
-    return nodes.WEIGHT in node.meta or nodes.OWNER in node.meta
-
-
-def _symbols_of(node: Node) -> set[Any]:
-    sizes = (size for tensor in nodes.tensors_around(node) for size in tensor.shape)
-    return set().union(*map(_symbols_in, sizes))
-
-
-def _symbols_in(size: int | torch.SymInt) -> set[Any]:
-    return size.node.expr.free_symbols if isinstance(size, torch.SymInt) else set()
-
-
-def _growing_symbols(body: list[Node], from_data: set[Node]) -> set[Any]:
-    """The sizes that never meet a weight, if the graph extends one as it would a key-value cache.
-
-    Each new shape costs a group a new plan. The few nodes that depend on these sizes get small
-    groups of their own, which equal layers share, so that the rest keeps its plans.
-    """
-    everywhere: set[Any] = set()
-    at_weights: set[Any] = set()
-    weights: set[Node] = set()
-    extended: set[Any] = set()
-    has_layers = False
-    for node in body:
-        symbols = _symbols_of(node)
-        everywhere |= symbols
-        if node.target is torch.ops.aten.cat.default:
-            extended |= _symbols_in(nodes.value_of(node).shape[nodes.arguments_of(node)["dim"]])
-        if not any(operand in weights or _is_weight(operand) for operand in node.all_input_nodes):
-            continue
-        if node in from_data:
-            at_weights |= symbols
-            has_layers = True
-        elif not symbols:
-            weights.add(node)
-    return everywhere - at_weights if has_layers and extended - at_weights else set()
-
-
 def _lane_of(node: Node, growing: set[Any]) -> Hashable:
     device = next((tensor.device for tensor in nodes.tensors_around(node)), None)
-    return device, bool(growing and growing & _symbols_of(node))
+    return device, bool(growing and growing & symbols_of(node))
