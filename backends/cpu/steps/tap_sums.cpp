@@ -10,10 +10,16 @@
 namespace glow::cpu {
 namespace {
 
-constexpr int64_t kOuterRows = 6, kMostTilePixels = 16;
+constexpr int64_t kMostTilePixels = 16;
 // Of the gradient's packed rows, which stay in the first-level cache while all taps pass over them.
 constexpr int64_t kPackedBytes = 24 << 10;
 constexpr int64_t kMostTableEntries = 1 << 14, kLongestOuterSum = 256;
+
+// Six rows of the widest tile fill the registers. A narrow one needs more to cover its latency:
+// 30% for ten filters on Zen 5.
+int64_t most_rows(const Target& target, int vectors, bool depthwise) {
+  return depthwise || vectors > 2 ? 6 : std::min(16, target.vector_registers * 3 / 4 / vectors);
+}
 
 const op::WeightGradient& gradient_of(const Kernel& kernel) {
   return *kernel.anchor.value().as<op::WeightGradient>();
@@ -44,7 +50,7 @@ const std::byte** table_at(std::byte* memory) {
 
 OuterProducts::OuterProducts(Jit& jit, int64_t rows, int vectors, bool depthwise)
     : rows_(rows),
-      tiles_(ceil_div(rows, kOuterRows)),
+      tiles_(ceil_div(rows, most_rows(jit.target, vectors, depthwise))),
       row_bytes_(int64_t{vectors} * jit.target.vector_bytes),
       depthwise_(depthwise) {
   const auto least = static_cast<int>(rows / tiles_);
@@ -123,7 +129,7 @@ void DirectSums::operator()(std::span<const FilterBlock> blocks, Range range, bo
       // The channels that the next chunk reads in this one's place.
       product.ahead = depthwise_ ? inputs + (taps - 1) * count : product.pixels;
       product.ahead_offset = count * input_stride_;
-      products_(product, depthwise_ ? 64 : 4 * kOuterRows);
+      products_(product, depthwise_ ? 64 : 4 * taps_.channels / products_.tiles());
     }
   }
 }

@@ -85,7 +85,8 @@ def _images(graph: Graph) -> set[Node]:
             continue
         rank = tensors[0].dim()
         follows = any(ranks.get(_without_aliases(x)) == rank for x in node.all_input_nodes)
-        if node.target is aten.convolution.default or (follows and not nodes.is_view(node)):
+        starts = node.target is aten.convolution.default and not nodes.why_unsupported(node)
+        if starts or (follows and not nodes.is_view(node)):
             ranks[node] = rank
     return {node for node, rank in ranks.items() if rank in _CHANNELS_LAST}
 

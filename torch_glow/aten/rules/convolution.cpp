@@ -107,13 +107,23 @@ op::Conv window_of(const Site& call, Ref weight) {
   return conv;
 }
 
-Strides result_strides(Ref x, Ref weight, int64_t groups, const Shape& shape) {
+bool is_transposed(const Site& call) {
+  return call.flag("transposed", call.op().starts_with("conv_transpose"));
+}
+
+Strides result_strides(const Site& call, Ref x, Ref weight, const Shape& shape) {
   Strides plain = contiguous_strides(shape);
-  // Volumes stay channels-last only in oneDNN, which eager does not call for small work.
+  // Volumes stay channels-last only in oneDNN, which eager does not call for small work, or with
+  // output padding as large as the stride.
   constexpr int64_t kSmall = 20480;
-  const bool small = groups == 1 && x.extent(0) == 1 && numel(x.shape()) <= kSmall &&
+  const bool small = call.integer("groups") == 1 && x.extent(0) == 1 &&
+                     numel(x.shape()) <= kSmall &&
                      std::min(weight.extent(-1), weight.extent(-2)) <= 3;
-  if (x.rank() == 5 && (small || x.dtype() != DType::F32)) return plain;
+  const int64_t spatial = x.rank() - 2;
+  const bool overpadded =
+      is_transposed(call) && !std::ranges::equal(call.per_axis("output_padding", spatial),
+                                                 call.per_axis("stride", spatial), std::less());
+  if (x.rank() == 5 && (small || overpadded || x.dtype() != DType::F32)) return plain;
   Strides strides = image_strides(weight.geometry(), shape);
   const bool copied = x.rank() == 3 && !is_contiguous(x.geometry());
   return strides != plain || copied ? strides : image_strides(x.geometry(), shape);
@@ -128,10 +138,6 @@ Value grouped_weights(const Site& call, Ref x, Ref weight) {
   decline_unless(groups > 0 && weight.extent(0) % groups == 0,
                  "the groups do not divide the weights");
   return regroup(weight.value(), 0, 1, {groups, weight.extent(0) / groups});
-}
-
-bool is_transposed(const Site& call) {
-  return call.flag("transposed", call.op().starts_with("conv_transpose"));
 }
 
 Value convolved(const Site& call, Value x, Value weights, const op::Conv& conv) {
@@ -154,7 +160,7 @@ Returns convolution(const Site& call) {
   const Value weights = grouped_weights(call, x, weight);
   Value result = convolved(call, x.value(), weights, window_of(call, weight));
   if (bias) result = result + per_channel(*channel_vector(bias, result.extent(1)), result.rank());
-  Strides strides = result_strides(x, weight, weights.extent(0), result.shape());
+  Strides strides = result_strides(call, x, weight, result.shape());
   if (batched) return call.fresh(result, dtype, strides);
   return call.fresh(select(result, 0, 0), dtype, without_axes(strides, {0}));
 }
@@ -183,7 +189,7 @@ Returns convolution_backward(const Site& call) {
   decline_unless(convolved(call, x.value(), weights, conv).shape() == gradient.shape(),
                  "the gradient is not of the result's shape");
   const auto laid_out = [&](Value value) {
-    return call.fresh(value, dtype, result_strides(x, weight, groups, value.shape()));
+    return call.fresh(value, dtype, result_strides(call, x, weight, value.shape()));
   };
 
   std::vector<Value> factors{x.computed(), gradient.computed()};

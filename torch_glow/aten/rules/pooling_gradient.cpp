@@ -87,6 +87,14 @@ Returns max_pool_backward(const Site& call) {
   const Value gradient = gradient_of_result(call, x, grid);
   decline_unless(indices.dtype() == DType::I64 && indices.shape() == gradient.shape(),
                  "expected an index for each result");
+  if (grid.size() == 3) {
+    // Eager reads an adaptive pool's indices as if they were contiguous, and lays out the gradient
+    // of a single volume in ways of its own.
+    const bool is_plain = x.rank() == 5 || (is_contiguous(x.geometry()) &&
+                                            is_contiguous(call.tensor("grad_output").geometry()));
+    decline_unless(call.has("kernel_size") ? is_plain : is_contiguous(indices.geometry()),
+                   "a volume or its indices are not contiguous");
+  }
   int64_t gathered = 1;
   for (const Windows& w : grid) gathered *= overlap(w);
   if (gathered > kMostGathered) {
