@@ -30,7 +30,7 @@ std::optional<Value> channel_vector(const std::optional<Ref>& x, int64_t count) 
 }
 
 Axes normalized_axes(const Site& call) {
-  const Shape tail = call.integers("normalized_shape"), &shape = call.tensor("input").shape();
+  const Shape tail = call.integers("normalized_shape"), &shape = call.self().shape();
   decline_unless(!tail.empty() && tail.size() <= shape.size() &&
                      std::equal(tail.rbegin(), tail.rend(), shape.rbegin()),
                  Listed{shape}, " does not end in ", Listed{tail});
