@@ -164,6 +164,12 @@ def dynamo_alone(case: Case) -> Call:
     return through_dynamo(case, remember)
 
 
+def dynamo_and_pass(case: Case) -> Call:
+    """Dynamo's guards cost more when a model's run has pushed them out of the caches."""
+    fused = fusion_pass(case)
+    return through_dynamo(case, lambda graph, examples: lambda *inputs: (fused(),))
+
+
 PEERS = {
     "eager": eager,
     "frozen": frozen,
@@ -177,7 +183,8 @@ OURS = {
     "compile": compile_glow,
     "loaded": partial(fusion_pass, reload=True),
 }
-ENGINES: dict[str, Callable[[Case], Call]] = PEERS | OURS | {"dynamo": dynamo_alone}
+CONTROLS = {"dynamo": dynamo_alone, "dynamo_pass": dynamo_and_pass}
+ENGINES: dict[str, Callable[[Case], Call]] = PEERS | OURS | CONTROLS
 READ_ONNX = {"onnxruntime", "openvino"}
 # These skip autograd's bookkeeping on each operator in inference mode.
 PREFER_INFERENCE_MODE = {"eager", "frozen", "x86"}

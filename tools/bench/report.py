@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from tools.bench.engines import OURS
+from tools.bench.engines import CONTROLS, OURS
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Row:
 
     def speedup(self, engine: str) -> float | None:
         """Over the fastest peer."""
-        peer, ours = self.best(self.results.keys() - OURS), self.seconds(engine)
+        peer, ours = self.best(self.results.keys() - OURS - CONTROLS.keys()), self.seconds(engine)
         return peer / ours if peer and ours else None
 
 
