@@ -15,6 +15,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -155,25 +156,47 @@ def cold_and_warm(name: str, way: str, rounds: int) -> list[str]:
     return [f"{statistics.median(column):.2f} s" for column in zip(*times, strict=True)]
 
 
-def first_compiled_result(name: str, backend: str) -> float:
-    """What the first call takes beyond a later one."""
+def time_in_backend(name: str, backend: str) -> float:
+    """In the compiler that AOTAutograd calls, and in what its result's first call takes extra."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    from torch_glow._fx import backend as ours
+
+    times: list[float] = []
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            times.append(time.perf_counter() - start)
+            return result
+
+        return run
+
+    ours._Compiler.forward = timed(ours._Compiler.forward)
+    whole = {
+        "glow": ours.glow,
+        "inductor": partial(compile_fx, inner_compile=timed(compile_fx_inner)),
+    }[backend]
+
+    def compiling(graph: Any, examples: Any) -> Callable[..., Any]:
+        return timed(whole(graph, examples))
+
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         # Imports, and Inductor's probes of the C++ compiler, are paid once and not for each model.
-        torch.compile(lambda x: x.sin() + 1, backend=backend)(torch.ones(64))
+        torch.compile(lambda x: x.sin() + 1, backend=compiling)(torch.ones(64))
+        times.clear()
         model, inputs = ALL[name].build()
-        fast = torch.compile(model, backend=backend)
-        return seconds(fast, inputs) - seconds(fast, inputs)
+        fast = torch.compile(model, backend=compiling, fullgraph=True)
+        fast(*inputs), fast(*inputs)
+    inside, first_call, second_call = times
+    return inside + first_call - second_call
 
 
 def backend_times(name: str) -> list[str]:
-    """`aot_eager` stops after Dynamo and AOTAutograd, so the rest is the backend's."""
-    front, ours, inductor = (
-        in_new_process(first_compiled_result, name, backend)
-        for backend in ("aot_eager", "glow", "inductor")
-    )
-    times = (front, ours - front, inductor - front)
-    return [*(f"{each:.2f} s" for each in times), f"{times[1] / times[2]:.2f}"]
+    ours, inductor = (in_new_process(time_in_backend, name, each) for each in ("glow", "inductor"))
+    return [f"{ours:.2f} s", f"{inductor:.2f} s", f"{ours / inductor:.2f}"]
 
 
 TABLES = {
@@ -182,7 +205,7 @@ TABLES = {
     "memory": (["resnet50", "bert_base"], ["Weights", "One shape", "Many", "Arena over live"]),
     "backend": (
         ["resnet50", "bert_base"],
-        ["Dynamo and AOTAutograd", "Our backend", "Inductor", "Ours over Inductor's"],
+        ["Our backend", "Inductor", "Ours over Inductor's"],
     ),
 }
 
