@@ -52,7 +52,8 @@ def make_parser() -> argparse.ArgumentParser:
         choices=ENGINES,
         default=[*PEERS, "lower", "pass"],
         help="`compile` is our backend of torch.compile, `dynamo` one that does nothing, "
-        "`dynamo_pass` one that calls the pass, and `loaded` the pass on a model that was saved and loaded",
+        "`dynamo_pass` one that calls the pass, "
+        "and `loaded` the pass on a model that was saved and loaded",
     )
     add_method_options(parser)
     add("--mapped-weights", action="store_true", help="map them from a file, as a model hub does")
