@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/util/SmallVector.h>
+#include <c10/util/hash.h>
 
 #include <forward_list>
 #include <optional>
@@ -17,6 +18,9 @@ using Outputs = c10::SmallVector<at::Tensor, 4>;
 
 // Two calls with equal keys are served by one plan.
 using Key = c10::SmallVector<int64_t, 64>;
+struct KeyHash {
+  size_t operator()(const Key& key) const { return c10::hash<c10::IntArrayRef>()(key); }
+};
 
 // For a quantized type, that of its codes.
 std::optional<DType> dtype_of(at::ScalarType type);

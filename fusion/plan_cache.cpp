@@ -1,7 +1,5 @@
 #include "fusion/plan_cache.h"
 
-#include <c10/util/hash.h>
-
 #include "fusion/backends.h"
 #include "fusion/devices.h"
 #include "fusion/shared_compiler.h"
@@ -45,10 +43,6 @@ void PlanCache::pass_to(const Operands& operands) {
 bool PlanCache::outlived_module(bool thorough) const {
   return (owner_ && owner_->expired() && (thorough || !serves_any_owner_)) ||
          std::ranges::any_of(packed_, [](const auto& each) { return each->object.expired(); });
-}
-
-size_t PlanCache::KeyHash::operator()(const Key& key) const {
-  return c10::hash<c10::IntArrayRef>()(key);
 }
 
 std::shared_ptr<const Route> PlanCache::find(const Key& key) {

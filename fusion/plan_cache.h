@@ -37,9 +37,6 @@ class PlanCache {
 
  private:
   using Routes = std::list<std::shared_ptr<const Route>>;
-  struct KeyHash {
-    size_t operator()(const Key& key) const;
-  };
 
   bool is_owned_by(const Operands& operands) const;
   std::shared_ptr<const Route> find(const Key& key);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <c10/util/hash.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <span>
@@ -21,11 +20,7 @@ class Layouts {
   bool contains(Arguments arguments) const;
 
  private:
-  struct KeyHash {
-    size_t operator()(const fusion::Key& key) const { return c10::hash<c10::IntArrayRef>()(key); }
-  };
-
-  std::unordered_set<fusion::Key, KeyHash> keys_;
+  std::unordered_set<fusion::Key, fusion::KeyHash> keys_;
 };
 
 // Of a list or a tuple.

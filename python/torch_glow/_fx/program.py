@@ -28,8 +28,6 @@ class Program:
     caller turns gradients off, and marks the weights in their nodes' `meta`.
     """
 
-    _boxed_call = True
-
     def __init__(self, module: GraphModule, overrides: dict[str, Any]) -> None:
         self._graph = Graph()
         self._graph.output(self._graph.graph_copy(module.graph, {}))
