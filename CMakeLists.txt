@@ -36,7 +36,14 @@ function(glow_layer name folder)
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()
 
+# The bindings and the commands call such a layer in the shared library.
+function(glow_export name)
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET default)
+  target_compile_options(${name} PRIVATE -fno-semantic-interposition)
+endfunction()
+
 glow_layer(glow_core torch_glow)
+glow_export(glow_core)
 # The disk cache tells builds apart by it.
 target_link_options(glow_core INTERFACE LINKER:--build-id)
 # See runtime/recycler.cpp.
@@ -46,6 +53,7 @@ add_subdirectory(backends/interpreter)
 add_subdirectory(backends/cpu)
 add_subdirectory(backends/cuda)
 add_subdirectory(fusion)
+add_subdirectory(library)
 add_subdirectory(python/bindings)
 if(GLOW_BUILD_TESTS)
   add_subdirectory(tests/emulator)

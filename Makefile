@@ -3,7 +3,7 @@
 PYTHON := .venv/bin/python
 LLVM := build/llvm
 JOBS ?= $(shell nproc)
-CPP_FILES = $(shell find backends fusion python quantization tests tools torch_glow \
+CPP_FILES = $(shell find backends fusion library python quantization tests tools torch_glow \
               -name '*.cpp' -o -name '*.h')
 export PYTHONPATH := $(CURDIR)/python
 
@@ -75,4 +75,4 @@ setup-%:
 	@tools/setup.sh $*
 
 clean:
-	rm -rf build python/torch_glow/*.so
+	rm -rf build python/torch_glow/*.so python/torch_glow/lib

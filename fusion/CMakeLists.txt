@@ -31,6 +31,7 @@ target_link_libraries(glow_libtorch INTERFACE torch_cpu c10)
 target_compile_definitions(glow_libtorch INTERFACE AT_PER_OPERATOR_HEADERS)
 
 glow_layer(glow_fusion fusion glow_core)
+glow_export(glow_fusion)
 target_link_libraries(glow_fusion PRIVATE glow_libtorch glow_cuda glow_interpreter glow_quantization
                                           OpenMP::OpenMP_CXX)
 if(TARGET glow_cpu)

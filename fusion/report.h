@@ -32,7 +32,7 @@ class Report {
   }
 
   // The report that this thread's calls add to, if there is one.
-  static inline thread_local Report* active = nullptr;
+  static constinit thread_local Report* active;
 
  private:
   std::unordered_set<const void*> seen_;

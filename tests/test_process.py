@@ -152,10 +152,15 @@ def test_another_llvm_and_exit_by_exception(cpu_backend, first):
 
 
 @pytest.mark.skipif(not shutil.which("nm"), reason="needs nm")
-def test_the_module_exports_only_its_entry_point():
-    command = ["nm", "-D", "--defined-only", Path(_native.__file__)]
-    listed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert [line.split()[-1] for line in listed.splitlines()] == ["PyInit__native"]
+def test_only_our_own_symbols_are_exported():
+    def exported(file):
+        command = ["nm", "-D", "--defined-only", "--demangle", "--format=just-symbols", file]
+        return subprocess.check_output(command, text=True).splitlines()
+
+    module = Path(_native.__file__)
+    assert exported(module) == ["PyInit__native"]
+    names = exported(module.parent / "lib" / "libtorch_glow.so")
+    assert names and all("glow::" in name and "llvm" not in name for name in names)
 
 
 def test_memory_levels_off(cpu_backend):

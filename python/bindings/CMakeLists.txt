@@ -7,21 +7,16 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 # pybind11 comes from PyTorch's headers: graphs and nodes can only cross between equal versions.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(_native MODULE ${sources})
-target_link_libraries(_native PRIVATE glow_fusion glow_libtorch torch_python Python::Module)
+target_link_libraries(_native PRIVATE torch_glow glow_libtorch torch_python Python::Module)
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 # Importing torch first loads its libraries, so the module needs no path to them.
 set_target_properties(_native PROPERTIES PREFIX "" SUFFIX .${Python_SOABI}.so UNITY_BUILD ON
-                                         SKIP_BUILD_RPATH ON)
+                                         BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN/lib)
 
 # The package checks this before it loads the module, which might not even link otherwise.
-if(SKBUILD)
-  set(package ${CMAKE_CURRENT_BINARY_DIR})
-else()
-  set(package ${PROJECT_SOURCE_DIR}/python/torch_glow)
-endif()
-set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-file(CONFIGURE OUTPUT ${package}/_native.torch-version CONTENT "${GLOW_TORCH_VERSION}\n")
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${GLOW_PACKAGE})
+file(CONFIGURE OUTPUT ${GLOW_PACKAGE}/_native.torch-version CONTENT "${GLOW_TORCH_VERSION}\n")
 if(NOT SKBUILD)
   # torch.compile looks for entry points, which only an installed package would have.
   file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml entry_point REGEX "^glow = ")
@@ -32,4 +27,4 @@ if(NOT SKBUILD)
        CONTENT "[torch_dynamo_backends]\n${entry_point}\n")
 endif()
 install(TARGETS _native LIBRARY DESTINATION torch_glow)
-install(FILES ${package}/_native.torch-version DESTINATION torch_glow)
+install(FILES ${GLOW_PACKAGE}/_native.torch-version DESTINATION torch_glow)

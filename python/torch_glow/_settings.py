@@ -40,6 +40,10 @@ class Settings:
     print_jit_node_indices: bool
     jit_vs_glow_compare: bool
     accept_all_layout: bool
+    available_devices: tuple[int, ...] = ()
+    saturate_host: bool = False
+    glow_tracing: bool = False
+    dump_glow_dag: bool = False
 
     @property
     def fp16(self) -> bool:
@@ -94,6 +98,8 @@ def _checked(name: str, value: object) -> object:
         return checked_backend(value)
     if name == "blocklist":
         return checked_operators(value)
+    if name == "available_devices":
+        return tuple(value)  # type: ignore[arg-type]
     if name != "fp16" and name not in _TYPES:
         raise TypeError(
             f"There is no setting {name!r}. The settings are fp16, {', '.join(_TYPES)}."
@@ -119,8 +125,10 @@ def changed(base: Settings, **changes: object) -> Settings:
 
 def get_settings() -> Settings:
     """The current settings, which `set_settings` puts back."""
-    values = _native.get_settings()
-    values["blocklist"] = tuple(values["blocklist"])
+    values: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in _native.get_settings().items()
+    }
     return Settings(**values)
 
 

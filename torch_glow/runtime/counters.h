@@ -20,6 +20,6 @@ struct Counters {
 #undef GLOW_FIELD
 };
 
-inline Counters counters;
+extern Counters counters;
 
 }  // namespace glow

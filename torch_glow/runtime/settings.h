@@ -8,22 +8,26 @@
 namespace glow {
 
 // Type, name, default, and whether compiled code depends on it.
-#define GLOW_SETTINGS(X)                           \
-  X(bool, fusion, false, false)                    \
-  X(std::string, backend, "Auto", true)            \
-  X(int64_t, num_devices, 1, false)                \
-  X(std::vector<std::string>, blocklist, {}, true) \
-  X(bool, convert_to_fp16, false, true)            \
-  X(bool, convert_fused_to_fp16, false, true)      \
-  X(bool, clip_fp16, false, true)                  \
-  X(bool, strict, false, false)                    \
-  X(int64_t, min_fusion_group_size, 0, false)      \
-  X(int64_t, max_fusion_merge_size, 0, false)      \
-  X(int64_t, fusion_start_index, -1, false)        \
-  X(int64_t, fusion_end_index, -1, false)          \
-  X(bool, print_jit_node_indices, false, false)    \
-  X(bool, jit_vs_glow_compare, false, false)       \
-  X(bool, accept_all_layout, false, false)
+#define GLOW_SETTINGS(X)                                \
+  X(bool, fusion, false, false)                         \
+  X(std::string, backend, "Auto", true)                 \
+  X(int64_t, num_devices, 1, false)                     \
+  X(std::vector<std::string>, blocklist, {}, true)      \
+  X(bool, convert_to_fp16, false, true)                 \
+  X(bool, convert_fused_to_fp16, false, true)           \
+  X(bool, clip_fp16, false, true)                       \
+  X(bool, strict, false, false)                         \
+  X(int64_t, min_fusion_group_size, 0, false)           \
+  X(int64_t, max_fusion_merge_size, 0, false)           \
+  X(int64_t, fusion_start_index, -1, false)             \
+  X(int64_t, fusion_end_index, -1, false)               \
+  X(bool, print_jit_node_indices, false, false)         \
+  X(bool, jit_vs_glow_compare, false, false)            \
+  X(bool, accept_all_layout, false, false)              \
+  X(std::vector<int64_t>, available_devices, {}, false) \
+  X(bool, saturate_host, false, false)                  \
+  X(bool, glow_tracing, false, false)                   \
+  X(bool, dump_glow_dag, false, false)
 
 struct Settings {
 #define GLOW_FIELD(type, name, initial, keyed) type name = initial;

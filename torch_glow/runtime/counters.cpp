@@ -1,0 +1,7 @@
+#include "torch_glow/runtime/counters.h"
+
+namespace glow {
+
+constinit Counters counters;
+
+}  // namespace glow
