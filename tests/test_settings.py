@@ -70,7 +70,7 @@ def test_enabling_twice_equals_once():
 
 
 def test_the_value_is_immutable_comparable_and_picklable():
-    torch_glow.setFusionBlocklist(name for name in ["aten::add", "aten::mul"])
+    torch_glow.setFusionBlocklist(name for name in ["aten::add", "aten::mul", "aten::add"])
     value = torch_glow.get_settings()
     with pytest.raises(dataclasses.FrozenInstanceError):
         value.fusion = True
@@ -98,6 +98,12 @@ def test_fp16_switches(name):
         ({"num_devices": 1.5}, TypeError, "integer"),
         ({"blocklist": ["aten::reluu"]}, ValueError, "'aten::relu'"),
         ({"blocklist": ["add"]}, ValueError, "'aten::add'"),
+        ({"blocklist": ["ReLU"]}, ValueError, "'aten::relu'"),
+        ({"blocklist": ["aten::add", "aten::sigmiod"]}, ValueError, "'aten::sigmoid'"),
+        ({"blocklist": ["a\0" * 10**6]}, ValueError, "Did you mean"),
+        ({"fusion_end_index": -2}, ValueError, "fusion_end_index must be at least -1"),
+        ({"num_devices": 2**31}, ValueError, r"below 2\*\*31"),
+        ({"num_devices": 2**70}, ValueError, "out of range"),
         ({"blocklist": "aten::add"}, TypeError, "list"),
         ({"fp16": "yes"}, TypeError, "True or False"),
         ({"fused": True}, TypeError, "fusion, backend"),

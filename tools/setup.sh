@@ -46,7 +46,7 @@ install_with_apt() {
     "Add LLVM's own repository (apt.llvm.org), and run this again."
 
   local packages=("llvm-$llvm-dev" libzstd-dev zlib1g-dev libxxhash-dev libgtest-dev
-    g++ cmake ninja-build ccache mold python3-venv python3-dev)
+    libcli11-dev nlohmann-json3-dev g++ cmake ninja-build ccache mold python3-venv python3-dev)
   [[ $purpose != lint ]] || packages+=("clang-format-$llvm" "clang-tidy-$llvm" "libomp-$llvm-dev")
   [[ $purpose != accuracy ]] || packages+=(dataset-fashion-mnist)
   for package in "${packages[@]}"; do
@@ -67,7 +67,8 @@ find_without_apt() {
   version=$(llvm-config --version 2>/dev/null) || version=0
   if ((${version%%.*} < oldest_llvm)) || ! hash c++ cmake ninja; then
     stop "there is no apt here. Install a C++20 compiler, CMake, Ninja, Python's headers, zstd," \
-      "zlib, xxHash, GoogleTest, and LLVM $oldest_llvm or newer with llvm-config on the PATH."
+      "zlib, xxHash, GoogleTest, CLI11, nlohmann/json," \
+      "and LLVM $oldest_llvm or newer with llvm-config on the PATH."
   fi
   llvm_prefix=$(llvm-config --prefix)
 }

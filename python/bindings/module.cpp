@@ -2,6 +2,7 @@
 #include <torch/csrc/jit/python/pybind.h>
 
 #include "fusion/backends.h"
+#include "fusion/checks.h"
 #include "fusion/group.h"
 #include "fusion/script/activation.h"
 #include "fusion/script/pass.h"
@@ -65,8 +66,13 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_settings",
              [](py::handle value) { fusion::apply_settings(settings_from(value)); });
   module.def("built_backends", fusion::built_backends);
-  module.def("backend_obstacle", fusion::backend_obstacle);
-  module.def("operator_names", fusion::operator_names);
+  module.def("check_backend", fusion::check_backend);
+  module.def("check_operators",
+             [](const std::vector<std::string>& names) { fusion::check_operators(names); });
+  module.def("check_count", fusion::check_count);
+  module.def("checked_settings", [](py::handle wanted, py::handle good) {
+    return to_dict(fusion::checked_settings(settings_from(wanted), settings_from(good)));
+  });
   module.def("has_rule", aten::has_rule);
   module.def("stats", stats);
   module.def("observe", observe);

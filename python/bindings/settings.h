@@ -6,7 +6,7 @@
 
 namespace glow::python {
 
-// From an object with an attribute for each setting, already validated.
+// From an object with an attribute for each setting.
 inline Settings settings_from(pybind11::handle object) {
   Settings settings;
 #define GLOW_READ(type, name, initial, keyed) settings.name = object.attr(#name).cast<type>();

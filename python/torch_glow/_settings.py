@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import difflib
 import enum
 import operator
 from collections.abc import Iterable, Iterator
@@ -52,52 +51,58 @@ class Settings:
 
 FP16_SWITCHES = ("convert_to_fp16", "convert_fused_to_fp16", "clip_fp16")
 _TYPES = {field.name: field.type for field in dataclasses.fields(Settings)}
-_LEAST = {"num_devices": 1, "fusion_start_index": -1, "fusion_end_index": -1}
 _lock = new_lock()
 
 
-def checked_backend(name: object) -> str:
-    usable = ["Auto", *_native.built_backends()]
-    choices = f"The backends built are {', '.join(usable)}."
+def _backend_name(name: object) -> str:
     if not isinstance(name, str):
-        raise TypeError(f"A backend is a name or a torch_glow.Backend, not {name!r}. {choices}")
-    if name not in Backend.__members__:
-        raise ValueError(f"There is no backend {name!r}. {choices}")
-    if name not in usable:
-        raise ValueError(f"The {Backend(name).value} backend is not built. {choices}")
-    if obstacle := _native.backend_obstacle(name):
-        raise ValueError(f"The {Backend(name).value} backend cannot run here: {obstacle}.")
-    return Backend(name).value
+        choices = ", ".join(["Auto", *_native.built_backends()])
+        raise TypeError(
+            f"A backend is a name or a torch_glow.Backend, not {name!r}. "
+            f"The backends built are {choices}."
+        )
+    return str(name)
 
 
-def checked_operators(names: object) -> tuple[str, ...]:
+def _operator_names(names: object) -> tuple[str, ...]:
     if isinstance(names, str) or not isinstance(names, Iterable):
         raise TypeError(f"Expected a list of operator names such as ['aten::add'], not {names!r}")
     listed = tuple(names)
-    known = _native.operator_names() if listed else []
     for name in listed:
         if not isinstance(name, str):
             raise TypeError(f"An operator's name is a string such as 'aten::add', not {name!r}")
-        if name not in known:
-            qualified = name if "::" in name else f"aten::{name}"
-            [nearest] = difflib.get_close_matches(qualified, known, n=1, cutoff=0)
-            raise ValueError(f"No operator is named {name!r}. Did you mean {nearest!r}?")
-    return tuple(dict.fromkeys(listed))
+    return listed
 
 
-def checked_count(name: str, value: Any, least: int) -> int:
+def _integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not least <= operator.index(value) < 2**31:
-        raise ValueError(f"{name} must be at least {least} and below 2**31, not {value}")
+    if operator.index(value).bit_length() > 63:
+        raise ValueError(f"{name} is out of range: {value}")
     return operator.index(value)
 
 
-def _checked(name: str, value: object) -> object:
+def checked_backend(name: object) -> str:
+    _native.check_backend(chosen := _backend_name(name))
+    return chosen
+
+
+def checked_operators(names: object) -> tuple[str, ...]:
+    _native.check_operators(listed := _operator_names(names))
+    return listed
+
+
+def checked_count(name: str, value: object, least: int) -> int:
+    _native.check_count(name, count := _integer(name, value), least)
+    return count
+
+
+def _typed(name: str, value: object) -> object:
+    """Checks a setting's name and its value's type. The native library judges the value."""
     if name == "backend":
-        return checked_backend(value)
+        return _backend_name(value)
     if name == "blocklist":
-        return checked_operators(value)
+        return _operator_names(value)
     if name == "available_devices":
         return tuple(value)  # type: ignore[arg-type]
     if name != "fp16" and name not in _TYPES:
@@ -105,31 +110,34 @@ def _checked(name: str, value: object) -> object:
             f"There is no setting {name!r}. The settings are fp16, {', '.join(_TYPES)}."
         )
     if _TYPES.get(name) is int:
-        return checked_count(name, value, _LEAST.get(name, 0))
+        return _integer(name, value)
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return value
 
 
+def from_native(fields: dict[str, Any]) -> Settings:
+    values: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
+    }
+    return Settings(**values)
+
+
 def changed(base: Settings, **changes: object) -> Settings:
     """A copy with the changes, each of them checked. None changes nothing."""
     values: dict[str, Any] = {
-        name: _checked(name, value)
+        name: _typed(name, value)
         for name, value in changes.items()
         if value is not None or (name != "fp16" and name not in _TYPES)
     }
     if "fp16" in values:
         values = dict.fromkeys(FP16_SWITCHES, values.pop("fp16")) | values
-    return dataclasses.replace(base, **values)
+    return from_native(_native.checked_settings(dataclasses.replace(base, **values), base))
 
 
 def get_settings() -> Settings:
     """The current settings, which `set_settings` puts back."""
-    values: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in _native.get_settings().items()
-    }
-    return Settings(**values)
+    return from_native(_native.get_settings())
 
 
 def set_settings(value: Settings) -> None:
@@ -143,7 +151,7 @@ def update(**changes: object) -> None:
     """Changes some of the current settings, or none if a value is bad."""
     for name, value in changes.items():
         if value is None:
-            _checked(name, value)
+            _typed(name, value)
     with _lock:
         _native.set_settings(changed(get_settings(), **changes))
 
