@@ -8,6 +8,7 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/libraries/loader.h"
 #include "backends/interpreter/backend.h"
+#include "fusion/device_list.h"
 #include "fusion/host.h"
 #include "quantization/convert_to_fp16.h"
 #include "quantization/use_integers.h"
@@ -19,7 +20,7 @@ namespace {
 
 struct Backend {
   std::string_view name;
-  MakeCompiler make;
+  std::unique_ptr<Compiler> (*make)(const Settings&);
   bool multiplies_integers = true;
   void (*expect_usable)() = nullptr;  // Throws Unsupported.
 };
@@ -30,13 +31,25 @@ const Devices& cuda_devices() {
   return stand_in != nullptr ? *stand_in : torch_devices();
 }
 
+template <MakeCompiler make>
+std::unique_ptr<Compiler> on_host(const Settings& /*settings*/) {
+  return make(torch_host());
+}
+
+std::unique_ptr<Compiler> on_gpus(const Settings& settings) {
+  const auto listed = listed_devices(settings, "cuda");
+  decline_unless(!listed || !listed->empty(), "no GPU is among the available devices");
+  return cuda::make_compiler(torch_host(), cuda_devices(),
+                             {listed.value_or(std::vector<int>{}),
+                              static_cast<int>(settings.num_devices), settings.saturate_host});
+}
+
 constexpr Backend kBackends[] = {
-    {"Interpreter", interpreter::make_compiler},
+    {"Interpreter", on_host<interpreter::make_compiler>},
 #ifdef GLOW_HAS_CPU_BACKEND
-    {"CPU", cpu::make_compiler},
+    {"CPU", on_host<cpu::make_compiler>},
 #endif
-    {"CUDA", [](const Host& host) { return cuda::make_compiler(host, cuda_devices()); }, false,
-     [] { cuda_devices(); }},
+    {"CUDA", on_gpus, false, [] { cuda_devices(); }},
 };
 
 class Pipeline final : public Compiler {
@@ -53,7 +66,7 @@ class Pipeline final : public Compiler {
     const auto* backend = std::ranges::find(kBackends, name, &Backend::name);
     decline_unless(backend != std::end(kBackends), "the ", name, " backend is not built");
     std::unique_ptr<Compiler>& compiler = compilers_[backend - kBackends];
-    if (!compiler) compiler = backend->make(torch_host());
+    if (!compiler) compiler = backend->make(settings_);
 
     if (should_dump("lowered")) dump("lowered", text(graph));
     const bool integers = backend->multiplies_integers;

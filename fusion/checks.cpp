@@ -9,6 +9,7 @@
 #include <set>
 
 #include "fusion/backends.h"
+#include "fusion/device_list.h"
 #include "fusion/script/nodes.h"
 #include "torch_glow/ir/error.h"
 
@@ -21,13 +22,6 @@ constexpr size_t kLongestName = 120;
 template <typename... Parts>
 void accept_if(bool is_good, const Parts&... complaint) {
   if (!is_good) throw std::invalid_argument(text(complaint...));
-}
-
-std::string shown_name(std::string_view name) {
-  std::ostringstream out;
-  c10::printQuotedString(out, std::string(name.substr(0, kLongestName)));
-  const std::string literal = out.str();
-  return text('\'', literal.substr(1, literal.size() - 2), '\'');
 }
 
 std::string nearest_operator(std::string name, const std::vector<std::string>& known) {
@@ -47,6 +41,13 @@ std::string nearest_operator(std::string name, const std::vector<std::string>& k
 }
 
 }  // namespace
+
+std::string shown_name(std::string_view name) {
+  std::ostringstream out;
+  c10::printQuotedString(out, std::string(name.substr(0, kLongestName)));
+  const std::string literal = out.str();
+  return text('\'', literal.substr(1, literal.size() - 2), '\'');
+}
 
 void check_backend(std::string_view name) {
   if (name == "Auto") return;
@@ -89,6 +90,7 @@ Settings checked_settings(Settings wanted, const Settings& good) {
   check_count("max_fusion_merge_size", wanted.max_fusion_merge_size, 0);
   check_count("fusion_start_index", wanted.fusion_start_index, -1);
   check_count("fusion_end_index", wanted.fusion_end_index, -1);
+  settle_devices(wanted);
   return wanted;
 }
 

@@ -9,6 +9,9 @@
 
 namespace glow::fusion {
 
+// The start of a name that a user gave, in quotes and fit to print.
+std::string shown_name(std::string_view name);
+
 // "Auto", or a backend that is built and can run on this machine.
 void check_backend(std::string_view name);
 
@@ -18,7 +21,8 @@ void check_operators(std::span<const std::string> names);
 // At least `least`, and below 2**31.
 void check_count(std::string_view name, int64_t value, int64_t least);
 
-// `wanted`, with each operator listed once. Values that it shares with `good` are not checked.
+// `wanted`, with each operator listed once and its devices settled. A backend or a blocklist that
+// it shares with `good` is not checked.
 Settings checked_settings(Settings wanted, const Settings& good = {});
 
 }  // namespace glow::fusion

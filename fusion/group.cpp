@@ -67,7 +67,7 @@ void Group::run(Inputs inputs, Outputs& outputs, bool dry) {
   if (!route->plan) return give_up(route->reason, route->pieces.get());
 
   const bool compare = settings->jit_vs_glow_compare;
-  const int threads = threads_per_call(settings->num_devices);
+  const int threads = threads_per_call(*settings);
   const auto extent = dry       ? Plan::Extent::Prepare
                       : compare ? Plan::Extent::Outputs
                                 : Plan::Extent::All;

@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "fusion/device_list.h"
+
 namespace glow::fusion {
 namespace {
 
@@ -17,6 +19,12 @@ namespace {
 
 // The threads that this thread's current call may use.
 thread_local int call_budget = 1;
+
+int take_budget(int64_t devices, int64_t out_of) {
+  if (omp_in_parallel()) return 1;
+  call_budget = static_cast<int>(std::max<int64_t>(1, at::get_num_threads() * devices / out_of));
+  return call_budget;
+}
 
 class TorchHost final : public Host {
  public:
@@ -30,7 +38,7 @@ class TorchHost final : public Host {
     }
   }
 
-  int thread_count() const override { return threads_per_call(1); }
+  int thread_count() const override { return take_budget(1, 1); }
 
   std::shared_ptr<std::byte> allocate(int64_t bytes) const override {
     auto block = std::make_shared<c10::DataPtr>(c10::GetCPUAllocator()->allocate(bytes));
@@ -45,10 +53,11 @@ const Host& torch_host() {
   return host;
 }
 
-int threads_per_call(int64_t devices) {
-  if (omp_in_parallel()) return 1;
-  call_budget = static_cast<int>(std::max<int64_t>(1, at::get_num_threads() / devices));
-  return call_budget;
+int threads_per_call(const Settings& settings) {
+  const int64_t all = settings.num_devices;
+  if (!settings.saturate_host) return take_budget(1, all);
+  const auto listed = listed_devices(settings, "cpu");
+  return take_budget(listed && !listed->empty() ? std::ssize(*listed) : all, all);
 }
 
 }  // namespace glow::fusion

@@ -1,19 +1,102 @@
+// Puts several GPUs behind one compiler, each with its own copy of the weights.
 #include "backends/cuda/backend.h"
 
-#include <unordered_map>
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <numeric>
 
-#include "backends/cuda/executable.h"
-#include "backends/cuda/rewrites.h"
-#include "torch_glow/ir/printer.h"
-#include "torch_glow/passes/fold_constants.h"
-#include "torch_glow/passes/passes.h"
+#include "backends/cuda/compiler.h"
+#include "backends/cuda/gpu.h"
+#include "torch_glow/passes/split_rows.h"
+#include "torch_glow/runtime/tasks.h"
 
 namespace glow::cuda {
 namespace {
 
-class CudaCompiler final : public Compiler {
+using Inputs = std::span<const void* const>;
+
+struct Replica {
+  Gpu* gpu = nullptr;
+  std::shared_ptr<const Executable> executable;
+
+  // A call on CPU tensors returns when the GPU has finished.
+  bool run(Inputs inputs, std::span<void* const> outputs, int threads) const {
+    ++gpu->running_calls;
+    const auto leave = [](Gpu* left) { --left->running_calls; };
+    const std::unique_ptr<Gpu, decltype(leave)> running(gpu);
+    return executable->run(inputs, outputs, threads);
+  }
+};
+
+class Replicas : public Executable {
  public:
-  CudaCompiler(const Host& host, const Devices& devices) : host_(host), devices_(devices) {}
+  explicit Replicas(std::vector<Replica> replicas) : replicas_(std::move(replicas)) {}
+  std::vector<std::string> kernels() const final { return replicas_[0].executable->kernels(); }
+
+ protected:
+  std::vector<Replica> replicas_;
+};
+
+class Alternatives final : public Replicas {
+ public:
+  using Replicas::Replicas;
+
+  bool run(Inputs inputs, std::span<void* const> outputs, int threads) const override {
+    const auto load = [](const Replica& replica) { return replica.gpu->running_calls.load(); };
+    return std::ranges::min_element(replicas_, {}, load)->run(inputs, outputs, threads);
+  }
+
+  void prepare(Inputs inputs, int threads) const override {
+    for (const Replica& replica : replicas_) replica.executable->prepare(inputs, threads);
+  }
+};
+
+class Shares final : public Replicas {
+ public:
+  Shares(const Host& host, std::vector<Replica> replicas, std::vector<RowPart> parts)
+      : Replicas(std::move(replicas)), host_(host), parts_(std::move(parts)) {
+    for (RowPart& part : parts_) part.graph = {};
+  }
+
+  // Copies from and to pageable memory block their thread, so each GPU has one of its own.
+  bool run(Inputs inputs, std::span<void* const> outputs, int threads) const override {
+    std::atomic<bool> held = true;
+    run_tasks(host_, static_cast<int>(parts_.size()), parts_.size(), [&](size_t i) {
+      std::vector<void*> targets;
+      for (const auto& [output, offset] : parts_[i].outputs)
+        targets.push_back(static_cast<std::byte*>(outputs[output]) + offset);
+      if (!replicas_[i].run(inputs_of(parts_[i], inputs), targets, threads)) held = false;
+    });
+    return held;
+  }
+
+  void prepare(Inputs inputs, int threads) const override {
+    for (size_t i = 0; i < parts_.size(); ++i)
+      replicas_[i].executable->prepare(inputs_of(parts_[i], inputs), threads);
+  }
+
+ private:
+  static std::vector<const void*> inputs_of(const RowPart& part, Inputs whole) {
+    std::vector<const void*> inputs(whole.begin(), whole.begin() + part.first_more_input);
+    for (const auto& [input, offset] : part.more_inputs)
+      inputs.push_back(static_cast<const std::byte*>(whole[input]) + offset);
+    return inputs;
+  }
+
+  const Host& host_;
+  std::vector<RowPart> parts_;
+};
+
+class ReplicatedCompiler final : public Compiler {
+ public:
+  ReplicatedCompiler(const Host& host, const Devices& devices, Replication replication)
+      : host_(host), devices_(devices), replication_(std::move(replication)) {
+    std::vector<int>& allowed = replication_.allowed;
+    if (!allowed.empty()) return;
+    allowed.resize(gpu_count());
+    std::iota(allowed.begin(), allowed.end(), 0);
+  }
 
   std::shared_ptr<const Executable> compile(const Graph& graph) override {
     return compile_at(graph, {});
@@ -21,70 +104,39 @@ class CudaCompiler final : public Compiler {
 
   std::shared_ptr<const Executable> compile_at(const Graph& graph,
                                                const Placement& placement) override {
+    std::vector<int> gpus = replication_.allowed;
     const bool on_host = placement.device == Placement::kHost;
-    Gpu& gpu = Gpu::at(on_host ? devices_.current() : placement.device);
-    const ContextScope scope(gpu);
-    const SetupScope setup;
-    const Features features = Features::from_environment();
-    const Folded folded =
-        fold_constants(optimize(adapt_to_gpu(graph, features), {.for_gpu = true}));
+    const auto home = std::ranges::find(gpus, on_host ? devices_.current() : placement.device);
+    if (!on_host) {
+      decline_unless(home != gpus.end(), "cuda:", placement.device, " is not an available device");
+      return compiler_for(placement.device).compile_at(graph, placement);
+    }
+    std::ranges::rotate(gpus, home);
+    gpus.resize(std::min<size_t>(gpus.size(), replication_.count));
+    std::vector<RowPart> parts;
+    if (replication_.saturate) parts = split_rows(graph, std::ssize(gpus));
+    if (!parts.empty()) gpus.resize(parts.size());
 
-    Jit jit(gpu);
-    history_.start_plan();
-    const bool asserts = !on_host && may_assert_checks(graph);
-    BoundProgram bound{
-        Program(folded.main, folded.strides, {gpu, jit, &history_, placement, features, asserts}),
-        on_host, input_footprints(graph)};
-    std::map<int64_t, Binding> bindings;
-    for (const Node& node : graph.nodes) {
-      if (const auto* input = node.as<op::Input>()) bindings[input->index] = input->binding;
+    std::vector<Replica> replicas;
+    for (const int gpu : gpus) {
+      const Graph& share = parts.empty() ? graph : parts[replicas.size()].graph;
+      replicas.push_back({&Gpu::at(gpu), compiler_for(gpu).compile_at(share, placement)});
     }
-    std::erase_if(constants_, [](const auto& entry) { return entry.second.expired(); });
-    for (const Program::Base& base : bound.program.bases) {
-      const bool is_input = base.kind == Buffer::Kind::Input;
-      const bool is_folded = is_input && base.index >= folded.first_constant;
-      const Binding binding =
-          is_input && !is_folded && on_host ? bindings.at(base.index) : Binding::Activation;
-      std::shared_ptr<Constant>& constant = bound.constants.emplace_back();
-      bound.mirrored.push_back(binding == Binding::Live);
-      if (is_folded) {
-        const Graph& source = folded.constants[base.index - folded.first_constant];
-        // It is computed once, so in full precision, whatever the switches say later.
-        constant = shared_constant(
-            gpu, text(source), [&] { return folding(source, {gpu, jit, nullptr, {}, features}); });
-      } else if (binding == Binding::Frozen) {
-        constant = shared_constant(gpu, text("input ", base.index), [&] {
-          return [index = base.index, footprint = bound.footprints[base.index]](Call& call,
-                                                                                Inputs inputs) {
-            return call.copy_of(inputs[index], footprint, true);
-          };
-        });
-      } else if (base.kind == Buffer::Kind::Table) {
-        constant =
-            std::make_shared<Constant>([table = bound.program.tables[base.index]](
-                                           Call& call, Inputs) { return call.copy_of(table); });
-      }
-    }
-    jit.compile(host_);
-    std::shared_ptr<Shared>& shared = shared_[gpu.index];
-    if (!shared) shared.reset(new Shared{gpu, devices_});
-    return make_executable(shared, std::move(bound));
+    if (parts.empty()) return std::make_shared<Alternatives>(std::move(replicas));
+    return std::make_shared<Shares>(host_, std::move(replicas), std::move(parts));
   }
 
  private:
-  std::shared_ptr<Constant> shared_constant(const Gpu& gpu, const std::string& key,
-                                            const std::function<Constant::Maker()>& describe) {
-    std::weak_ptr<Constant>& known = constants_[text(gpu.index, ' ', key)];
-    std::shared_ptr<Constant> constant = known.lock();
-    if (!constant) known = constant = std::make_shared<Constant>(describe());
-    return constant;
+  Compiler& compiler_for(int gpu) {
+    std::unique_ptr<Compiler>& compiler = compilers_[gpu];
+    if (!compiler) compiler = make_gpu_compiler(host_, devices_, gpu);
+    return *compiler;
   }
 
   const Host& host_;
   const Devices& devices_;
-  NumberHistory history_;
-  std::map<int, std::shared_ptr<Shared>> shared_;  // By device.
-  std::unordered_map<std::string, std::weak_ptr<Constant>> constants_;
+  Replication replication_;
+  std::map<int, std::unique_ptr<Compiler>> compilers_;
 };
 
 }  // namespace
@@ -94,9 +146,10 @@ void expect_libraries() {
   nvrtc();
 }
 
-std::unique_ptr<Compiler> make_compiler(const Host& host, const Devices& devices) {
+std::unique_ptr<Compiler> make_compiler(const Host& host, const Devices& devices,
+                                        Replication replication) {
   expect_libraries();
-  return std::make_unique<CudaCompiler>(host, devices);
+  return std::make_unique<ReplicatedCompiler>(host, devices, std::move(replication));
 }
 
 }  // namespace glow::cuda

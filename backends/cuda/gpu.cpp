@@ -6,6 +6,36 @@
 #include "torch_glow/ir/error.h"
 
 namespace glow::cuda {
+namespace {
+
+int device_at(int index) {
+  int device = 0;
+  check_driver(driver().cuDeviceGet(&device, index), "find a device");
+  return device;
+}
+
+}  // namespace
+
+int gpu_count() {
+  int count = 0;
+  check_driver(driver().cuDeviceGetCount(&count), "count the devices");
+  return count;
+}
+
+GpuStatus gpu_status(int index) {
+  const int device = device_at(index);
+  std::array<char, 256> model{};
+  check_driver(driver().cuDeviceGetName(model.data(), model.size(), device), "name a device");
+  GpuStatus status{model.data()};
+  Handle context = nullptr;
+  if (driver().cuDevicePrimaryCtxRetain(&context, device) != 0) return status;
+  {
+    const ContextScope scope(context);
+    driver().cuMemGetInfo_v2(&status.free_bytes, &status.total_bytes);
+  }
+  driver().cuDevicePrimaryCtxRelease_v2(device);
+  return status;
+}
 
 Gpu& Gpu::at(int index) {
   static std::mutex& mutex = *new std::mutex;
@@ -13,8 +43,7 @@ Gpu& Gpu::at(int index) {
   const std::scoped_lock lock(mutex);
   if (const auto found = known.find(index); found != known.end()) return *found->second;
 
-  int device = 0;
-  check_driver(driver().cuDeviceGet(&device, index), "find a device");
+  const int device = device_at(index);
   const auto attribute = [&](int which) {
     int value = 0;
     check_driver(driver().cuDeviceGetAttribute(&value, which, device), "ask about a device");
@@ -31,10 +60,10 @@ Gpu& Gpu::at(int index) {
 }
 
 // A thread that had no context is left with none: its context is also PyTorch's current device.
-ContextScope::ContextScope(const Gpu& gpu) {
+ContextScope::ContextScope(Handle context) {
   Handle current = nullptr;
-  if (driver().cuCtxGetCurrent(&current) != 0 || current == gpu.context) return;
-  if (driver().cuCtxSetCurrent(gpu.context) == 0) previous_ = current;
+  if (driver().cuCtxGetCurrent(&current) != 0 || current == context) return;
+  if (driver().cuCtxSetCurrent(context) == 0) previous_ = current;
 }
 
 ContextScope::~ContextScope() {

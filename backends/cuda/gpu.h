@@ -1,11 +1,25 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <optional>
+#include <string>
 
 #include "backends/cuda/libraries/loader.h"
 
 namespace glow::cuda {
+
+// Those that CUDA_VISIBLE_DEVICES leaves.
+int gpu_count();
+
+struct GpuStatus {
+  std::string model;
+  size_t free_bytes = 0, total_bytes = 0;
+};
+
+// Of any GPU, even one that is too old to use. It leaves no context behind. The sizes are 0 if the
+// GPU cannot be opened, as when it is full or another process has it to itself.
+GpuStatus gpu_status(int index);
 
 // One device, for the life of the process.
 struct Gpu {
@@ -16,6 +30,7 @@ struct Gpu {
   int architecture = 0;  // 90 for compute capability 9.0.
   int multiprocessors = 0;
   Handle context = nullptr;  // The primary one, which PyTorch uses too.
+  std::atomic<int> running_calls = 0;  // On CPU tensors.
 
   // The libraries' handles are made on first use. They hold state, and so do their descriptors.
   std::mutex library_mutex;
@@ -30,7 +45,8 @@ struct Gpu {
 // the next call of the driver to report.
 class ContextScope {
  public:
-  explicit ContextScope(const Gpu& gpu);
+  explicit ContextScope(Handle context);
+  explicit ContextScope(const Gpu& gpu) : ContextScope(gpu.context) {}
   ContextScope(const ContextScope&) = delete;
   ~ContextScope();
 

@@ -3,6 +3,7 @@
 
 #include "fusion/backends.h"
 #include "fusion/checks.h"
+#include "fusion/device_list.h"
 #include "fusion/group.h"
 #include "fusion/script/activation.h"
 #include "fusion/script/pass.h"
@@ -25,6 +26,13 @@ py::dict stats() {
   GLOW_COUNTERS(GLOW_STAT)
 #undef GLOW_STAT
   return values;
+}
+
+py::list list_devices() {
+  py::list devices;
+  for (const auto& [type, index, model, free, total] : fusion::list_devices(*current_settings()))
+    devices.append(py::make_tuple(type, index, model, free, total));
+  return devices;
 }
 
 // Calls `action`, and returns its result with the groups and the leftovers that it ran.
@@ -73,6 +81,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("checked_settings", [](py::handle wanted, py::handle good) {
     return to_dict(fusion::checked_settings(settings_from(wanted), settings_from(good)));
   });
+  module.def("list_devices", list_devices);
+  module.def("available_indices", [] { return fusion::available_indices(*current_settings()); });
   module.def("has_rule", aten::has_rule);
   module.def("stats", stats);
   module.def("observe", observe);

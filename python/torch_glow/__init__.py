@@ -4,6 +4,13 @@ from torch_glow import _torch_version  # noqa: F401  It must run before the nati
 
 # isort: split
 from torch_glow import jit, testing
+from torch_glow._devices import (
+    Device,
+    clear_available_devices,
+    devices,
+    get_available_devices,
+    set_available_devices,
+)
 from torch_glow._explain import Explanation, explain
 from torch_glow._lower import lower
 from torch_glow._lowered import LoweredModule
@@ -31,6 +38,7 @@ from torch_glow._switches import (
     disable_convert_to_fp16,
     disable_jit_vs_glow_compare,
     disable_printing_jit_node_indices,
+    disable_saturate_host,
     disableFusionPass,
     enable_accept_all_layout,
     enable_clip_fp16,
@@ -38,6 +46,7 @@ from torch_glow._switches import (
     enable_convert_to_fp16,
     enable_jit_vs_glow_compare,
     enable_printing_jit_node_indices,
+    enable_saturate_host,
     enableFusionPass,
     enableFusionPass_DO_NOT_USE_THIS,
     get_clip_fp16,
@@ -67,6 +76,7 @@ __all__ = [
     "CompilationGroupSettings",
     "CompilationSpec",
     "CompilationSpecSettings",
+    "Device",
     "Explanation",
     "FuserSettings",
     "InputSpec",
@@ -76,6 +86,8 @@ __all__ = [
     "clearFusionBlacklist",
     "clearFusionBlocklist",
     "clearFusionIndices",
+    "clear_available_devices",
+    "devices",
     "disableFusionPass",
     "disable_accept_all_layout",
     "disable_clip_fp16",
@@ -83,6 +95,7 @@ __all__ = [
     "disable_convert_to_fp16",
     "disable_jit_vs_glow_compare",
     "disable_printing_jit_node_indices",
+    "disable_saturate_host",
     "enableFusionPass",
     "enableFusionPass_DO_NOT_USE_THIS",
     "enable_accept_all_layout",
@@ -91,12 +104,14 @@ __all__ = [
     "enable_convert_to_fp16",
     "enable_jit_vs_glow_compare",
     "enable_printing_jit_node_indices",
+    "enable_saturate_host",
     "explain",
     "getFusionBlacklist",
     "getFusionBlocklist",
     "getFusionPassEnabled",
     "getGlowBackendName",
     "getGlowBackendNumDevices",
+    "get_available_devices",
     "get_clip_fp16",
     "get_convert_fused_to_fp16",
     "get_convert_to_fp16",
@@ -117,6 +132,7 @@ __all__ = [
     "setGlowBackendNumDevices",
     "setMaxFusionMergeSize",
     "setMinFusionGroupSize",
+    "set_available_devices",
     "set_settings",
     "settings",
     "stats",

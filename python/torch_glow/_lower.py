@@ -64,6 +64,8 @@ def pinned_settings(
     if replication_count is None:
         return chosen
     replicas = checked_count("replication_count", replication_count, 1)
+    if chosen.backend == "CUDA":  # A GPU serves any number of streams with one copy.
+        return chosen
     return changed(chosen, num_devices=chosen.num_devices * replicas)
 
 

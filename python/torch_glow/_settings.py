@@ -7,6 +7,8 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 from torch_glow import _native
 from torch_glow._locks import new_lock
 
@@ -39,7 +41,7 @@ class Settings:
     print_jit_node_indices: bool
     jit_vs_glow_compare: bool
     accept_all_layout: bool
-    available_devices: tuple[int, ...] = ()
+    available_devices: tuple[str, ...] = ()
     saturate_host: bool = False
     glow_tracing: bool = False
     dump_glow_dag: bool = False
@@ -82,6 +84,18 @@ def _integer(name: str, value: Any) -> int:
     return operator.index(value)
 
 
+def _device_name(device: Any) -> str:
+    if isinstance(device, str | torch.device):
+        return str(device)
+    if hasattr(device, "free_memory"):
+        return str(device.name)
+    if isinstance(device, bool) or not hasattr(device, "__index__"):
+        raise TypeError(
+            f"A device is an index, a name such as 'cuda:1' or a torch.device, not {device!r}"
+        )
+    return str(operator.index(device))
+
+
 def checked_backend(name: object) -> str:
     _native.check_backend(chosen := _backend_name(name))
     return chosen
@@ -104,7 +118,8 @@ def _typed(name: str, value: object) -> object:
     if name == "blocklist":
         return _operator_names(value)
     if name == "available_devices":
-        return tuple(value)  # type: ignore[arg-type]
+        is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+        return tuple(map(_device_name, value if is_list else [value]))  # type: ignore[arg-type]
     if name != "fp16" and name not in _TYPES:
         raise TypeError(
             f"There is no setting {name!r}. The settings are fp16, {', '.join(_TYPES)}."
@@ -161,8 +176,7 @@ def settings(**changes: object) -> "contextlib._GeneratorContextManager[Settings
 
     The names are the fields of `Settings`, and `fp16` for the three fp16 switches together.
     """
-    if isinstance(blocklist := changes.get("blocklist"), Iterator):
-        changes["blocklist"] = list(blocklist)
+    changes = {name: list(x) if isinstance(x, Iterator) else x for name, x in changes.items()}
     changed(get_settings(), **changes)
     return _changed_for_block(changes)
 

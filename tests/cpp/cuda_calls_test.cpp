@@ -2,6 +2,7 @@
 #include <cstring>
 #include <thread>
 
+#include "backends/cuda/gpu.h"
 #include "backends/cuda/libraries/loader.h"
 #include "backends/interpreter/backend.h"
 #include "tests/cpp/cuda_harness.h"
@@ -314,6 +315,29 @@ TEST_F(CudaCalls, ManyLengthsTakeFewKernels) {
     EXPECT_TRUE(Tensors(graph, 1).run_right(*compiler->compile_at(graph, kOnDevice)));
   }
   EXPECT_LE(compiled(), 8);
+}
+
+TEST_F(CudaCalls, ACallOnHostTensorsGoesToTheIdleGpu) {
+  Builder builder;
+  const Graph graph = finish({matmul(floats(builder, {3, 8}), weights(builder, {8, 8}))});
+  const auto executable =
+      cuda::make_compiler(host(), *emulator::glow_devices(), {.count = 2})->compile(graph);
+  const Arrays inputs = random_inputs(graph);
+  const Array expected = run(interpreter::make_compiler, graph, inputs).value()[0];
+  const size_t unused = cuda::gpu_status(1).free_bytes;
+  for (const int busy : {0, 1}) {
+    cuda::Gpu::at(0).running_calls = busy;
+    EXPECT_TRUE(close(run(*executable, graph, inputs).value()[0], expected, 1e-5));
+    EXPECT_EQ(cuda::gpu_status(1).free_bytes < unused, busy == 1);
+  }
+  cuda::Gpu::at(0).running_calls = 0;
+}
+
+TEST_F(CudaCalls, TensorsOnAGpuThatIsNotAvailableAreDeclined) {
+  Builder builder;
+  const Graph graph = finish({-floats(builder, {3})});
+  const auto compiler = cuda::make_compiler(host(), *emulator::glow_devices(), {.allowed = {1}});
+  EXPECT_THROW(compiler->compile_at(graph, kOnDevice), Unsupported);
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <iostream>
 #include <set>
@@ -14,9 +15,11 @@ namespace {
 using namespace cuda;
 
 constexpr Status kFault = 999, kUnsupported = 801;
+constexpr int64_t kDeviceBytes = int64_t{16} << 30;
 
 struct Context {
   int major = 0, multiprocessors = 0;
+  std::atomic<int64_t> allocated_bytes = 0;
 };
 std::array contexts{Context{9, 132}, Context{8, 2}};
 thread_local Context* current_context = nullptr;
@@ -90,9 +93,12 @@ class EmulatedDevices final : public Devices {
   void* stream(int /*device*/) const override { return glow_emulator_selection()->stream; }
   std::shared_ptr<std::byte> allocate(int device, int64_t bytes) const override {
     std::shared_ptr<std::byte> block = emulator::allocate(bytes);
-    controls().allocated_bytes += bytes;
-    std::shared_ptr<std::byte> memory(
-        block.get(), [block, bytes](std::byte*) { controls().allocated_bytes -= bytes; });
+    const auto count = [device](int64_t more) {
+      controls().allocated_bytes += more;
+      contexts.at(device).allocated_bytes += more;
+    };
+    count(bytes);
+    std::shared_ptr<std::byte> memory(block.get(), [block, bytes, count](std::byte*) { count(-bytes); });
     if (Stream* recorded = capturing(stream(device))) recorded->capture->pool.push_back(memory);
     return memory;
   }
@@ -147,8 +153,24 @@ GLOW_EXPORT Status cuGetErrorString(Status status, const char** message) {
 GLOW_EXPORT Status cuDeviceGet(int* device, int index) {
   return guarded([&] { contexts.at(*device = index); });
 }
+GLOW_EXPORT Status cuDeviceGetCount(int* count) {
+  *count = contexts.size();
+  return 0;
+}
+GLOW_EXPORT Status cuDeviceGetName(char* name, int bytes, int device) {
+  std::snprintf(name, bytes, "Emulated sm_%d0", contexts.at(device).major);
+  return 0;
+}
+GLOW_EXPORT Status cuMemGetInfo_v2(size_t* free, size_t* total) {
+  return guarded([&] {
+    ensure(current_context != nullptr, "memory is asked about without a context");
+    *total = kDeviceBytes;
+    *free = kDeviceBytes - current_context->allocated_bytes;
+  });
+}
+GLOW_EXPORT Status cuDevicePrimaryCtxRelease_v2(int) { return 0; }
 GLOW_EXPORT Status cuDeviceGetAttribute(int* value, int which, int device) {
-  const auto [major, multiprocessors] = contexts.at(device);
+  const auto& [major, multiprocessors, allocated_bytes] = contexts.at(device);
   *value = which == kCapabilityMajor ? major : which == kMultiprocessorCount ? multiprocessors : 0;
   return 0;
 }

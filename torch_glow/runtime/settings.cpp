@@ -19,8 +19,14 @@ Store& store() {
 }  // namespace
 
 bool same_code(const Settings& a, const Settings& b) {
+  if (&a == &b) return true;
+  // The CPU's devices share one plan, but each GPU has its own.
+  const bool may_use_gpus = a.backend == "CUDA" || a.backend == "Auto";
+  if (may_use_gpus && a.available_devices != b.available_devices) return false;
+  if (a.backend == "CUDA" && (a.num_devices != b.num_devices || a.saturate_host != b.saturate_host))
+    return false;
 #define GLOW_SAME(type, name, initial, keyed) &&(!(keyed) || a.name == b.name)
-  return &a == &b || (true GLOW_SETTINGS(GLOW_SAME));
+  return true GLOW_SETTINGS(GLOW_SAME);
 #undef GLOW_SAME
 }
 

@@ -24,7 +24,7 @@ namespace glow {
   X(bool, print_jit_node_indices, false, false)         \
   X(bool, jit_vs_glow_compare, false, false)            \
   X(bool, accept_all_layout, false, false)              \
-  X(std::vector<int64_t>, available_devices, {}, false) \
+  X(std::vector<std::string>, available_devices, {}, false) \
   X(bool, saturate_host, false, false)                  \
   X(bool, glow_tracing, false, false)                   \
   X(bool, dump_glow_dag, false, false)

@@ -102,6 +102,10 @@ GLOW_CUDA_CONSTANTS(GLOW_CONSTANT)
   X(cuInit, unsigned)                                                                          \
   X(cuGetErrorString, Status, const char**)                                                    \
   X(cuDeviceGet, int*, int)                                                                    \
+  X(cuDeviceGetCount, int*) \
+  X(cuDeviceGetName, char*, int, int) \
+  X(cuMemGetInfo_v2, size_t*, size_t*) \
+  X(cuDevicePrimaryCtxRelease_v2, int) \
   X(cuDeviceGetAttribute, int*, int, int)                                                      \
   X(cuDevicePrimaryCtxRetain, Handle*, int)                                                    \
   X(cuCtxGetCurrent, Handle*)                                                                  \
