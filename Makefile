@@ -8,7 +8,7 @@ CPP_FILES = $(shell find backends fusion library python quantization tests tools
 export PYTHONPATH := $(CURDIR)/python
 
 .PHONY: demo test lint format bench bench-int8 bench-narrow bench-startup bench-training \
-  bench-generate accuracy emulate fuzz families opcheck build configure clean
+  bench-generate bench-throughput accuracy emulate fuzz families opcheck build configure clean
 
 demo: setup-demo build
 	$(PYTHON) examples/demo.py
@@ -42,6 +42,9 @@ bench-startup: setup-bench build
 
 bench-generate: setup-bench build
 	$(PYTHON) -m tools.bench.generate $(ARGS)
+
+bench-throughput: setup-bench build
+	$(PYTHON) -m tools.bench.throughput $(ARGS)
 
 bench-training: setup-bench build
 	$(PYTHON) -m tools.bench.training $(ARGS)

@@ -90,20 +90,32 @@ def onnxruntime(case: Case, file: Path | None = None, **extra: Any) -> Call:
     return partial(session.run, [port.name for port in session.get_outputs()], feed)
 
 
-def openvino(case: Case, file: Path | None = None) -> Call:
+def openvino_model(case: Case, hint: str, file: Path | None = None) -> tuple[Any, Any]:
+    """The package, and the compiled model."""
     # When this import fails, OpenVINO uses a stub that sends nothing.
     sys.modules["openvino_telemetry"] = None
     import openvino as ov
 
     options = {
-        "PERFORMANCE_HINT": "LATENCY",
+        "PERFORMANCE_HINT": hint,
         "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": case.threads,
     }
-    request = ov.Core().compile_model(file or case.onnx, "CPU", options).create_infer_request()
+    if hint == "THROUGHPUT":
+        options["NUM_STREAMS"] = case.threads
+    return ov, ov.Core().compile_model(file or case.onnx, "CPU", options)
+
+
+def feed_request(request: Any, case: Case) -> Call:
+    import openvino as ov
+
     for index, array in enumerate(case.reference().inputs):
         request.set_input_tensor(index, ov.Tensor(array))
     return partial(request.infer, share_outputs=True)
+
+
+def openvino(case: Case, file: Path | None = None) -> Call:
+    return feed_request(openvino_model(case, "LATENCY", file)[1].create_infer_request(), case)
 
 
 def compiled_only(call: Call) -> Call:

@@ -58,6 +58,10 @@ _call: Call
 _mode: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
+def loaded_call() -> Any:
+    return _call
+
+
 def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
     if actual.shape != expected.shape:
         raise RuntimeError(f"the result has shape {actual.shape}, not {expected.shape}")
