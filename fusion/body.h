@@ -36,7 +36,7 @@ class Body {
                                                        const Settings& settings) const = 0;
 
   virtual const Fallback& original() const = 0;
-  // The nodes in smaller groups, around what was refused. Null if PyTorch must run them all.
+  // The nodes in smaller groups, around what was refused.
   virtual std::shared_ptr<const Fallback> pieces_around(const Refusal& refusal,
                                                         const SharedSettings& settings) const = 0;
 

@@ -28,25 +28,25 @@ class OutputPool {
  public:
   void* take(int64_t bytes) {
     std::unique_lock lock(mutex_);
-    Block block;
+    std::list<Block> taken;
     const auto found = std::ranges::find(idle_, bytes, &Block::bytes);
     if (found != idle_.end()) {
-      block = std::move(*found);
-      idle_.erase(found);
+      taken.splice(taken.end(), idle_, found);
       room_ += bytes;
     } else {
       lock.unlock();
-      block = {bytes, allocate_on_huge_pages(torch_host(), bytes)};
+      taken.push_back({bytes, allocate_on_huge_pages(torch_host(), bytes)});
       lock.lock();
     }
-    void* start = block.memory.get();
-    lent_.emplace(start, std::move(block));
+    void* start = taken.front().memory.get();
+    lent_.emplace(start, std::move(taken));
     return start;
   }
 
+  // A tensor's destructor calls this, so it allocates nothing.
   void give_back(void* start) {
     const std::scoped_lock lock(mutex_);
-    idle_.push_front(std::move(lent_.extract(start).mapped()));
+    idle_.splice(idle_.begin(), lent_.extract(start).mapped());
     change_room(-idle_.front().bytes);
   }
 
@@ -67,8 +67,8 @@ class OutputPool {
 
   Mutex mutex_;
   std::list<Block> idle_;  // The one that was used last comes first, as a cache may still hold it.
-  std::unordered_map<void*, Block> lent_;
-  int64_t room_ = 0;  // The allowances, less what is idle.
+  std::unordered_map<void*, std::list<Block>> lent_;  // One block in each list.
+  int64_t room_ = 0;                                  // The allowances, less what is idle.
 };
 
 // Never destroyed, since tensors may outlive the library's other objects.

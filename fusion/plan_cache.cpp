@@ -5,7 +5,9 @@
 #include "fusion/shared_compiler.h"
 #include "torch_glow/ir/error.h"
 #include "torch_glow/runtime/counters.h"
+#include "torch_glow/runtime/interrupts.h"
 #include "torch_glow/runtime/recycler.h"
+#include "torch_glow/runtime/stack.h"
 
 namespace glow::fusion {
 namespace {
@@ -61,7 +63,19 @@ std::shared_ptr<const Route> PlanCache::route_for(const Operands& operands) {
   if (auto known = find(operands.key)) return known;
   auto route = std::make_shared<Route>();
   route->key = operands.key;
-  decide(operands, *route);
+  try {
+    const Interruptible interruptible;
+    poll_interrupts();
+    with_stack(kCompilerStackBytes, [&] { decide(operands, *route); });
+  } catch (const Interrupted& interruption) {
+    // No KeyboardInterrupt would get through TorchScript, and the user's handler may raise none. So
+    // PyTorch runs this one call, and Python deals with the signal afterwards.
+    route->reason = interruption.what();
+    route->wanted = true;
+    return route;
+  } catch (const std::bad_alloc&) {
+    TORCH_CHECK_WITH(OutOfMemoryError, false, "torch_glow ran out of memory while compiling");
+  }
 
   const std::scoped_lock lock(routes_mutex_);
   routes_.push_front(route);

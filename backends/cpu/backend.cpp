@@ -8,6 +8,7 @@
 #include "torch_glow/passes/fold_constants.h"
 #include "torch_glow/passes/passes.h"
 #include "torch_glow/runtime/mutex.h"
+#include "torch_glow/runtime/stack.h"
 
 namespace glow::cpu {
 namespace {
@@ -20,11 +21,16 @@ using DirectPlanner = std::function<std::shared_ptr<const Executable>()>;
 class DirectForms {
  public:
   std::shared_ptr<const Executable> of(const Executable* plan, const DirectPlanner& planner) {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     calls_left_ = kCallsKept;
-    std::shared_ptr<const Executable>& form = by_plan_[plan];
-    if (!form) form = planner();
-    return form;
+    if (const auto known = by_plan_.find(plan); known != by_plan_.end()) return known->second;
+    // A thread that drops a plan needs the lock, and may hold the GIL that a planner waits for.
+    lock.unlock();
+    std::shared_ptr<const Executable> form;
+    with_stack(kCompilerStackBytes, [&] { form = planner(); });
+    lock.lock();
+    calls_left_ = kCallsKept;
+    return by_plan_.try_emplace(plan, form).first->second;
   }
 
   void count_unspoiled_call() {

@@ -9,6 +9,7 @@
 #include <llvm/ExecutionEngine/Orc/LLJIT.h>
 #include <llvm/IR/LegacyPassManager.h>
 #include <llvm/IR/Verifier.h>
+#include <llvm/Support/ErrorHandling.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/TargetParser/Host.h>
@@ -18,6 +19,7 @@
 #include <array>
 #include <atomic>
 #include <deque>
+#include <tuple>
 #include <unordered_map>
 #include <utility>
 
@@ -26,7 +28,9 @@
 #include "torch_glow/ir/printer.h"
 #include "torch_glow/runtime/counters.h"
 #include "torch_glow/runtime/disk_cache.h"
+#include "torch_glow/runtime/guarded_blocks.h"
 #include "torch_glow/runtime/mutex.h"
+#include "torch_glow/runtime/stack.h"
 #include "torch_glow/runtime/tasks.h"
 
 namespace glow::cpu {
@@ -34,6 +38,9 @@ namespace {
 
 // Functions that stay loaded without a user, at about 12 KB each.
 constexpr size_t kKeptFunctions = 512;
+
+// The largest functions take a few megabytes to compile.
+constexpr int64_t kRoomForLlvm = 32 << 20;
 
 constexpr const char* kEntry = "kernel";
 
@@ -57,6 +64,64 @@ llvm::orc::JITTargetMachineBuilder machine_builder(const Target& target) {
   builder.setCodeModel(llvm::CodeModel::Small).setCodeGenOptLevel(llvm::CodeGenOptLevel::Default);
   return builder;
 }
+
+// LLVM is built without exceptions, so one that passes through it leaves objects half made and
+// locks taken. If `action` runs out of memory, what `owner` holds is never touched again.
+template <typename T, typename Action>
+auto abandon_on_failure(std::unique_ptr<T>& owner, Action action) {
+  try {
+    return action();
+  } catch (const std::bad_alloc&) {
+    std::ignore = owner.release();
+    throw;
+  }
+}
+
+// Its own globals cannot be abandoned, so LLVM is not entered when memory is about to run out.
+void require_room() { const GuardedBlocks trial(kRoomForLlvm, 1, GuardedBlocks::Edge::Start); }
+
+class Linker {
+ public:
+  // Every object has the same entry, so each is linked in a scope of its own.
+  llvm::orc::ExecutorAddr link(const std::string& object, llvm::orc::JITDylib*& scope) {
+    const std::lock_guard lock(mutex_);
+    return abandon_on_failure(jit_, [&] {
+      if (!jit_) start();
+      scope = &jit_->getExecutionSession().createBareJITDylib(std::to_string(next_name_++));
+      scope->addToLinkOrder(jit_->getMainJITDylib());
+      check(jit_->addObjectFile(*scope, llvm::MemoryBuffer::getMemBufferCopy(object)));
+      return check(jit_->lookup(*scope, kEntry));
+    });
+  }
+
+  void unload(llvm::orc::JITDylib* scope) noexcept {
+    if (scope == nullptr) return;
+    const std::lock_guard lock(mutex_);
+    llvm::orc::ExecutionSession& session = scope->getExecutionSession();
+    if (!jit_ || &jit_->getExecutionSession() != &session) return;
+    try {
+      abandon_on_failure(jit_, [&] { llvm::consumeError(session.removeJITDylib(*scope)); });
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the code stays loaded.
+    }
+  }
+
+ private:
+  void start() {
+    jit_ = check(llvm::orc::LLJITBuilder()
+                     .setJITTargetMachineBuilder(machine_builder(host_target()))
+                     .setPlatformSetUp(llvm::orc::setUpInactivePlatform)
+                     .create());
+    for (const char* name : kLibraries) {
+      auto symbols = llvm::orc::DynamicLibrarySearchGenerator::Load(name, '\0');
+      if (symbols) jit_->getMainJITDylib().addGenerator(std::move(*symbols));
+      llvm::consumeError(symbols.takeError());
+    }
+  }
+
+  Mutex mutex_;
+  std::unique_ptr<llvm::orc::LLJIT> jit_;
+  int64_t next_name_ = 0;
+};
 
 // The process's linker and cache. It is never destroyed: a daemon thread may outlive `main`.
 class Library {
@@ -95,35 +160,16 @@ class Library {
     machines_[target.cpu + target.features].push_back(std::move(machine));
   }
 
-  // Every object has the same entry, so each is linked in a scope of its own.
-  llvm::orc::JITDylib& new_scope() {
-    auto& scope = linker_->getExecutionSession().createBareJITDylib(std::to_string(next_name_++));
-    scope.addToLinkOrder(linker_->getMainJITDylib());
-    return scope;
-  }
-
-  llvm::orc::ExecutorAddr link(llvm::orc::JITDylib& scope, const std::string& object) {
-    check(linker_->addObjectFile(scope, llvm::MemoryBuffer::getMemBufferCopy(object)));
-    return check(linker_->lookup(scope, kEntry));
-  }
+  Linker linker;
 
  private:
   Library() {
+    require_room();
+    llvm::install_bad_alloc_error_handler([](void*, const char*, bool) { throw std::bad_alloc(); });
     llvm::InitializeNativeTarget();
     llvm::InitializeNativeTargetAsmPrinter();
-    linker_ = check(llvm::orc::LLJITBuilder()
-                        .setJITTargetMachineBuilder(machine_builder(host_target()))
-                        .setPlatformSetUp(llvm::orc::setUpInactivePlatform)
-                        .create());
-    for (const char* name : kLibraries) {
-      auto symbols = llvm::orc::DynamicLibrarySearchGenerator::Load(name, '\0');
-      if (symbols) linker_->getMainJITDylib().addGenerator(std::move(*symbols));
-      llvm::consumeError(symbols.takeError());
-    }
   }
 
-  std::unique_ptr<llvm::orc::LLJIT> linker_;
-  std::atomic<int64_t> next_name_ = 0;
   Mutex mutex_;
   std::unordered_map<std::string, std::weak_ptr<Code>> by_key_;
   size_t sweep_at_ = kKeptFunctions;
@@ -131,25 +177,25 @@ class Library {
   std::unordered_map<std::string, std::vector<std::unique_ptr<llvm::TargetMachine>>> machines_;
 };
 
-// Keeps a fork from finding the linker's own locks taken.
-Mutex& unloading = *new Mutex;
-
-void unload(llvm::orc::JITDylib* scope) {
-  if (scope == nullptr) return;
-  const std::lock_guard lock(unloading);
-  llvm::consumeError(scope->getExecutionSession().removeJITDylib(*scope));
-}
+// All of LLVM's objects for one function.
+struct Unit {
+  std::unique_ptr<llvm::TargetMachine> machine;
+  llvm::LLVMContext context;
+  llvm::Module module{kEntry, context};
+  std::optional<llvm::legacy::PassManager> passes;
+};
 
 // The generators emit vector code in its final shape, so it only has to be tidied.
-void tidy(llvm::Module& module, llvm::TargetMachine& machine) {
-  llvm::legacy::PassManager passes;
-  passes.add(llvm::createTargetTransformInfoWrapperPass(machine.getTargetIRAnalysis()));
+void tidy(Unit& unit) {
+  llvm::legacy::PassManager& passes = unit.passes.emplace();
+  passes.add(llvm::createTargetTransformInfoWrapperPass(unit.machine->getTargetIRAnalysis()));
   passes.add(llvm::createSROAPass());
   passes.add(llvm::createEarlyCSEPass());
   passes.add(llvm::createCFGSimplificationPass());
   passes.add(llvm::createLICMPass());
   passes.add(llvm::createDeadCodeEliminationPass());
-  passes.run(module);
+  passes.run(unit.module);
+  unit.passes.reset();
 }
 
 std::string printed(const llvm::Module& module) {
@@ -167,18 +213,17 @@ std::string assembly(llvm::Module& module, llvm::TargetMachine& machine) {
   return listing.str().str();
 }
 
-std::string generate(const Target& target, const Jit::Generator& generator) {
+std::string generate(Unit& unit, const Target& target, const Jit::Generator& generator) {
   Library& library = Library::instance();
-  std::unique_ptr<llvm::TargetMachine> machine = library.borrow_machine(target);
-  llvm::LLVMContext context;
-  llvm::Module module(kEntry, context);
+  auto& [machine, context, module, passes] = unit;
+  machine = library.borrow_machine(target);
   module.setDataLayout(machine->createDataLayout());
   FunctionBuilder function(module, kEntry, target);
   generator(function);
   function.ir.CreateRetVoid();
   std::string problems;
   if (llvm::raw_string_ostream out(problems); llvm::verifyModule(module, &out)) fail(problems);
-  tidy(module, *machine);
+  tidy(unit);
   if (should_dump("llvm")) dump("llvm", printed(module));
   if (should_dump("assembly")) dump("assembly", assembly(*llvm::CloneModule(module), *machine));
 
@@ -214,7 +259,7 @@ struct Code::Source {
 
 Code::Code(std::unique_ptr<Source> source) : source_(std::move(source)) {}
 
-Code::~Code() { unload(source_->loaded); }
+Code::~Code() { Library::instance().linker.unload(source_->loaded); }
 
 bool Code::is_compiled() const { return source_->compiled; }
 
@@ -225,15 +270,20 @@ void Code::compile() {
   const std::string key = description_of(source_->target) + source_->key;
   const bool dumps = should_dump("llvm") || should_dump("assembly");
   std::optional<std::string> object = dumps ? std::nullopt : disk.load(key);
+  require_room();
   if (!object) {
-    object = generate(source_->target, source_->generator);
+    auto unit = std::make_unique<Unit>();
+    with_stack(kCompilerStackBytes / 2, [&] {
+      object = abandon_on_failure(
+          unit, [&] { return generate(*unit, source_->target, source_->generator); });
+    });
     ++counters.kernels_compiled;
     disk.store(key, *object);
   }
   if (source_->target.foreign_triple.empty()) {
-    Library& library = Library::instance();
-    unload(std::exchange(source_->loaded, &library.new_scope()));
-    entry_ = library.link(*source_->loaded, *object).toPtr<void(const void*)>();
+    Linker& linker = Library::instance().linker;
+    linker.unload(std::exchange(source_->loaded, nullptr));
+    entry_ = linker.link(*object, source_->loaded).toPtr<void(const void*)>();
   }
   source_->generator = nullptr;
   source_->compiled = true;

@@ -52,7 +52,6 @@ class GradientWatch final : public jit::logging::LoggerBase {
 
 struct Hooks {
   bool profiling_executor, profiling_mode;
-  jit::GraphPassNameType pass;
 };
 
 }  // namespace
@@ -61,15 +60,15 @@ void apply_settings(Settings settings) {
   static std::optional<Hooks> hooks;
   static GradientWatch& watch = *new GradientWatch;
   if (settings.fusion && !hooks) {
-    // Only the legacy executor runs custom passes before a graph's first call. Its own fuser takes
-    // nodes before a post-pass would see them.
-    hooks = {jit::getExecutorMode().exchange(false), jit::getProfilingMode().exchange(false),
-             jit::registerPrePass(run_pass)};
+    // PyTorch's own fuser takes nodes before a post-pass would see them. The pass is never removed,
+    // since other threads go through PyTorch's list without a lock.
+    [[maybe_unused]] static const jit::GraphPassNameType pass = jit::registerPrePass(run_pass);
+    // Only the legacy executor runs custom passes before a graph's first call.
+    hooks = {jit::getExecutorMode().exchange(false), jit::getProfilingMode().exchange(false)};
     watch.next = jit::logging::getLogger();
     jit::logging::setLogger(&watch);
   } else if (!settings.fusion && hooks) {
     if (jit::logging::getLogger() == &watch) jit::logging::setLogger(watch.next);
-    jit::clearPrePass(hooks->pass);
     jit::getExecutorMode() = hooks->profiling_executor;
     jit::getProfilingMode() = hooks->profiling_mode;
     hooks.reset();

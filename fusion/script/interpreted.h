@@ -4,6 +4,7 @@
 
 #include "fusion/body.h"
 #include "fusion/script/pass.h"
+#include "torch_glow/runtime/stack.h"
 
 namespace glow::fusion {
 
@@ -11,7 +12,13 @@ namespace glow::fusion {
 class Interpreted final : public Fallback {
  public:
   Interpreted(const std::shared_ptr<jit::Graph>& graph, std::vector<Leftover> leftovers)
-      : code_(graph, "torch_glow"), leftovers_(std::move(leftovers)) {}
+      : leftovers_(std::move(leftovers)) {
+    // PyTorch follows a chain of nodes by recursion.
+    constexpr int64_t kStackBytesPerNode = 1024;
+    int64_t bytes = kCompilerStackBytes;
+    for_each_node(graph->block(), [&](const jit::Node*) { bytes += kStackBytesPerNode; });
+    with_stack(bytes, [&] { code_ = jit::Code(graph, "torch_glow"); });
+  }
 
   // Replaces the inputs on top of the stack with the outputs.
   void run(jit::Stack& stack) const {

@@ -8,9 +8,6 @@
 namespace glow::fusion {
 namespace {
 
-// Each node that declines nests the rest of its group one call deeper.
-constexpr int kMaxDepth = 128;
-
 class ScriptBody final : public Body {
  public:
   ScriptBody(std::shared_ptr<jit::Graph> graph, const GraphSources& found, GroupContext context)
@@ -45,7 +42,6 @@ class ScriptBody final : public Body {
 
   std::shared_ptr<const Fallback> pieces_around(const Refusal& refusal,
                                                 const SharedSettings& settings) const override {
-    if (refusal.node && context_.depth >= kMaxDepth) return nullptr;
     const std::shared_ptr<jit::Graph> graph = graph_->copy();
     FuseOptions options{
         .settings = settings, .pinned = context_.pinned != nullptr, .depth = context_.depth + 1};

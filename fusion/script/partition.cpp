@@ -2,8 +2,16 @@
 
 #include <algorithm>
 
+#include "torch_glow/ir/types.h"
+
 namespace glow::fusion {
 namespace {
+
+// A node that would have to be compared with more than this many stays behind them.
+constexpr int64_t kMostOvertaken = 256;
+// Each node that declines has the rest of its group fused again, one call deeper. From this depth
+// on, that rest is also cut in two, which keeps the depth logarithmic.
+constexpr int kDepthOfHalving = 8;
 
 using Stages = std::vector<std::vector<jit::Node*>>;
 
@@ -58,8 +66,10 @@ class Scheduler {
     const auto conflicts = [&](jit::Node* other) {
       return !roles_[other].copied && effects_.conflict(node, other);
     };
+    int64_t overtaken = 0;
     for (size_t stage = last_stage(); stage > earliest; --stage) {
-      if (std::ranges::any_of(rivals[stage], conflicts)) return stage;
+      overtaken += std::ssize(rivals[stage]);
+      if (overtaken > kMostOvertaken || std::ranges::any_of(rivals[stage], conflicts)) return stage;
     }
     return earliest;
   }
@@ -82,7 +92,7 @@ std::vector<Step> steps_of(const Stages& stages, const Roles& roles, int64_t mos
       const bool unpacks = node->kind() == c10::prim::ListUnpack;
       if (steps.empty() || !steps.back().is_group || (room == 0 && !unpacks)) {
         steps.push_back({.is_group = true});
-        room = most > 0 ? most : std::ssize(stage);
+        room = most;
       }
       steps.back().nodes.push_back(node);
       if (!unpacks) --room;
@@ -146,13 +156,21 @@ bool expel_misfits(const Step& group, Roles& roles, const FuseOptions& options, 
   return expelled;
 }
 
+int64_t most_members(jit::Block* block, const Roles& roles, const FuseOptions& options) {
+  int64_t most = options.depth == 0 ? options.settings->max_fusion_merge_size : 0;
+  if (options.depth >= kDepthOfHalving) {
+    const auto is_member = [&](const jit::Node* node) { return roles[node].member; };
+    most = ceil_div(std::count_if(block->nodes().begin(), block->nodes().end(), is_member), 2);
+  }
+  return most > 0 ? std::min(most, kMostGroupNodes) : kMostGroupNodes;
+}
+
 }  // namespace
 
 std::vector<Step> partition(jit::Block* block, Roles& roles, const Effects& effects,
                             const FuseOptions& options) {
-  const bool limited = options.depth == 0;
-  const int64_t fewest = limited ? options.settings->min_fusion_group_size : 0;
-  const int64_t most = limited ? options.settings->max_fusion_merge_size : 0;
+  const int64_t fewest = options.depth == 0 ? options.settings->min_fusion_group_size : 0;
+  const int64_t most = most_members(block, roles, options);
   while (true) {
     std::vector<Step> steps = steps_of(Scheduler(roles, effects).schedule(block), roles, most);
     bool changed = false;

@@ -10,6 +10,9 @@
 
 namespace glow::fusion {
 
+// Longer runs of nodes make several groups, since a few steps of planning take quadratic time.
+inline constexpr int64_t kMostGroupNodes = 10'000;
+
 struct FuseOptions {
   SharedSettings settings;
   bool pinned = false;  // The groups keep these settings, whatever the current ones are.

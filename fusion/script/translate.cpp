@@ -194,6 +194,8 @@ class Translator {
     }
     try {
       node->getOperation()(stack);
+    } catch (const std::bad_alloc&) {
+      throw;
     } catch (const std::exception&) {
       decline("it raises an exception");
     }

@@ -141,6 +141,10 @@ PyObject* try_shortcut(const Shortcut& shortcut, PyObject* args) {
   py::object result;
   try {
     result = shortcut.call(args);
+  } catch (const py::error_already_set& error) {
+    // KeyboardInterrupt and SystemExit would not come again.
+    if (!shortcut.retry || !error.matches(PyExc_Exception)) throw;
+    return nullptr;
   } catch (const std::exception&) {
     if (!shortcut.retry) throw;
     return nullptr;

@@ -9,6 +9,7 @@
 #include "fusion/script/pass.h"
 #include "python/bindings/copies.h"
 #include "python/bindings/fx.h"
+#include "python/bindings/interrupts.h"
 #include "python/bindings/method.h"
 #include "python/bindings/settings.h"
 #include "python/bindings/watchers.h"
@@ -93,6 +94,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("is_tensor_constant", is_tensor_constant);
   module.def("count_fallback", [] { ++counters.fallback_runs; });
   module.attr("GUARD_FAILED") = fusion::GuardFailed::kMessage;
+  module.attr("MOST_GROUP_NODES") = fusion::kMostGroupNodes;
+  watch_interrupts();
   bind_copies(module);
   bind_fx(module);
   bind_methods(module);

@@ -179,6 +179,22 @@ TEST_F(DiskCacheTest, StaysWithinItsBoundAndKeepsWhatIsInUse) {
   EXPECT_EQ(cache.load("huge"), std::nullopt);
 }
 
+TEST_F(DiskCacheTest, SurvivesProcessesThatAreKilledWhileTheyWrite) {
+  const auto bytes_for = [](int key) { return std::string(8000, static_cast<char>(key)); };
+  for (int round = 0; round < 40; ++round) {
+    EXPECT_FALSE(in_processes(1, [&](int) {
+      ualarm(200 + 37 * round, 0);
+      for (int i = 0; true; ++i) cache.store(std::to_string(i % 4), bytes_for(i % 4));
+      return true;
+    }));
+    for (int key = 0; key < 4; ++key)
+      ASSERT_EQ(cache.load(std::to_string(key)).value_or(bytes_for(key)), bytes_for(key));
+    cache.store("next", bytes_for(round));
+    ASSERT_EQ(cache.load("next"), bytes_for(round));
+  }
+  EXPECT_LE(stored_bytes(), kBound);
+}
+
 TEST_F(DiskCacheTest, IsSharedByFourProcesses) {
   EXPECT_TRUE(in_processes(4, [&](int rank) {
     int hits = 0;

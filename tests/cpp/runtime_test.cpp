@@ -1,3 +1,4 @@
+#include <array>
 #include <atomic>
 #include <thread>
 
@@ -5,6 +6,7 @@
 #include "torch_glow/kernels/body_builder.h"
 #include "torch_glow/kernels/parameters.h"
 #include "torch_glow/runtime/recycler.h"
+#include "torch_glow/runtime/stack.h"
 #include "torch_glow/runtime/tasks.h"
 
 namespace glow::testing {
@@ -18,6 +20,21 @@ TEST(Tasks, EachRunsOnceAndAnExceptionReachesTheCaller) {
     EXPECT_THROW(run_tasks(host(), threads, 12, [&](size_t i) { runs.at(i) = 0; }),
                  std::out_of_range);
   }
+}
+
+int stack_depth(int frames) {
+  std::array<volatile char, 1000> frame{};
+  if (frames == 0) throw std::out_of_range("the bottom");
+  return stack_depth(frames - 1) + frame[0] + 1;
+}
+
+TEST(Stack, IsAsLargeAsAskedAndPassesExceptionsOn) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "sanitizers do not follow a change of stacks";
+#endif
+  constexpr int64_t kBytes = 32 << 20;
+  const auto descend = [] { with_stack(kBytes, [] { stack_depth(20'000); }); };
+  EXPECT_THROW(with_stack(kBytes, descend), std::out_of_range);
 }
 
 TEST(NumberHistory, AKernelThatChangesLateChangesOnce) {
@@ -38,6 +55,9 @@ TEST(NumberHistory, AKernelThatChangesLateChangesOnce) {
 }
 
 TEST(Recycler, ReusesBlocksWhichMayOutliveIt) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "it is off under AddressSanitizer";
+#endif
   Shape survivor;
   {
     const Recycler recycler;

@@ -19,6 +19,8 @@ constexpr int kCheapCost = 8;
 // These bound the code of one kernel, and with it the compile time.
 constexpr size_t kMostCopies = 4;
 constexpr int kMostNodes = 256;
+// Views that do not compose leave divisions behind, and LLVM takes cubic time over a long chain.
+constexpr InstrId kMostIndexSteps = 64;
 // A Concat of more parts is written part by part, instead of selecting among them per element.
 constexpr size_t kMostSelectedParts = 2;
 // So many elements stay in the first-level cache, in whatever order they are stored.
@@ -161,14 +163,17 @@ class Grouper {
     if (is_anchor(node) || node.is<op::Reduce>()) {
       return demands.size() == 1 && absorb(id, demands[0]);
     }
-    const auto is_crowded = [&](const Demand& wanted) {
-      return states_[wanted.group].views > kMostNodes;
-    };
+    const auto is_crowded = [&](const Demand& wanted) { return is_full_of_views(wanted.group); };
     if (node.is_view() ? std::ranges::any_of(demands, is_crowded)
                        : !node.is<op::Fill, op::Iota>() && !worth_inlining(id, demands))
       return false;
     for (const Demand& wanted : demands) absorb(id, wanted);
     return true;
+  }
+
+  bool is_full_of_views(int group) const {
+    const State& state = states_[group];
+    return state.views > kMostNodes || state.builder.body.size() > kMostIndexSteps;
   }
 
   bool worth_inlining(NodeId id, const std::vector<Demand>& demands) const {
@@ -212,7 +217,7 @@ class Grouper {
     const State& state = states_[first.group];
     if (std::ranges::count(demands, first.group, &Demand::group) > 1 ||
         std::ranges::any_of(readers_[id], [&](int reader) { return reader >= first.group; }) ||
-        state.nodes > kMostNodes || !is_bijective(id, first)) {
+        state.nodes > kMostNodes || is_full_of_views(first.group) || !is_bijective(id, first)) {
       return false;
     }
     // It would be better placed in the contraction's epilogue.

@@ -5,6 +5,7 @@
 #include "torch_glow/ir/printer.h"
 #include "torch_glow/ir/verifier.h"
 #include "torch_glow/passes/passes.h"
+#include "torch_glow/runtime/interrupts.h"
 
 namespace glow {
 namespace {
@@ -51,6 +52,7 @@ constexpr std::array kPipeline{
 Graph optimize(Graph graph, const PassOptions& options) {
   for (const Pass& pass : kPipeline) {
     if (pass.concerns && std::ranges::none_of(graph.nodes, pass.concerns)) continue;
+    poll_interrupts();
     Graph next = remove_dead_nodes(pass.run(graph, options));
     if (next == graph) continue;
     verify(next);

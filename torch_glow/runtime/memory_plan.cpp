@@ -61,16 +61,18 @@ MemoryPlan plan_memory(const Schedule& schedule) {
   // The largest first, each in the lowest gap that holds it.
   std::ranges::stable_sort(lifetimes, std::greater<>(), &Lifetime::bytes);
   MemoryPlan plan{std::vector<int64_t>(schedule.buffers.size())};
-  std::multimap<int64_t, const Lifetime*> placed;
+  // By offset, and then by first step. The lifetimes at one offset do not overlap.
+  std::map<int64_t, std::map<size_t, const Lifetime*>> placed;
   for (const Lifetime& lifetime : lifetimes) {
     int64_t offset = 0;
-    for (const auto& [start, other] : placed) {
+    for (const auto& [start, others] : placed) {
       if (start >= offset + lifetime.bytes) break;
-      if (other->first <= lifetime.last && lifetime.first <= other->last) {
-        offset = std::max(offset, start + other->bytes);
+      for (auto other = std::make_reverse_iterator(others.upper_bound(lifetime.last));
+           other != others.rend() && other->second->last >= lifetime.first; ++other) {
+        offset = std::max(offset, start + other->second->bytes);
       }
     }
-    placed.emplace(offset, &lifetime);
+    placed[offset].emplace(lifetime.first, &lifetime);
     plan.offsets[lifetime.buffer] = offset;
     plan.bytes = std::max(plan.bytes, offset + lifetime.bytes);
   }

@@ -15,7 +15,11 @@ void recycling_delete(void* block, size_t bytes) noexcept asm("__wrap__ZdlPvm");
 namespace glow {
 
 struct SpareBlocks {
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr size_t kLargest = 0;  // Reuse would hide a use after free.
+#else
   static constexpr size_t kLargest = 512;
+#endif
 
   SpareBlocks() = default;
   SpareBlocks(const SpareBlocks&) = delete;

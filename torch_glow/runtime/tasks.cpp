@@ -5,6 +5,8 @@
 #include <exception>
 #include <vector>
 
+#include "torch_glow/runtime/interrupts.h"
+
 namespace glow {
 namespace {
 
@@ -19,7 +21,7 @@ struct Work {
       const size_t owner = (rank + turn) % members;
       const size_t begin = count * owner / members, end = count * (owner + 1) / members;
       std::atomic<size_t>& taken = stretches[owner].taken;
-      while (begin + taken < end) {
+      while (begin + taken < end && !failed) {
         if (const size_t number = begin + taken++; number < end) run_task(number);
       }
     }
@@ -27,6 +29,7 @@ struct Work {
 
   void run_task(size_t number) {
     try {
+      poll_interrupts();
       task(number);
     } catch (...) {
       if (!failed.exchange(true)) error = std::current_exception();
@@ -46,7 +49,10 @@ void run_tasks(const Host& host, int threads, size_t count,
                const std::function<void(size_t)>& task) {
   const size_t members = std::min<size_t>(threads, count);
   if (members <= 1) {
-    for (size_t number = 0; number < count; ++number) task(number);
+    for (size_t number = 0; number < count; ++number) {
+      poll_interrupts();
+      task(number);
+    }
     return;
   }
   Work work{task, count, std::vector<Work::Stretch>(members)};

@@ -8,8 +8,8 @@
 namespace glow {
 
 // Calls `task` with each number below `count`, on a team of at most `threads`. A member starts on a
-// stretch of its own, so that two seldom write to one fresh page, and then helps the others. One of
-// the tasks' exceptions is thrown again.
+// stretch of its own, so that two seldom write to one fresh page, and then helps the others. After
+// an exception or an interrupt no more tasks start, and it is thrown again.
 void run_tasks(const Host& host, int threads, size_t count,
                const std::function<void(size_t)>& task);
 

@@ -8,6 +8,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
+from torch_glow import _native
 from torch_glow._fx import nodes
 from torch_glow._fx.draws import MASKS, blank
 from torch_glow._fx.growing import growing_symbols, symbols_of
@@ -19,6 +20,9 @@ class Stage:
 
     lane: Hashable
     nodes: list[Node] = field(default_factory=list)
+
+    def takes(self, lane: Hashable) -> bool:
+        return lane == self.lane and (lane is None or len(self.nodes) < _native.MOST_GROUP_NODES)
 
 
 def why_left(node: Node, blocklist: Collection[str]) -> str:
@@ -55,7 +59,7 @@ def partition(graph: Graph, blocklist: Collection[str]) -> tuple[list[Stage], di
             # written out. Checkpointing counts on that to save memory.
             if lane is not None and node not in from_data:
                 first = max(first, last_data)
-            while first < len(stages) and stages[first].lane != lane:
+            while first < len(stages) and not stages[first].takes(lane):
                 first += 1
             if lane is not None and nodes.writes(node) and _gets_aliases(first, node, place):
                 first = len(stages)
