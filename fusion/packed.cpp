@@ -83,7 +83,7 @@ Fields convolution_of(ConvPackedParamsBase<kAxes>& layer) {
 // floats, integers and linear layers.
 Fields recurrence_of(const IValue& packed) {
   const IValue state = packed.toObjectRef().type()->getMethod("__getstate__")({packed});
-  const auto& parts = state.toTupleRef().elements();
+  const std::vector<IValue> parts = state.toTupleRef().elements().vec();
   const auto integers = parts.at(3).toListRef(), layers = parts.at(4).toListRef();
   decline_unless(layers.size() == 2, "the layer is of an old kind");
   return {{"input", layers[0]},

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import gc
 import inspect
-import io
 import pickle
 import threading
 import weakref
@@ -214,8 +213,6 @@ def test_copies_stay_lowered(backend, form):
     for twin in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         with compiled():
             assert torch.equal(twin(X), fast(X))
-    with pytest.raises(RuntimeError, match="Pickle it"):
-        torch_glow.jit.save(fast, io.BytesIO())
 
 
 def test_weights_may_move_to_shared_memory(backend):

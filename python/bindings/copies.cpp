@@ -90,6 +90,44 @@ torch::jit::Module clone_script(const torch::jit::Module& module) {
   return {c10::IValue(module._ivalue()).deepcopy(memo).toObject()};
 }
 
+// Returns a function that undoes what scripted code assigns to the module's attributes, or to the
+// lists and dicts that they hold.
+std::function<void()> remember_attributes(const torch::jit::Module& module) {
+  struct Slot {
+    torch::jit::ObjectPtr object;
+    size_t place;
+    c10::IValue value, items;
+  };
+  const auto copy_items = [](const c10::IValue& value) -> c10::IValue {
+    if (value.isList()) return value.toList().copy();
+    return value.isGenericDict() ? c10::IValue(value.toGenericDict().copy()) : c10::IValue();
+  };
+  std::vector<Slot> slots;
+  for (const torch::jit::Module& part : module.modules()) {
+    const auto& values = part._ivalue()->slots();
+    for (size_t i = 0; i < values.size(); ++i)
+      slots.push_back({part._ivalue(), i, values[i], copy_items(values[i])});
+  }
+  // Other threads may be reading a module that has no such state, so that is left alone.
+  const auto same = [](const c10::IValue& a, const c10::IValue& b) { return a.is(b); };
+  const auto same_entry = [=](const auto& a, const auto& b) {
+    return same(a.key(), b.key()) && same(a.value(), b.value());
+  };
+  return [=] {
+    for (const auto& [object, place, value, items] : slots) {
+      bool is_intact = true;
+      if (items.isList()) {
+        is_intact = std::ranges::equal(value.toListRef(), items.toListRef(), same);
+      } else if (items.isGenericDict()) {
+        const auto now = value.toGenericDict(), before = items.toGenericDict();
+        is_intact = std::equal(now.begin(), now.end(), before.begin(), before.end(), same_entry);
+      }
+      if (!is_intact || !object->getSlot(place).is(value))
+        object->setSlot(place, is_intact ? value : items);
+    }
+  };
+}
+
 // Keeps the elements that tensors had when it began. A bulk tensor is only cloned when an operator
 // on this thread is about to write to its storage, which few models do.
 class Backup {
@@ -165,6 +203,9 @@ class Backup {
 void bind_copies(pybind11::module_& module) {
   module.def("clone_bulk", clone_bulk);
   module.def("clone_script", clone_script);
+  module.def("remember_attributes", [](const torch::jit::Module& script) {
+    return pybind11::cpp_function(remember_attributes(script));
+  });
   pybind11::class_<Backup>(module, "Backup")
       .def(pybind11::init<std::vector<at::Tensor>>())
       .def("finish", &Backup::finish);

@@ -11,6 +11,7 @@
 #include "python/bindings/fx.h"
 #include "python/bindings/interrupts.h"
 #include "python/bindings/method.h"
+#include "python/bindings/saved.h"
 #include "python/bindings/settings.h"
 #include "python/bindings/watchers.h"
 #include "torch_glow/aten/lowering.h"
@@ -99,6 +100,7 @@ PYBIND11_MODULE(_native, module) {
   bind_copies(module);
   bind_fx(module);
   bind_methods(module);
+  bind_saved(module);
   bind_watchers(module);
   py::module_::import("gc").attr("callbacks").attr("append")(py::cpp_function(on_collection));
 }

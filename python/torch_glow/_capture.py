@@ -12,6 +12,7 @@ from torch.jit._trace import TracerWarning
 from torch.nn.parameter import is_lazy
 
 from torch_glow import _native
+from torch_glow._example import Example
 from torch_glow._outcome import Arguments, Trial
 from torch_glow._reads import Reads, tracing_paused
 from torch_glow._settings import Settings
@@ -108,7 +109,7 @@ def lent_tensors(structure: Structure) -> list[Tensor]:
     return [tensor for module in structure.modules() for _, tensor in held_tensors(module)]
 
 
-def _layout(tensors: Sequence[Tensor]) -> list[object]:
+def _layout(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
     return [(t.shape, t.stride(), t.storage_offset()) for t in tensors]
 
 
@@ -174,7 +175,7 @@ class Capture:
     ) -> None:
         """`part` is what is called: the model, or one of its submodules."""
         self._part, self._history = part, history
-        owner = _script_owner(model)
+        self.owner = owner = _script_owner(model)
         with (
             torch.inference_mode(False),
             torch.no_grad(),
@@ -183,18 +184,19 @@ class Capture:
             tracing_paused(),
         ):
             inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]
-            graph = self._graph_of(model, structure, inputs, owner)
-            own_constants(graph, model)
+            self.graph = self._graph_of(model, structure, inputs, owner)
+            own_constants(self.graph, model)
+            self.example = Example.of(structure, inputs)
         self.layout = _layout(tensors) if self._reads_layout else None
-        self.method = _native.Method(graph, None, owner, settings)
+        self.method = _native.Method(self.graph, None, owner, settings)
 
     def __call__(self, tensors: Sequence[Tensor], arguments: Arguments) -> Any:
         """Raises if a guard fails, and has then changed nothing."""
         if self.layout is not None and self.layout != _layout(tensors):
             raise RuntimeError("the model reads strides that differ from the traced ones")
-        operands = [*tensors, *self._state]
-        saved = [(operands[i], operands[i].clone()) for i in self._written]
-        generator = torch.get_rng_state() if self._draws else None
+        operands = [*tensors, *self.state]
+        saved = [(operands[i], operands[i].clone()) for i in self.written]
+        generator = torch.get_rng_state() if self.draws else None
         try:
             results = self.method(*operands)
         except Exception:
@@ -209,7 +211,7 @@ class Capture:
     @property
     def is_direct(self) -> bool:
         """Whether calling `method` and then `rebuild` is all there is to do."""
-        return self.layout is None and not (self._state or self._written or self._draws)
+        return self.layout is None and not (self.state or self.written or self.draws)
 
     def _graph_of(
         self, model: nn.Module, structure: Structure, inputs: list[Tensor], owner: Any
@@ -242,7 +244,7 @@ class Capture:
             _refusing_rebinding((("an input", t) for t in inputs), with_layout=False),
         ):
             trial = Trial(self._part, structure, inputs)
-        self._draws = not torch.equal(generator, torch.get_rng_state())
+        self.draws = not torch.equal(generator, torch.get_rng_state())
         if not trial.can_be_repeated():
             raise CaptureError(
                 "it changes an argument in something other than a list, a set, a dict or an "
@@ -252,8 +254,8 @@ class Capture:
         # Written buffers become inputs, because the tracer drops a write to a constant.
         written, changed = self._history.written, {id(t) for t, _ in writes}
         written.update({id(t): t for t in held if id(t) in changed})
-        self._state = [t for t in held if id(t) in written or id(t) in lent]
-        self._written = [i for i, t in enumerate((*inputs, *self._state)) if id(t) in changed]
+        self.state = [t for t in held if id(t) in written or id(t) in lent]
+        self.written = [i for i, t in enumerate((*inputs, *self.state)) if id(t) in changed]
         trial.tensors = [result.clone() for result in trial.tensors]
         return trial
 
@@ -282,7 +284,7 @@ class Capture:
             warnings.simplefilter("ignore", TracerWarning)
             # Unlike torch.jit.trace, this registers no function that would outlive the capture.
             graph: torch.Graph = _C._create_graph_by_tracing(
-                flat_forward, [*inputs, *self._state], lambda _: "", True, False, owner, []
+                flat_forward, [*inputs, *self.state], lambda _: "", True, False, owner, []
             )[0]
         constants = [tensor for _, tensor in tensor_constants(graph)]
         if storages_of(constants) & computed:
@@ -304,6 +306,7 @@ class Capture:
     def _flatten_output(self, trial: Trial, expected: Trial) -> Tensor | tuple[Tensor, ...]:
         output, outcome, tensors = trial.result, trial.outcome, trial.tensors
         sizes = are_sizes(tensors)
+        self.outcome, self.size_results = outcome, sizes
         proper = [tensor for tensor, is_size in zip(tensors, sizes, strict=True) if not is_size]
         with tracing_paused():
             _require_agreement(proper, expected.tensors)

@@ -11,9 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_glow._outcome import Outcome, Trial
+from torch_glow._example import Example
+from torch_glow._outcome import Arguments, Outcome, Trial
 from torch_glow._reads import tracing_paused
 from torch_glow._runners import Runner, refuse_gradients
+from torch_glow._saving.embedded import CallSite
+from torch_glow._saving.values import SaveError, Values, packed, plain, stand_ins, unpack
 from torch_glow._structure import Structure, split
 
 
@@ -21,7 +24,7 @@ def _try_out(runner: Runner, arguments: Structure, tensors: Sequence[Tensor]) ->
     return Trial(lambda *args, **kwargs: runner.run(args, kwargs)[0], arguments, tensors)
 
 
-class _FlatCall:
+class _FlatCall(CallSite):
     def __init__(self, runner: Runner, arguments: Structure) -> None:
         self.runner, self.arguments = runner, arguments
         self.outcome: Outcome | None = None
@@ -33,6 +36,26 @@ class _FlatCall:
         if trial.outcome != self.outcome:
             raise RuntimeError("A lowered module's result has another structure than was traced")
         return tuple(trial.tensors)
+
+    def shape(self, result: Any) -> Any:
+        structure, tensors = split((result, []))
+        if self.outcome != Outcome(structure, edits_arguments=False):
+            raise SaveError("its result has another structure than was traced")
+        return tuple(tensors)
+
+    def arguments_at(self, node: Any) -> tuple[Arguments, Values]:
+        tensors, values = stand_ins(list(node.inputs()))
+        return self.arguments.fill(tensors), values
+
+    def result_from(self, graph: Any, node: Any, returned: Any, is_shaped: bool) -> Any:
+        if is_shaped:
+            return returned
+        assert self.outcome is not None
+        if self.outcome.needs_arguments:
+            raise SaveError("it changes or returns a list or a dict that it is given")
+        tensors, values = stand_ins(node.output().type().elements())
+        unpack(graph, returned, self.outcome.repeat(tensors), values)
+        return packed(graph, tuple(tensors), values)
 
     def __repr__(self) -> str:
         # The tracer checks itself by comparing the text of two traces.
@@ -74,21 +97,44 @@ class CallTypes:
     positional: tuple[Any, ...]
     keywords: tuple[tuple[str, Any], ...]
     result: Any
+    example: Example | None = None  # Unless it holds more than plain values.
 
     @staticmethod
     def of(args: tuple[Any, ...], kwargs: dict[str, Any], result: object) -> "CallTypes":
         keywords = tuple((name, _annotation(value)) for name, value in kwargs.items())
-        return CallTypes(tuple(map(_annotation, args)), keywords, _annotation(result))
+        structure, tensors = split((args, kwargs))
+        is_plain = all(isinstance(item, str) for item in structure.references)
+        example = Example.of(structure, tensors) if is_plain else None
+        return CallTypes(tuple(map(_annotation, args)), keywords, _annotation(result), example)
+
+    def arguments(self, values: Sequence[Any]) -> Arguments:
+        """TorchScript passes no keywords."""
+        count = len(self.positional)
+        names = (name for name, _ in self.keywords)
+        return tuple(values[:count]), dict(zip(names, values[count:], strict=False))
+
+
+class _ScriptedCall(CallSite):
+    def __init__(self, runner: Runner, types: CallTypes) -> None:
+        self.runner, self.types = runner, types
+
+    def shape(self, result: Any) -> Any:
+        return plain(result)
+
+    def arguments_at(self, node: Any) -> tuple[Arguments, Values]:
+        tensors, values = stand_ins(list(node.inputs())[1:])
+        return self.types.arguments(tensors), values
+
+    def result_from(self, graph: Any, node: Any, returned: Any, is_shaped: bool) -> Any:
+        return returned
 
 
 def scriptable_forward(runner: Runner, types: CallTypes) -> Callable[..., Any]:
-    """A `forward` for TorchScript, which passes a `self` of its own and no keywords."""
-    count = len(types.positional)
+    """A `forward` for TorchScript, which passes a `self` of its own."""
 
     def lowered_module_forward(self: object, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self, torch.jit.ScriptModule):
-            kwargs = dict(zip((name for name, _ in types.keywords), args[count:], strict=False))
-            trial = _try_out(runner, *split((args[:count], kwargs)))
+            trial = _try_out(runner, *split(types.arguments(args)))
             if trial.outcome.edits_arguments:
                 raise RuntimeError(
                     "A lowered module changed a list or a dict, of which TorchScript gave it a copy"
@@ -104,4 +150,5 @@ def scriptable_forward(runner: Runner, types: CallTypes) -> Callable[..., Any]:
     signature = inspect.Signature(parameters, return_annotation=types.result)
     lowered_module_forward.__signature__ = signature  # type: ignore[attr-defined]
     lowered_module_forward.__annotations__ = {**dict(named), "return": types.result}
+    lowered_module_forward.call_site = _ScriptedCall(runner, types)  # type: ignore[attr-defined]
     return torch.jit.ignore(lowered_module_forward)  # type: ignore[no-any-return,no-untyped-call]

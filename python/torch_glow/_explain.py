@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch_glow import _native
 from torch_glow._lower import runner_for
 from torch_glow._lowered import LoweredModule
+from torch_glow._runners import ScriptRunner
 from torch_glow._settings import changed, get_settings
 
 _T = TypeVar("_T")
@@ -110,6 +111,8 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **kwargs: Any) -> Explan
         return observe(lambda: model(*inputs, **kwargs))[1]
     if isinstance(model, LoweredModule):
         lowered = model
+    elif isinstance(model, torch.jit.ScriptModule) and _native.is_lowered(model._c):
+        lowered = LoweredModule(ScriptRunner(model, get_settings()))
     else:
         if not callable(model):
             raise TypeError(f"Expected a module or a function, not {type(model).__name__}")

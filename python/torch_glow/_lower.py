@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
+from torch.jit._recursive import wrap_cpp_module
 
+from torch_glow import _native
 from torch_glow._lowered import LoweredModule
 from torch_glow._observers import settle_observers
 from torch_glow._runners import CaptureRunner, Runner, ScriptRunner, refuse_gradients
@@ -86,6 +88,10 @@ def runner_for(model: object, settings: Settings, method: str = "forward") -> Ru
             return exported.runner_for(model, settings)
     if isinstance(model, torch.jit.ScriptFunction):
         return ScriptRunner(model, settings)
+    if isinstance(model, torch.jit.ScriptModule) and _native.is_lowered(model._c):
+        return ScriptRunner(
+            wrap_cpp_module(_native.with_settings(model._c, settings)), settings, method
+        )
     if isinstance(model, torch.jit.ScriptModule):
         return ScriptRunner(snapshot(model), settings, method)
     if not isinstance(model, nn.Module):

@@ -2,8 +2,9 @@
 
 import contextlib
 import inspect
+import os
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,13 @@ from torch.nn.modules import module as torch_module
 from torch_glow import _native
 from torch_glow._capture import rehearsal
 from torch_glow._embedding import CallTypes, record_call, scriptable_forward
+from torch_glow._example import Example
 from torch_glow._methods import diverted
 from torch_glow._runners import CaptureRunner, Runner, ScriptRunner, Shortcut
+from torch_glow._saving.embedded import assembled
+from torch_glow._saving.methods import Method
+from torch_glow._saving.pickles import Format
+from torch_glow._saving.values import flat
 from torch_glow._snapshot import held_tensors, snapshot
 from torch_glow._structure import split
 
@@ -58,7 +64,9 @@ class LoweredModule(_native.FastCall, nn.Module):
         structure, tensors = split((args, kwargs))
         source = self._runner.source
         held = held_tensors(source) if isinstance(source, nn.Module) else ()
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo:
+            if isinstance(source, torch.jit.ScriptModule):
+                undo.callback(_native.remember_attributes(source._c))
             inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]
             with rehearsal(inputs + [t for _, t in held]):
                 args, kwargs = structure.fill(inputs)
@@ -128,7 +136,7 @@ class LoweredModule(_native.FastCall, nn.Module):
         return str(getattr(source, "original_name", type(source).__name__))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LoweredModule, (self._runner, self._types)
+        return _load, (Format(), self._runner, self._types, self._other_methods())
 
     def __prepare_scriptable__(self) -> "LoweredModule":
         if self._types is None:
@@ -139,14 +147,47 @@ class LoweredModule(_native.FastCall, nn.Module):
             self.__class__ = type(type(self).__name__, (type(self),), {"forward": forward})
         return self
 
-    def save(self, *args: object, **kwargs: object) -> NoReturn:
+    def save(self, f: Any, _extra_files: Any = None) -> None:
         """What TorchScript's `save` calls."""
-        raise RuntimeError(
-            "A lowered module cannot be saved as TorchScript. Pickle it, or save the original "
-            "model and lower it after loading."
-        )
+        self._script().save(os.fspath(f), _extra_files=_extra_files or {})
 
-    save_to_buffer = save
+    def save_to_buffer(self, _extra_files: Any = None) -> bytes:
+        return self._script().save_to_buffer(_extra_files=_extra_files or {})  # type: ignore[no-any-return]
+
+    def _script(self) -> Any:
+        methods = {name: method._saved() for name, method in self._other_methods().items()}
+        if getattr(self._runner, "name", "forward") == "forward":
+            methods = {"forward": self._saved()} | methods
+        return assembled(methods)
+
+    def _other_methods(self) -> dict[str, "LoweredModule"]:
+        """Those that `to_glow` has lowered."""
+        return {name: x for name, x in self._modules.items() if isinstance(x, LoweredModule)}
+
+    def _saved(self) -> Method:
+        example = self._types and self._types.example
+        if example is None:
+            return self._runner.saved(flat)
+        # A copy has no captures before its first call.
+        if getattr(self._runner, "capture_count", None) == 0:
+            self._compile_ahead(example, (1, 0))
+        return self._runner.saved(flat).with_examples(example.structure.fill(example.tensors()))
+
+    def _compile_ahead(self, example: Example, fillings: tuple[int, int]) -> None:
+        """There are no values, and zeros are bad divisors while ones may be bad indices."""
+        first, second = (example.arguments(value) for value in fillings)
+        try:
+            self._compile_for(*first)
+        except (RuntimeError, IndexError, torch.jit.Error):
+            self._compile_for(*second)
+
+
+def _load(
+    _format: None, runner: Runner, types: CallTypes | None, methods: dict[str, LoweredModule]
+) -> LoweredModule:
+    lowered = LoweredModule(runner, types)
+    lowered._modules.update(methods)
+    return lowered
 
 
 def _class_like(model: nn.Module) -> type[LoweredModule]:

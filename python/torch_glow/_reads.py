@@ -226,6 +226,8 @@ class Reads(TorchDispatchMode):
         operands = [actual, self.graph.insertConstant(expected)]
         node: torch.Node = self.graph.create("glow::traced_guard", operands, 0)
         self.graph.insertNode(node)
+        # So that a saved module can name the line.
+        node.copyMetadata(actual.node())
         return node
 
 

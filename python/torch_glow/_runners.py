@@ -1,5 +1,7 @@
 """What a lowered module calls: a ScriptModule's graph, or the captures of a Python model."""
 
+import functools
+import inspect
 import io
 import warnings
 from collections.abc import Callable
@@ -14,6 +16,18 @@ from torch_glow._capture import Capture, CaptureError, History, lent_tensors
 from torch_glow._locks import new_lock
 from torch_glow._methods import Attributes
 from torch_glow._outcome import Arguments
+from torch_glow._saving.captures import draft_of
+from torch_glow._saving.embedded import has_sites, without_callbacks
+from torch_glow._saving.methods import (
+    ANY_CALL,
+    Draft,
+    Method,
+    Shape,
+    Variant,
+    drafted_method,
+    script_method,
+)
+from torch_glow._saving.pickles import Pinned
 from torch_glow._settings import Settings, get_settings
 from torch_glow._snapshot import held_tensors, own_constants, snapshot
 from torch_glow._structure import Structure, split, split_counting
@@ -39,6 +53,9 @@ class Runner(Protocol):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]: ...
 
+    def saved(self, shape: Shape) -> Method:
+        """Its graphs as they are now. `shape` is for results that are not TorchScript's."""
+
 
 def refuse_gradients(tensors: list[Tensor]) -> None:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -48,8 +65,25 @@ def refuse_gradients(tensors: list[Tensor]) -> None:
         )
 
 
+@dataclass(frozen=True)
+class ScriptPickle:
+    """Is unpickled as a copy of the ScriptModule, which cannot be pickled itself."""
+
+    source: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        file = io.BytesIO()
+        jit.save(self.source, file)
+        return _load_module, (file.getvalue(),)
+
+
+def _load_module(saved: bytes) -> Any:
+    return jit.load(io.BytesIO(saved))
+
+
 def _load_script(saved: bytes, *rest: Any) -> "ScriptRunner":
-    return ScriptRunner(jit.load(io.BytesIO(saved)), *rest)  # type: ignore[no-untyped-call]
+    """Pickles without a format name it."""
+    return ScriptRunner(_load_module(saved), *rest)
 
 
 def owned_graph(graph: torch.Graph) -> torch.Graph:
@@ -64,16 +98,26 @@ class ScriptRunner:
     """One method of a ScriptModule, or a ScriptFunction."""
 
     def __init__(self, source: Any, settings: Settings, name: str = "forward") -> None:
-        self.source, self._settings, self._name = source, settings, name
+        self.source, self._settings, self.name = source, settings, name
         module = getattr(source, "_c", None)
         if module is not None and not module._has_method(name):
             raise ValueError(f"The ScriptModule has no method {name!r}")
         function = source if module is None else module._get_method(name)
-        self._method = self._compile(function, module)
+        self._function, self._module = function, module
+        self._method = self._compile()
         self._types = [str(item.type) for item in function.schema.arguments[module is not None :]]
 
-    def _compile(self, function: Any, module: Any) -> _native.Method:
-        return _native.Method(owned_graph(function.graph), function.schema, module, self._settings)
+    def _compile(self) -> _native.Method:
+        self._graph = owned_graph(self._function.graph)
+        return _native.Method(self._graph, self._function.schema, self._module, self._settings)
+
+    def saved(self, shape: Shape) -> Method:
+        graph, module = self._graph, self._module
+        if module is not None and has_sites(graph):
+            module = without_callbacks(self.source)._c
+            graph = module._get_method(self.name).graph
+        variant = Variant(graph.copy(), self._settings, module)
+        return script_method(self._function.schema, variant)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]:
         if torch.is_grad_enabled():
@@ -86,9 +130,7 @@ class ScriptRunner:
         return self._method.prepare(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        file = io.BytesIO()
-        jit.save(self.source, file)
-        return _load_script, (file.getvalue(), self._settings, self._name)
+        return ScriptRunner, (ScriptPickle(self.source), Pinned(self._settings), self.name)
 
 
 class _Call(NamedTuple):
@@ -111,6 +153,7 @@ class _Entry(NamedTuple):
     key: object
     capture: Capture
     attributes: Attributes
+    is_from_method: bool
 
 
 class CaptureRunner:
@@ -182,7 +225,7 @@ class CaptureRunner:
                 if _native.GUARD_FAILED not in str(error):
                     raise
             else:
-                entry = _Entry(key, capture, Attributes(self.source))
+                entry = _Entry(key, capture, Attributes(self.source), call.is_from_method)
                 self._captures = [entry, *self._captures[: _MAX_CAPTURES - 1]]
                 return result, self._shortcut(capture)
             # The guard is on a random number, or on one that compiled code rounds differently.
@@ -242,8 +285,21 @@ class CaptureRunner:
                 stacklevel=2,
             )
 
+    def saved(self, shape: Shape) -> Method:
+        return drafted_method(self.signature(), self.drafts(), shape)
+
+    def signature(self) -> inspect.Signature:
+        try:
+            return inspect.signature(self.source.forward)
+        except ValueError:
+            return ANY_CALL
+
+    def drafts(self) -> list[Callable[[], Draft]]:
+        captures = [entry.capture for entry in self._captures if not entry.is_from_method]
+        return [functools.partial(draft_of, capture, self.settings) for capture in captures]
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return CaptureRunner, (self.source, self.settings)
+        return CaptureRunner, (self.source, Pinned(self.settings))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CaptureRunner":
         return CaptureRunner(snapshot(self.source), self.settings)

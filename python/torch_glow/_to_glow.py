@@ -2,19 +2,26 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_glow import _native
+from torch_glow._example import Example, TensorKind
 from torch_glow._lower import as_arguments, pinned_settings, refuse_training, runner_for
 from torch_glow._lowered import LoweredModule
-from torch_glow._runners import Runner, ScriptRunner, Shortcut, owned_graph
+from torch_glow._runners import Runner, ScriptPickle, ScriptRunner, Shortcut, owned_graph
+from torch_glow._saving.embedded import assembled
+from torch_glow._saving.methods import Draft, Method, Shape, Variant, drafted_method, script_method
+from torch_glow._saving.pickles import Pinned
+from torch_glow._saving.values import insert
 from torch_glow._settings import Settings, changed, get_settings
 from torch_glow._snapshot import snapshot
 from torch_glow._specs import CompilationGroupSettings, CompilationSpec
+from torch_glow._structure import split
 
 _Shapes = tuple[tuple[tuple[int, ...], torch.dtype], ...]
 
@@ -52,6 +59,38 @@ class _ByShapes:
         shapes = tuple((tuple(t.shape), t.dtype) for t in args if isinstance(t, Tensor))
         return self.runners.get(shapes, self.default).run(args, kwargs)[0], None
 
+    @property
+    def name(self) -> str:
+        return getattr(self.default, "name", "forward")
+
+    def saved(self, shape: Shape) -> Method:
+        chosen = [
+            (runner, {"shapes": tuple(_example_of(shapes).tensors())})
+            for shapes, runner in self.runners.items()
+        ]
+        default: Any = self.default
+        if isinstance(default, ScriptRunner):
+            variants = [
+                runner.saved(shape).variants[0].under(condition)
+                for runner, condition in [*chosen, (default, {})]
+            ]
+            return dataclasses.replace(default.saved(shape), variants=variants)
+        drafts = [
+            functools.partial(_redrafted, make, condition, runner.settings)  # type: ignore[attr-defined]
+            for runner, condition in chosen
+            for make in runner.drafts()  # type: ignore[attr-defined]
+        ]
+        # No other shape may have come yet, and a capture holds under any settings.
+        general = default.drafts() or [make.args[0] for make in drafts]
+        others = [functools.partial(_redrafted, make, {}, default.settings) for make in general]
+        return drafted_method(default.signature(), drafts + others, shape)
+
+
+def _redrafted(make: Callable[[], Draft], condition: dict[str, Any], settings: Settings) -> Draft:
+    draft = make()
+    variant = dataclasses.replace(draft.variant.under(condition), settings=settings)
+    return dataclasses.replace(draft, variant=variant)
+
 
 def _lower_method(module: nn.Module, spec: CompilationSpec, name: str) -> LoweredModule:
     default = _settings_of(spec, spec.default_group_settings)
@@ -64,16 +103,13 @@ def _lower_method(module: nn.Module, spec: CompilationSpec, name: str) -> Lowere
     by_shapes = _ByShapes({key: runners[item] for key, item in chosen.items()}, runners[default])
     lowered = LoweredModule(by_shapes if len(runners) > 1 else runners[default])
     for shapes in chosen:
-        _compile_ahead(lowered, shapes)
+        lowered._compile_ahead(_example_of(shapes), (0, 1))
     return lowered
 
 
-def _compile_ahead(lowered: LoweredModule, shapes: _Shapes) -> None:
-    """A spec has no values, and zeros are bad divisors while ones may be bad indices."""
-    try:
-        lowered._compile_for(tuple(torch.zeros(dims, dtype=dtype) for dims, dtype in shapes), {})
-    except (RuntimeError, torch.jit.Error):
-        lowered._compile_for(tuple(torch.ones(dims, dtype=dtype) for dims, dtype in shapes), {})
+def _example_of(shapes: _Shapes) -> Example:
+    kinds = [TensorKind(dims, dtype, torch.get_default_device()) for dims, dtype in shapes]
+    return Example(split((tuple(kind.filled(0) for kind in kinds), {}))[0], tuple(kinds))
 
 
 def to_glow(
@@ -104,15 +140,22 @@ class _Parts(ScriptRunner):
         self._parts = parts
         super().__init__(source, get_settings())
 
-    def _compile(self, function: Any, module: Any) -> _native.Method:
-        graph = self._expanded(self.source, "", "forward")
-        return _native.Method(graph, function.schema, module, None)
+    def _compile(self) -> _native.Method:
+        def fused(part: Any, method: Any, settings: Settings) -> Any:
+            return _native.fused_copy(owned_graph(method.graph), part, settings)
 
-    def _expanded(self, module: Any, path: str, method: str) -> Any:
+        graph = self._expanded(self.source, "", "forward", fused)
+        return _native.Method(graph, self._function.schema, self._module, None)
+
+    def saved(self, shape: Shape) -> Method:
+        graph = self._expanded(self.source, "", "forward", _call_of_saved)
+        return script_method(self._function.schema, Variant(graph, None, self._module))
+
+    def _expanded(self, module: Any, path: str, method: str, lowered: Callable[..., Any]) -> Any:
         """The method's graph, with the methods that it calls on submodules put in their place."""
-        graph = module._c._get_method(method).graph
         if path in self._parts:
-            return _native.fused_copy(owned_graph(graph), module._c, self._parts[path])
+            return lowered(module._c, module._c._get_method(method), self._parts[path])
+        graph = module._c._get_method(method).graph
         graph = graph.copy()
         for call in graph.findAllNodes("prim::CallMethod"):
             names: list[str] = []
@@ -125,7 +168,8 @@ class _Parts(ScriptRunner):
                 callee = getattr(callee, name, None)
             if owner.kind() != "prim::Param" or not isinstance(callee, torch.jit.ScriptModule):
                 continue
-            body = self._expanded(callee, ".".join(filter(None, [path, *names])), call.s("name"))
+            inner = ".".join(filter(None, [path, *names]))
+            body = self._expanded(callee, inner, call.s("name"), lowered)
             graph.setInsertPoint(call)
             call.output().replaceAllUsesWith(graph.insertGraph(body, list(call.inputs()))[0])
             graph.setInsertPoint(graph.return_node())
@@ -133,9 +177,20 @@ class _Parts(ScriptRunner):
         return graph
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError(
-            "A ScriptModule of which only parts are lowered cannot be pickled or copied"
-        )
+        parts = {path: Pinned(settings) for path, settings in self._parts.items()}
+        return _Parts, (ScriptPickle(self.source), parts)
+
+
+def _call_of_saved(part: Any, method: Any, settings: Settings) -> Any:
+    """A graph like the method's, which passes its arguments on to a lowered ScriptModule."""
+    variant = Variant(method.graph.copy(), settings, part)
+    module = assembled({"forward": script_method(method.schema, variant)})
+    graph: Any = torch.Graph()
+    _, *arguments = (graph.addInput().setType(item.type) for item in method.schema.arguments)
+    operands = [_native.insert_module(graph, module), *arguments]
+    call = insert(graph, "prim::CallMethod", operands, method.schema.returns[0].type)
+    graph.registerOutput(call.s_("name", "forward").output())
+    return graph
 
 
 def _submodule(model: nn.Module, path: str) -> nn.Module:

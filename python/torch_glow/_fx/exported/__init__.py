@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +15,12 @@ from torch_glow import _native
 from torch_glow._fx import nodes
 from torch_glow._fx.exported.graph import mark_weights, refuse_training, simplified
 from torch_glow._fx.exported.pickling import dump_graph, load_graph
+from torch_glow._fx.exported.saving import draft_of
 from torch_glow._fx.exported.signature import Promise, Signature
 from torch_glow._fx.program import Program
 from torch_glow._runners import Shortcut, refuse_gradients
+from torch_glow._saving.methods import Draft, Method, Shape, drafted_method
+from torch_glow._saving.pickles import Pinned
 from torch_glow._settings import Settings
 from torch_glow._snapshot import is_users_hook, snapshot
 
@@ -27,18 +31,32 @@ class ExportedRunner:
     def __init__(
         self, code: GraphModule, source: nn.Module, promise: Promise, settings: Settings
     ) -> None:
-        self.source, self._settings = source, settings
+        self.source, self.settings = source, settings
         self._code, self._promise, self._results = code, promise, promise.results
         self._signature = Signature(promise, code)
-        held = dict(code.named_children())
-        for node in code.graph.find_nodes(op="get_attr"):
-            if node.target not in held:
-                held[node.target] = operator.attrgetter(node.target)(source)
-        module = GraphModule(held, copy.deepcopy(code.graph))
-        mark_weights(module)
-        compiled = Program(module, dataclasses.asdict(settings)).module()
+        compiled = Program(self._with_weights(), dataclasses.asdict(settings)).module()
         self._function = compiled.forward
         self._shortcut = self._shortcut_for(compiled)
+
+    def _with_weights(self) -> GraphModule:
+        held = dict(self._code.named_children())
+        for node in self._code.graph.find_nodes(op="get_attr"):
+            if node.target not in held:
+                held[node.target] = operator.attrgetter(node.target)(self.source)
+        module = GraphModule(held, copy.deepcopy(self._code.graph))
+        mark_weights(module)
+        return module
+
+    def saved(self, shape: Shape) -> Method:
+        return drafted_method(self.signature(), self.drafts(), shape)
+
+    def signature(self) -> inspect.Signature:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return inspect.Signature([inspect.Parameter(name, kind) for name in self._promise.names])
+
+    def drafts(self) -> list[Callable[[], Draft]]:
+        orders = self._signature.orders
+        return [lambda: draft_of(self._with_weights(), self._promise, orders, self.settings)]
 
     def with_settings(self, settings: Settings) -> "ExportedRunner":
         return ExportedRunner(self._code, snapshot(self.source), self._promise, settings)
@@ -67,10 +85,10 @@ class ExportedRunner:
         return Shortcut(call, rebuild, layouts=self._signature.accepted)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load, (dump_graph(self._code), self.source, self._promise, self._settings)
+        return _load, (dump_graph(self._code), self.source, self._promise, Pinned(self.settings))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ExportedRunner":
-        return self.with_settings(self._settings)
+        return self.with_settings(self.settings)
 
 
 def _load(pickled: bytes, *rest: Any) -> ExportedRunner:

@@ -1,54 +1,24 @@
 """Which calls an exported program stands for."""
 
-import inspect
-import marshal
-import math
-import sys
-import types
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch._export.utils import _check_input_constraints_for_graph
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils._pytree import MappingKey, SequenceKey, TreeSpec
+from torch.utils._pytree import MappingKey, SequenceKey, TreeSpec, keystr, tree_leaves_with_path
 
 from torch_glow import _native
 from torch_glow._fx import nodes
+from torch_glow._fx.exported.conditions import Conditions
 from torch_glow._fx.exported.graph import written_sources
 
 aten = torch.ops.aten
+NOT_COVERED = "The exported program does not cover this call."
 # Export drops a `contiguous` that does nothing to its example, and decompositions turn `reshape`
 # into these, so they hold only for inputs that lie in memory as the examples did.
 _NEED_STRIDES = (aten.view.default, aten._unsafe_view.default, aten.as_strided.default)
-
-
-class Conditions:
-    """What export kept of the model's branches on sizes, beyond each size's own range."""
-
-    def __init__(self, code: bytes, python: str | None = sys.implementation.cache_tag) -> None:
-        if python != sys.implementation.cache_tag:
-            raise RuntimeError(f"This lowered module was pickled by another Python, {python}")
-        self._code = code
-        names = {**SYMPY_INTERP, "math": math, "inf": math.inf}
-        self.check = types.FunctionType(marshal.loads(code), names)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Conditions, (self._code, sys.implementation.cache_tag)
-
-
-def conditions_of(module: GraphModule) -> Conditions | None:
-    if not hasattr(module, "_guards_fn"):
-        return None
-    # Only the generated function has them all, and it is inside a decorator for Dynamo.
-    function = module.get_submodule("_guards_fn").forward
-    while function.__closure__:
-        (function,) = filter(
-            inspect.isfunction, inspect.getclosurevars(function).nonlocals.values()
-        )
-    return Conditions(marshal.dumps(function.__code__))
 
 
 @dataclass(frozen=True)
@@ -64,8 +34,27 @@ class Promise:
     @staticmethod
     def of(module: Any) -> "Promise":
         names, ranges = module.graph._codegen.pytree_info.orig_args, module.range_constraints
-        conditions = conditions_of(module)
+        conditions = Conditions.of(module)
         return Promise(module._in_spec, names, dict(ranges), conditions, module._out_spec)
+
+    def paths(self) -> list[str]:
+        """How the conditions spell each of the flat inputs."""
+        args, kwargs = self.arguments.unflatten(range(self.arguments.num_leaves))
+        named = [*zip(self.names, args, strict=False), *kwargs.items()]
+        return [name + keystr(p) for name, value in named for p, _ in tree_leaves_with_path(value)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tests = self.conditions and self.conditions.tests
+        return _load_promise, (self.arguments, self.names, self.ranges, tests, self.results)
+
+
+def _load_promise(
+    arguments: TreeSpec, names: list[str], ranges: Any, tests: list[str] | None, results: TreeSpec
+) -> Promise:
+    promise = Promise(arguments, names, ranges, None, results)
+    if tests is None:
+        return promise
+    return replace(promise, conditions=Conditions.from_tests(tests, promise.paths()))
 
 
 class Signature:
@@ -81,12 +70,12 @@ class Signature:
             and all(isinstance(nodes.value_of(node), Tensor) for node in self._placeholders)
         )
         self.accepted = _native.Layouts()
-        self._orders: dict[int, list[int]] = {}
+        self.orders: dict[int, list[int]] = {}
         if any(node.target in _NEED_STRIDES for node in code.graph.nodes):
             written = written_sources(code)
             for place, node in enumerate(self._placeholders):
                 if isinstance(example := nodes.value_of(node), Tensor) and node not in written:
-                    self._orders[place] = _outermost_first(example)
+                    self.orders[place] = _outermost_first(example)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         named = self._positional[len(args) :]
@@ -117,7 +106,7 @@ class Signature:
         except (AssertionError, RuntimeError) as error:
             _refuse(str(error))
         arranged = list(inputs)
-        for place, order in self._orders.items():
+        for place, order in self.orders.items():
             if inputs[place].layout == torch.strided:
                 arranged[place] = _in_order(inputs[place], order)
         if all(ours is given for ours, given in zip(arranged, inputs, strict=True)):
@@ -126,7 +115,7 @@ class Signature:
 
 
 def _refuse(cause: str) -> NoReturn:
-    raise RuntimeError(f"The exported program does not cover this call. {cause}") from None
+    raise RuntimeError(f"{NOT_COVERED} {cause}") from None
 
 
 def _check_kind(name: str, example: Any, value: Any) -> None:
@@ -147,13 +136,13 @@ def _outermost_first(example: Tensor) -> list[int]:
     axes = range(example.dim())
     if example.layout != torch.strided:
         return list(axes)
-    return sorted(axes, key=lambda axis: -_typical(example.stride()[axis]))
+    return sorted(axes, key=lambda axis: -typical(example.stride()[axis]))
 
 
-def _typical(stride: int | torch.SymInt) -> int:
-    if isinstance(stride, int):
-        return stride
-    return int(stride.node.expr.xreplace(dict.fromkeys(stride.node.expr.free_symbols, 8)))
+def typical(size: int | torch.SymInt) -> int:
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr.xreplace(dict.fromkeys(size.node.expr.free_symbols, 8)))
 
 
 def _in_order(tensor: Tensor, order: list[int]) -> Tensor:

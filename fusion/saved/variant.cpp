@@ -1,0 +1,124 @@
+#include "fusion/saved/variant.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/grad_mode.h>
+#include <c10/util/ScopeExit.h>
+
+#include "fusion/modes.h"
+#include "fusion/saved/graphs.h"
+#include "fusion/saved/settings.h"
+#include "fusion/script/guard.h"
+
+namespace glow::fusion {
+namespace {
+
+bool flag(const Record& record, const char* name) {
+  return record.contains(name) && record.at(name).toBool();
+}
+
+bool have_shapes(std::span<const IValue> arguments, const std::vector<IValue>& examples) {
+  auto next = examples.begin();
+  for (const IValue& argument : arguments) {
+    if (!argument.isTensor()) continue;
+    const at::Tensor& given = argument.toTensor();
+    if (next == examples.end() || given.is_nested()) return false;
+    const at::Tensor& example = (next++)->toTensor();
+    if (given.sizes() != example.sizes() || given.dtype() != example.dtype()) return false;
+  }
+  return next == examples.end();
+}
+
+// What a call may change before it reaches a guard.
+class Checkpoint {
+ public:
+  Checkpoint(const CallValues& inputs, const std::vector<int64_t>& written, bool draws) {
+    for (const int64_t place : written) {
+      const at::Tensor& tensor = inputs[place].toTensor();
+      tensors_.emplace_back(tensor, tensor.clone());
+    }
+    if (!draws) return;
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    const std::scoped_lock lock(generator.mutex());
+    generator_ = generator.get_state();
+  }
+
+  void restore() const {
+    const at::NoGradGuard no_gradients;
+    for (const auto& [tensor, elements] : tensors_) tensor.copy_(elements);
+    if (!generator_.defined()) return;
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_state(generator_);
+  }
+
+ private:
+  std::vector<std::pair<at::Tensor, at::Tensor>> tensors_;
+  at::Tensor generator_;
+};
+
+}  // namespace
+
+Variant::Variant(jit::Module graphs, const Record& record)
+    : graphs_(std::move(graphs)),
+      name_(field(record, "graph").toStringRef()),
+      state_(field(record, "state").toIntVector()),
+      draws_(flag(record, "draws")),
+      no_autocast_(flag(record, "no_autocast")) {
+  if (record.contains("settings")) settings_ = record.at("settings").toGenericDict();
+  if (record.contains("shapes")) shapes_ = items_of(record.at("shapes"));
+  if (record.contains("pattern")) pattern_.emplace(record.at("pattern").toGenericDict());
+  if (!record.contains("written")) return;
+  for (const IValue& place : items_of(record.at("written"))) written_.push_back(place.toInt());
+}
+
+bool Variant::accepts(std::span<const IValue> arguments, std::span<const IValue> state,
+                      CallValues& inputs, const std::vector<std::string>* names,
+                      std::string* cause) const {
+  if (shapes_ && !have_shapes(arguments, *shapes_)) return false;
+  if (!pattern_) {
+    inputs.append(arguments.begin(), arguments.end());
+  } else if (!pattern_->match(arguments, inputs, names, cause)) {
+    return false;
+  }
+  for (const int64_t place : state_) inputs.push_back(state[place]);
+  return true;
+}
+
+IValue Variant::run(const CallValues& inputs) const {
+  const c10::impl::ExcludeDispatchKeyGuard autocast(no_autocast_ ? c10::autocast_dispatch_keyset
+                                                                 : c10::DispatchKeySet());
+  const Checkpoint before(inputs, written_, draws_);
+  try {
+    return program().run({inputs.data(), inputs.size()}, false);
+  } catch (const std::exception&) {
+    before.restore();
+    throw;
+  }
+}
+
+std::string Variant::failed_guard(const CallValues& inputs) const {
+  const Checkpoint before(inputs, written_, draws_);
+  const auto undo = c10::make_scope_exit([&] { before.restore(); });
+  return first_failed_guard(restored_graph(graphs_, name_),
+                            jit::Stack(inputs.begin(), inputs.end()));
+}
+
+std::optional<Settings> Variant::settings() const {
+  return settings_ ? std::optional(loaded_settings(*settings_)) : std::nullopt;
+}
+
+const Program& Variant::program() const {
+  if (is_fused_.load(std::memory_order_acquire)) return *program_;
+  const std::scoped_lock lock(mutex_);
+  if (!program_) {
+    const LastingMode lasting;
+    SharedSettings pinned;
+    if (const auto loaded = settings())
+      pinned = std::make_shared<Settings>(usable_settings(*loaded));
+    program_.emplace(fused_copy(*restored_graph(graphs_, name_), std::nullopt, std::move(pinned)));
+    is_fused_.store(true, std::memory_order_release);
+  }
+  return *program_;
+}
+
+}  // namespace glow::fusion

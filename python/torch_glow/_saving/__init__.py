@@ -1,0 +1,1 @@
+"""Saves a lowered module as a ScriptModule that runs without Python, and as a lasting pickle."""
