@@ -155,6 +155,16 @@ def test_variance_far_from_zero(like_eager):
     assert like_eager(lambda x: x.var(unbiased=False), x).item() == pytest.approx(0.25, rel=1e-6)
 
 
+@pytest.mark.parametrize("size", [1e-30, 1e30, 1e38])
+def test_spread_of_floats_whose_squares_leave_their_range(like_eager, size):
+    x = size * T([1.0, 2.0, 3.0]).repeat(5, 47)
+    whole, rows, (columns, _) = like_eager(
+        lambda x: (x.std(), x.std(1), torch.std_mean(x.t(), 0)), x
+    )
+    assert whole.item() / size == pytest.approx(0.817, abs=1e-3)
+    assert torch.equal(rows, columns)
+
+
 def test_large_strides(backend):
     stride = 2**30 + 8
     x = torch.empty(2 * stride + 1, dtype=torch.uint8)[::stride].copy_(T([1, 2, 3]))

@@ -59,6 +59,26 @@ Value channel_affine(const Site& call, Value x) {
   return affine(x, spread("weight"), spread("bias"));
 }
 
+Moments moments(const Site& call, Value x, const Axes& axes) {
+  if (x.dtype() != DType::F32 || call.environment().device.type != "cpu" || numel(x.shape()) == 0) {
+    const Value centre = mean(x, axes), centred = x - centre;
+    return {centre, mean(centred * centred, axes)};
+  }
+  // In one pass, and from one of the elements, so that the difference of the two moments keeps all
+  // the digits of an F32 however far the mean is from 0.
+  Value sample = x;
+  for (int64_t axis : axes) sample = slice(sample, axis, 0, 1);
+  sample = cast(sample, DType::F64);
+  const Value origin = where(lt(abs(sample), kInfinity), sample, 0);
+  const Value offsets = cast(x, DType::F64) - origin, squares = offsets * offsets;
+  // One after the other, the two sums share a kernel.
+  const Value sum = reduce(ScalarOp::Add, offsets, axes);
+  const Value sum_of_squares = reduce(ScalarOp::Add, squares, axes);
+  const int64_t count = numel(x.shape()) / numel(sum.shape());
+  const Value first = sum / count, second = sum_of_squares / count;
+  return {origin + first, maximum(second - first * first, 0)};
+}
+
 Returns wanted_gradients(const Site& call, std::initializer_list<Ref> gradients) {
   const std::vector<int64_t> mask = call.integers("output_mask");
   decline_unless(mask.size() == gradients.size(), "expected a flag for each gradient");

@@ -21,6 +21,12 @@ DType layer_dtype(Ref x, const std::vector<Ref>& parameters);
 DType layer_dtype(const Site& call);
 // Applies the call's optional weight and bias along axis 1.
 Value channel_affine(const Site& call, Value x);
+// The mean and the biased variance, with the axes kept. On a CPU those of F32 are in F64, as
+// eager's are, so that no sum or square overflows or vanishes.
+struct Moments {
+  Value mean, variance;
+};
+Moments moments(const Site& call, Value x, const Axes& axes);
 // None in the place of each that the call's `output_mask` leaves out.
 Returns wanted_gradients(const Site& call, std::initializer_list<Ref> gradients);
 

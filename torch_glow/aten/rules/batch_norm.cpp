@@ -29,14 +29,11 @@ std::optional<Value> vector_of(const Site& call, std::string_view name) {
 int64_t per_channel_count(Value x) { return numel(x.shape()) / x.extent(1); }
 
 // One after the other, so that they share a pass over memory.
-template <size_t Count>
-std::array<Value, Count> channel_sums(std::array<Value, Count> terms) {
+std::array<Value, 2> channel_sums(std::array<Value, 2> terms) {
   for (Value& x : terms) x = reduce(ScalarOp::Add, x, without_axes(all_axes(x.rank()), {1}));
   for (Value& x : terms) x = reshape(x, {x.extent(1)});
   return terms;
 }
-
-Value channel_means(Value x) { return channel_sums(std::array{x})[0] / per_channel_count(x); }
 
 Statistics running(const Site& call) {
   const std::optional<Value> mean = vector_of(call, "running_mean"),
@@ -45,28 +42,11 @@ Statistics running(const Site& call) {
   return {*mean, *variance};
 }
 
-Statistics in_two_passes(Value x) {
-  const Value mean = channel_means(x);
-  const Value centred = x - per_channel(mean, x.rank());
-  return {mean, channel_means(centred * centred)};
-}
-
-// In F64, and from one of the channel's own elements, so that the difference of the two moments
-// keeps all the digits of an F32 however far the mean is from 0.
-Statistics in_one_pass(Value x) {
-  Value sample = x;
-  for (int64_t axis : without_axes(all_axes(x.rank()), {1})) sample = slice(sample, axis, 0, 1);
-  sample = cast(reshape(sample, {x.extent(1)}), DType::F64);
-  const Value origin = where(lt(abs(sample), kInfinity), sample, 0);
-  const Value offsets = cast(x, DType::F64) - per_channel(origin, x.rank());
-  const auto [sum, squares] = channel_sums(std::array{offsets, offsets * offsets});
-  const Value first = sum / per_channel_count(x), second = squares / per_channel_count(x);
-  return {cast(origin + first, DType::F32), cast(maximum(second - first * first, 0), DType::F32)};
-}
-
 Statistics measured(const Site& call) {
   const Value x = input_of(call).computed();
-  return x.dtype() == DType::F32 && is_on_cpu(call) ? in_one_pass(x) : in_two_passes(x);
+  const Moments batch = moments(call, x, without_axes(all_axes(x.rank()), {1}));
+  const auto vector = [&](Value moment) { return cast(reshape(moment, {x.extent(1)}), x.dtype()); };
+  return {vector(batch.mean), vector(batch.variance)};
 }
 
 Value inverse_deviation(const Site& call, Value variance) {
@@ -176,7 +156,7 @@ Returns native_batch_norm_backward(const Site& call) {
 
   const auto by_channel = [&](Value vector) { return per_channel(vector, x.rank()); };
   const Value gradient = call.self().computed(), centred = x.computed() - by_channel(*mean);
-  const auto [by_bias, projection] = channel_sums(std::array{gradient, gradient * centred});
+  const auto [by_bias, projection] = channel_sums({gradient, gradient * centred});
   const Value by_weight = projection * inverse;
   const int64_t count = per_channel_count(gradient);
   const Value unscaled = training ? mul_add(centred, by_channel(by_weight * inverse / -count),

@@ -1,6 +1,7 @@
 // Reductions, scans and sorting.
 #include <cmath>
 
+#include "torch_glow/aten/layers.h"
 #include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
 #include "torch_glow/ir/composites.h"
@@ -62,9 +63,9 @@ Returns variance(const Site& call) {
   const Reduction r(call);
   const DType dtype = expect_float(r.x.dtype());
   const double correction = call.real("correction", call.flag("unbiased", true));
-  const Value x = r.x.computed(), centre = mean(x, r.axes), centred = x - centre;
-  const double freedom = std::max(static_cast<double>(r.count()) - correction, 0.0);
-  const Value squares = r.fold(Add, centred * centred) / freedom;
+  const auto [centre, biased] = moments(call, r.x.computed(), r.axes);
+  const auto count = static_cast<double>(r.count());
+  const Value squares = biased * (count / std::max(count - correction, 0.0));
   const Ref spread = r.result(call.op().starts_with("std") ? sqrt(squares) : squares, dtype);
   if (!call.op().ends_with("mean")) return spread;
   return {spread, r.result(centre, dtype)};
