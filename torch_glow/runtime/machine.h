@@ -7,10 +7,11 @@ namespace glow {
 
 struct MachineStatus {
   std::string processor;
-  // Within the limit of the container, if there is one. Files that are only cached count as free.
+  // Within the limits of the process's control groups. Files that are only cached count as free.
   int64_t free_bytes = 0, total_bytes = 0;
 };
 
-MachineStatus machine_status();
+// From the kernel's tables, in `proc` and `sys` under `root`.
+MachineStatus machine_status(const std::string& root = "");
 
 }  // namespace glow
