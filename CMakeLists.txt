@@ -44,6 +44,9 @@ endfunction()
 
 glow_layer(glow_core torch_glow)
 glow_export(glow_core)
+find_path(GLOW_JSON_HEADERS nlohmann/json.hpp REQUIRED)
+set_source_files_properties(torch_glow/report/json.cpp PROPERTIES INCLUDE_DIRECTORIES
+                                                                  ${GLOW_JSON_HEADERS})
 # The disk cache tells builds apart by it.
 target_link_options(glow_core INTERFACE LINKER:--build-id)
 # See runtime/recycler.cpp.

@@ -21,6 +21,7 @@ namespace {
 struct Backend {
   std::string_view name;
   std::unique_ptr<Compiler> (*make)(const Settings&);
+  std::string (*details)() = nullptr;
   bool multiplies_integers = true;
   void (*expect_usable)() = nullptr;  // Throws Unsupported.
 };
@@ -47,9 +48,9 @@ std::unique_ptr<Compiler> on_gpus(const Settings& settings) {
 constexpr Backend kBackends[] = {
     {"Interpreter", on_host<interpreter::make_compiler>},
 #ifdef GLOW_HAS_CPU_BACKEND
-    {"CPU", on_host<cpu::make_compiler>},
+    {"CPU", on_host<cpu::make_compiler>, cpu::details},
 #endif
-    {"CUDA", on_gpus, false, [] { cuda_devices(); }},
+    {"CUDA", on_gpus, cuda::details, false, [] { cuda_devices(); }},
 };
 
 class Pipeline final : public Compiler {
@@ -98,6 +99,11 @@ std::string backend_obstacle(std::string_view name) {
   } catch (const Unsupported& missing) {
     return missing.what();
   }
+}
+
+std::string backend_details(std::string_view name) {
+  const auto* found = std::ranges::find(kBackends, name, &Backend::name);
+  return found != std::end(kBackends) && found->details != nullptr ? found->details() : "";
 }
 
 std::string backend_name(const Settings& settings, const Placement& placement) {

@@ -14,6 +14,8 @@ std::vector<std::string> built_backends();
 
 // Why a backend that is built cannot run on this machine, or nothing.
 std::string backend_obstacle(std::string_view name);
+// Its libraries' versions and its target, for a bug report.
+std::string backend_details(std::string_view name);
 
 // The settings' backend, with "Auto" decided.
 std::string backend_name(const Settings& settings, const Placement& placement);

@@ -3,8 +3,8 @@
 
 #include <memory>
 
-#include "fusion/report.h"
 #include "fusion/translation.h"
+#include "torch_glow/report/report.h"
 
 namespace glow::fusion {
 
@@ -31,18 +31,18 @@ class Body {
 
   // Those that hold for a call now, or null if the group is turned off.
   virtual SharedSettings settings() const = 0;
-  // Throws GuardFailed if shapes and arguments alone show that a guard fails.
+  // Throws GuardFailed if shapes and arguments alone show that a guard fails. `tape` may be null.
   virtual std::variant<Translation, Refusal> translate(const Operands& operands,
-                                                       const Settings& settings) const = 0;
+                                                       const Settings& settings,
+                                                       Tape* tape) const = 0;
 
   virtual const Fallback& original() const = 0;
   // The nodes in smaller groups, around what was refused.
   virtual std::shared_ptr<const Fallback> pieces_around(const Refusal& refusal,
                                                         const SharedSettings& settings) const = 0;
 
-  // Each tensor operator, as left to PyTorch for this reason.
-  virtual std::vector<Leftover> leftovers(const std::string& reason) const = 0;
-  virtual std::string listing() const = 0;
+  // Its tensor operators, in the order of their origins.
+  virtual std::vector<Operator> operators() const = 0;
 
   const Sources sources;
   const Operands frozen;

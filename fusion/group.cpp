@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 
-#include "fusion/backends.h"
 #include "fusion/devices.h"
 #include "fusion/host.h"
 #include "torch_glow/runtime/counters.h"
@@ -19,21 +18,6 @@ struct Registry {
 
 // Made on loading, since a child of fork would wait for ever for a half-made local static.
 Registry& registry = *new Registry;
-
-// Loose enough for sums in another order and for half types, and tight enough for a wrong kernel.
-bool nearly_equal(const at::Tensor& ours, const at::Tensor& theirs) {
-  if (!theirs.defined() || ours.sizes() != theirs.sizes() ||
-      ours.scalar_type() != theirs.scalar_type())
-    return false;
-  if (ours.is_quantized()) {
-    // Eager's own loops round ties differently.
-    return ours.int_repr().to(at::kFloat).allclose(theirs.int_repr().to(at::kFloat), 0, 1);
-  }
-  if (!ours.is_floating_point() || ours.numel() == 0) return ours.equal(theirs);
-  const double tolerance = ours.itemsize() == 2 ? 2e-2 : 1e-4;
-  const double scale = theirs.nan_to_num(0, 0, 0).abs().max().item<double>();
-  return ours.allclose(theirs, tolerance, tolerance * scale, true);
-}
 
 }  // namespace
 
@@ -66,37 +50,24 @@ void Group::run(Inputs inputs, Outputs& outputs, bool dry) {
   if (route->wanted) return fall_back(route->reason, false, route->pieces.get(), inputs, outputs);
   if (!route->plan) return give_up(route->reason, route->pieces.get());
 
-  const bool compare = settings->jit_vs_glow_compare;
   const int threads = threads_per_call(*settings);
-  const auto extent = dry       ? Plan::Extent::Prepare
-                      : compare ? Plan::Extent::Outputs
-                                : Plan::Extent::All;
-  if (const char* obstacle = route->plan->run(operands, threads, outputs, extent))
+  const Plan& plan = *route->plan;
+  if (const char* obstacle =
+          Inspector::is_wanted(plan, *settings)
+              ? inspector_.run({plan, *settings, operands, inputs, threads, dry}, outputs)
+              : plan.run(operands, threads, outputs, dry)) {
     return give_up(obstacle);
-  if (dry) return;
-  counters.compiled_runs.fetch_add(1, std::memory_order_relaxed);
-  if (compare) compare_with_pytorch(inputs, outputs);
-  if (Report::active && Report::active->is_new(this)) {
-    Report::active->groups.push_back(
-        route->plan->describe(backend_name(*settings, placement_of(operands))));
   }
-}
-
-void Group::compare_with_pytorch(Inputs inputs, const Outputs& outputs) {
-  Outputs expected;
-  body_->original().run(inputs, expected);
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (nearly_equal(outputs[i], expected[i])) continue;
-    TORCH_WARN("torch_glow: output ", i, " of this group differs from PyTorch's:\n",
-               body_->listing());
-  }
+  if (!dry) counters.compiled_runs.fetch_add(1, std::memory_order_relaxed);
 }
 
 void Group::fall_back(const std::string& reason, bool is_error, const Fallback* pieces,
                       Inputs inputs, Outputs& outputs) {
   counters.fallback_runs.fetch_add(1, std::memory_order_relaxed);
-  if (!pieces && Report::active && Report::active->is_new(body_.get()))
-    std::ranges::move(body_->leftovers(reason), std::back_inserter(Report::active->leftovers));
+  if (!pieces && Report::active && Report::active->is_new(body_.get())) {
+    for (const Operator& node : body_->operators())
+      Report::active->leftovers.push_back({node.kind, reason, node.source, node.module});
+  }
   // PyTorch runs first even in strict mode, so that the user's own mistakes get its exception.
   (pieces && !is_error ? *pieces : body_->original()).run(inputs, outputs);
   TORCH_CHECK(!is_error, "torch_glow is in strict mode, and a group was not compiled: ", reason);

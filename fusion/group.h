@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "fusion/inspect/inspector.h"
 #include "fusion/plan_cache.h"
 #include "torch_glow/runtime/mutex.h"
 
@@ -22,7 +23,6 @@ class Group : public std::enable_shared_from_this<Group> {
   static void forget_dead_modules(bool thorough);
 
  private:
-  void compare_with_pytorch(Inputs inputs, const Outputs& outputs);
   void fall_back(const std::string& reason, bool is_error, const Fallback* pieces, Inputs inputs,
                  Outputs& outputs);
   std::shared_ptr<PlanCache> cache_for(const SharedSettings& settings, const Operands& operands);
@@ -30,6 +30,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool take_dead_caches(std::vector<std::shared_ptr<PlanCache>>& dead, bool thorough);
 
   const std::unique_ptr<const Body> body_;
+  Inspector inspector_{*body_};
   Mutex mutex_;
   std::vector<std::shared_ptr<PlanCache>> caches_;
 };

@@ -105,15 +105,14 @@ const char* Plan::aliasing_obstacle(const Operands& operands) const {
   return nullptr;
 }
 
-const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
-                      Extent extent) const {
+const char* Plan::run(const Operands& operands, int threads, Outputs& outputs, bool dry) const {
   if (const char* obstacle = aliasing_obstacle(operands)) return obstacle;
   // The targets come first, since asking for one moves memory that is copied on write.
   c10::SmallVector<at::Tensor, 8> buffers;
   c10::SmallVector<void*, 8> targets;
   for (const Buffer& buffer : buffers_) {
-    const bool in_place = buffer.input && extent == Extent::All &&
-                          is_plainly_writable(input(operands, *buffer.input));
+    const bool in_place =
+        buffer.input && !dry && is_plainly_writable(input(operands, *buffer.input));
     buffers.push_back(in_place ? input(operands, *buffer.input) : allocate(buffer));
     targets.push_back(buffers.back().unsafeGetTensorImpl()->mutable_data());
   }
@@ -124,7 +123,6 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
       sources.push_back(tensor->unsafeGetTensorImpl()->data());
     }
   }
-  const bool dry = extent == Extent::Prepare;
   if (dry) {
     executable_->prepare({sources.data(), sources.size()}, threads);
   } else if (!executable_->run({sources.data(), sources.size()}, {targets.data(), targets.size()},
@@ -151,7 +149,7 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
   for (const auto& [output, scale, zero_point, axis] : quantized_)
     buffers[output] =
         as_quantized(buffers[output], {parameter(scale), parameter(zero_point), axis});
-  if (extent == Extent::All) {
+  if (!dry) {
     for (const auto& write : write_backs_) {
       const at::Tensor& written = input(operands, write.input);
       if (written.is_same(buffers[write.output])) {
@@ -175,8 +173,16 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs,
   return nullptr;
 }
 
-CompiledGroup Plan::describe(const std::string& backend) const {
-  CompiledGroup group{backend, {}, tensor_operators_, executable_->kernels()};
+Outputs Plan::written(const Operands& operands) const {
+  Outputs tensors;
+  for (const size_t index : written_) tensors.push_back(*operands.tensors[index]);
+  return tensors;
+}
+
+CompiledGroup Plan::describe(const std::string& backend,
+                             const std::vector<Operator>& operators) const {
+  CompiledGroup group{
+      backend, {}, tensor_operators_, reported_kernels(executable_->kernels(), operators)};
   for (const Symbol kind : kinds_) group.kinds.emplace_back(kind.toQualString());
   return group;
 }

@@ -3,6 +3,8 @@
 
 #include "fusion/output_pool.h"
 #include "fusion/translation.h"
+#include "torch_glow/ir/printer.h"
+#include "torch_glow/report/report.h"
 #include "torch_glow/runtime/backend.h"
 
 namespace glow::fusion {
@@ -13,15 +15,17 @@ class Plan {
   Plan(Translation translation, size_t output_count, const Operands& frozen, Compiler& compiler,
        const Placement& placement, OutputAllowance& allowance);
 
-  // How far a run goes: to outputs whose elements are unset, to whole outputs, or on to the writes
-  // to the inputs.
-  enum class Extent : uint8_t { Prepare, Outputs, All };
-
   // Appends the group's outputs and returns null, or else changes nothing and returns why PyTorch
-  // must run this call. Throws GuardFailed.
-  const char* run(const Operands& operands, int threads, Outputs& outputs, Extent extent) const;
+  // must run this call. Throws GuardFailed. A `dry` run leaves the outputs' elements unset, and
+  // writes no input.
+  const char* run(const Operands& operands, int threads, Outputs& outputs, bool dry) const;
 
-  CompiledGroup describe(const std::string& backend) const;
+  // The call's tensors that a run writes.
+  Outputs written(const Operands& operands) const;
+  const Executable& executable() const { return *executable_; }
+  CompiledGroup describe(const std::string& backend, const std::vector<Operator>& operators) const;
+
+  const bool dumps_times = should_dump("times");
 
  private:
   struct Buffer {

@@ -94,7 +94,7 @@ void PlanCache::decide(const Operands& operands, Route& route) {
       compiler_ = packed_.empty() ? shared_compiler(*settings_, body_.weights())
                                   : make_compiler(*settings_);
     }
-    auto outcome = body_.translate(operands, *settings_);
+    auto outcome = body_.translate(operands, *settings_, nullptr);
     if (auto* translation = std::get_if<Translation>(&outcome)) {
       route.plan.emplace(std::move(*translation), body_.output_count, body_.frozen, *compiler_,
                          placement_of(operands), allowance_);

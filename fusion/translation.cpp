@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 
+#include "fusion/inspect/tape.h"
 #include "fusion/quantized_tensors.h"
 #include "torch_glow/ir/error.h"
 
@@ -30,8 +31,13 @@ aten::Argument plain_argument(const IValue& value) {
   return {device_of(value.toDevice())};
 }
 
-Importer::Importer(const Operands& operands, const Settings& settings)
-    : lowering_({*dtype_of(c10::get_default_dtype_as_scalartype()),
+c10::Device torch_device(const aten::Device& device) {
+  return {c10::Device(device.type).type(), static_cast<c10::DeviceIndex>(device.index)};
+}
+
+Importer::Importer(const Operands& operands, const Settings& settings, Tape* tape)
+    : tape_(tape),
+      lowering_({*dtype_of(c10::get_default_dtype_as_scalartype()),
                  device_of(operands.device.value_or(at::kCPU)),
                  at::globalContext().qEngine() == at::QEngine::QNNPACK,
                  settings.convert_fused_to_fp16, settings.clip_fp16, shifts_before_rounding}) {}
@@ -47,8 +53,10 @@ aten::Tensor Importer::next(const Source& source) {
   if (is_number(tensor, source.is_number)) {
     ++next_input_;
     ++tensors_;
-    return lowering_.known(number_in(tensor), *dtype_of(tensor.scalar_type()),
-                           tensor.unsafeGetTensorImpl()->is_wrapped_number());
+    const aten::Tensor number = lowering_.known(number_in(tensor), *dtype_of(tensor.scalar_type()),
+                                                tensor.unsafeGetTensorImpl()->is_wrapped_number());
+    if (tape_) tape_->tensors[number.id] = {tensor, Binding::Frozen, true};
+    return number;
   }
   const aten::Tensor stored = next_stored(source.binding);
   if (tensor.is_quantized()) {
@@ -56,7 +64,28 @@ aten::Tensor Importer::next(const Source& source) {
     const aten::Tensor zero_point = next_stored(source.binding);
     lowering_.set_quantization(stored, scale, zero_point, channel_axis(tensor));
   }
+  if (tape_)
+    tape_->tensors[stored.id] = {tensor.is_neg() ? tensor._neg_view() : tensor, source.binding};
   return stored;
+}
+
+void Importer::identify(const aten::Record& record, const IValue& object, Binding binding) {
+  if (tape_)
+    tape_->objects[record] = {object, binding == Binding::Frozen ? binding : Binding::Live};
+}
+
+std::vector<aten::Argument> Importer::apply(const aten::Call& call) {
+  std::vector<aten::Argument> results = lowering_.apply(call);
+  if (tape_) {
+    tape_->calls.push_back(
+        {std::string(call.op), std::string(call.overload), call.arguments, results, call.origin});
+  }
+  return results;
+}
+
+aten::Lowered Importer::finish(std::span<const aten::Tensor> results) {
+  if (tape_) tape_->results.assign(results.begin(), results.end());
+  return lowering_.finish(results);
 }
 
 }  // namespace glow::fusion

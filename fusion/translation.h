@@ -10,6 +10,8 @@
 
 namespace glow::fusion {
 
+struct Tape;
+
 // An output that is arithmetic on sizes and numbers, which eager has on the CPU.
 struct SizeOutput {
   size_t index = 0;
@@ -42,20 +44,28 @@ struct GuardFailed : std::runtime_error {
 
 // None, a number, a string or a device.
 aten::Argument plain_argument(const IValue& value);
+c10::Device torch_device(const aten::Device& device);
 
 // A lowering that is given the operands' tensors one by one, in the order in which they are listed.
 class Importer {
  public:
-  Importer(const Operands& operands, const Settings& settings);
+  // It records on the tape, if there is one.
+  Importer(const Operands& operands, const Settings& settings, Tape* tape);
 
-  aten::Lowering& lowering() { return lowering_; }
   void start(const Operands& operands) { tensors_ = operands.tensors.begin(); }
   // As it is stored, whatever its flags say.
   aten::Tensor next_stored(Binding binding);
   // As a known number if it is one, and with the parameters that follow it if it is quantized.
   aten::Tensor next(const Source& source);
+  // Says which packed object a record stands for.
+  void identify(const aten::Record& record, const IValue& object, Binding binding);
+
+  // As in Lowering.
+  std::vector<aten::Argument> apply(const aten::Call& call);
+  aten::Lowered finish(std::span<const aten::Tensor> results);
 
  private:
+  Tape* tape_;
   aten::Lowering lowering_;
   const at::Tensor* const* tensors_ = nullptr;
   int64_t next_input_ = 0;

@@ -35,6 +35,7 @@ def pytest_configure(config):
     """Gives the tests, and the programs that they start, an empty disk cache of their own."""
     cache = tempfile.TemporaryDirectory(prefix="glow_cache_")
     os.environ["TORCH_GLOW_CACHE_DIR"] = cache.name
+    os.environ["TORCH_GLOW_DEBUG_DIR"] = os.path.join(cache.name, "debug")
     config.add_cleanup(cache.cleanup)
     if not torch.cuda.is_available() and EMULATOR.exists():
         os.environ.setdefault("TORCH_GLOW_CUDA_STAND_IN", str(EMULATOR))

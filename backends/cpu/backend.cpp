@@ -1,5 +1,8 @@
 #include "backends/cpu/backend.h"
 
+#include <llvm/Config/llvm-config.h>
+
+#include <array>
 #include <map>
 
 #include "backends/cpu/constants.h"
@@ -79,8 +82,10 @@ class CpuExecutable final : public Executable {
            int threads) const override {
     std::shared_ptr<const ConstantView> holder;
     const ConstantView& constants = constants_.current(host_, inputs, threads, holder);
+    KernelWatcher* watcher = KernelWatcher::active;
+    if (watcher != nullptr) watcher->start(*this);
     const Program::Outcome outcome =
-        program_.run(host_, *arenas_, {inputs, constants.pointers, outputs}, threads);
+        program_.run(host_, *arenas_, {inputs, constants.pointers, outputs}, threads, watcher);
     if (outcome == Program::Outcome::Spoiled)
       return direct_.forms->of(this, direct_.planner)->run(inputs, outputs, threads);
     if (direct_.forms) direct_.forms->count_unspoiled_call();
@@ -93,7 +98,7 @@ class CpuExecutable final : public Executable {
   }
 
   std::vector<int64_t> outputs_in_place() const override { return program_.outputs_in_place(); }
-  std::vector<std::string> kernels() const override { return program_.kernels(); }
+  std::vector<KernelInfo> kernels() const override { return program_.kernels(); }
 
  private:
   const Host& host_;
@@ -185,6 +190,15 @@ std::unique_ptr<Compiler> make_compiler(const Host& host) {
 
 std::unique_ptr<Compiler> make_compiler_for(const Host& host, const Target& target) {
   return std::make_unique<CpuCompiler>(host, target);
+}
+
+std::string details() {
+  constexpr std::array kIntegerDots{"none", "pairs", "VNNI", "dotprod", "i8mm"};
+  const Target& target = host_target();
+  return text(
+      "LLVM " LLVM_VERSION_STRING ", target ", target.cpu, ", ", 8 * target.vector_bytes,
+      "-bit vectors, int8 products: ", kIntegerDots.at(static_cast<size_t>(target.integer_dot)),
+      ", L1 ", target.l1_bytes >> 10, " KiB, L2 ", target.l2_bytes >> 10, " KiB");
 }
 
 }  // namespace glow::cpu

@@ -11,4 +11,7 @@ std::unique_ptr<Compiler> make_compiler(const Host& host);
 // For a target whose instructions this processor has.
 std::unique_ptr<Compiler> make_compiler_for(const Host& host, const Target& target);
 
+// LLVM's version, and what code is generated for.
+std::string details();
+
 }  // namespace glow::cpu

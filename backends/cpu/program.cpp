@@ -32,23 +32,23 @@ struct Program::Call {
   const Pointers& pointers;
   std::byte* arena;
   int workers;
+  KernelWatcher* watcher;
   std::span<Relay::Counter> counters;
   mutable std::atomic<bool> spoiled = false;
-  // When each step began, and the last ended; empty unless times are dumped.
-  mutable std::vector<Clock::time_point> times;
   // How long the caller worked in its team, and `Relay::help_received`.
   mutable Clock::duration worked{};
   mutable double help = 0;
 };
 
 Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_t first_constant,
-                 const StepContext& context, std::span<const Update> updates)
-    : timed_(should_dump("times") && context.history != nullptr) {
+                 const StepContext& context, std::span<const Update> updates) {
   Schedule schedule = make_schedule(graph, strides);
   link_chains(schedule, context);
   outputs_in_place_ = update_in_place(schedule, updates);
   for (Kernel& kernel : schedule.kernels) {
-    if (context.sparse_weights(kernel)) kernel.name.insert(0, "sparse ");
+    if (!context.sparse_weights(kernel)) continue;
+    kernel.info.name.insert(0, "sparse ");
+    kernel.info.method.insert(0, "sparse ");
   }
   if (should_dump("kernels")) dump("kernels", text(schedule));
   const MemoryPlan memory = plan_memory(schedule);
@@ -79,9 +79,10 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_
   for (auto first = schedule.kernels.begin(); first != schedule.kernels.end();) {
     const auto end =
         std::find_if_not(first + 1, schedule.kernels.end(), std::mem_fn(&Kernel::joins_previous));
-    Entry& entry = entries_.emplace_back(Entry{first->name, make_step({first, end}, context)});
+    Entry& entry = entries_.emplace_back(Entry{make_step({first, end}, context)});
+    first->info.estimated_cycles = entry.step->cycles;
     for (; first != end; ++first) {
-      kernel_names_.push_back(first->name);
+      kernels_.emplace_back(std::move(first->info)).joins_previous = !entry.slots.empty();
       for (const Place& place : first->slots)
         entry.slots.emplace_back(buffers[place.buffer]).byte_offset += place.byte_offset;
     }
@@ -101,7 +102,7 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_
 }
 
 Program::Outcome Program::run(const Host& host, ArenaPool& arenas, const Pointers& pointers,
-                              int threads) const {
+                              int threads, KernelWatcher* watcher) const {
   const int workers = std::min(threads, most_workers_);
   int64_t scratch = workers * scratch_bytes_;
   for (size_t i : large_)
@@ -112,19 +113,26 @@ Program::Outcome Program::run(const Host& host, ArenaPool& arenas, const Pointer
       counters_start + (workers + 1) * static_cast<int64_t>(sizeof(Relay::Counter));
   alignas(64) std::array<std::byte, kStackArenaBytes> stack;
   ArenaPool::Arena lent = bytes > kStackArenaBytes ? arenas.take(bytes) : ArenaPool::Arena{};
-  Call call{*this, pointers, lent.memory ? lent.memory.get() : stack.data(), workers};
+  Call call{*this, pointers, lent.memory ? lent.memory.get() : stack.data(), workers, watcher};
   if (workers == 1) {
-    for (const Entry& entry : entries_) run_alone(call, entry, 0);
+    for (const Entry& entry : entries_) {
+      announce(call, entry);
+      run_alone(call, entry, 0);
+    }
   } else {
     call.counters = {new (call.arena + counters_start) Relay::Counter[workers + 1],
                      static_cast<size_t>(workers) + 1};
     run_team(host, call);
   }
-  if (timed_) dump_times(call);
+  if (watcher != nullptr) watcher->end();
   const bool held = std::ranges::all_of(
       checks_, [&](const Slot& check) { return *resolve(call, check) != std::byte{0}; });
   if (lent.memory) arenas.give_back(std::move(lent));
   return call.spoiled ? Outcome::Spoiled : held ? Outcome::Done : Outcome::CheckFailed;
+}
+
+void Program::announce(const Call& call, const Entry& entry) const {
+  if (call.watcher != nullptr && !call.spoiled) call.watcher->begin(&entry - entries_.data());
 }
 
 void Program::run_team(const Host& host, Call& call) const {
@@ -132,7 +140,10 @@ void Program::run_team(const Host& host, Call& call) const {
   const Clock::time_point start = Clock::now();
   if (crowding.is_crowded(start)) {
     // In the same shares as a team, so that the results are the same.
-    for (const Entry& entry : entries_) run_alone(call, entry, 0, shares_of(call, entry));
+    for (const Entry& entry : entries_) {
+      announce(call, entry);
+      run_alone(call, entry, 0, shares_of(call, entry));
+    }
     return;
   }
   host.run_team(
@@ -167,7 +178,8 @@ void Program::run_member(const Call& call, int rank) const {
   const Clock::time_point start = Clock::now();
   Relay relay(call.counters, rank);
   for (auto entry = entries_.begin(); entry != entries_.end();) {
-    if (entry->most_workers == 1) {
+    if (rank == 0) announce(call, *entry);
+    if (entry->most_workers == 1 && call.watcher == nullptr) {
       // A series of small steps is one share.
       const auto end = std::find_if(entry, entries_.end(),
                                     [](const Entry& next) { return next.most_workers > 1; });
@@ -197,7 +209,6 @@ void Program::run_alone(const Call& call, const Entry& entry, int member, int sh
 }
 
 void Program::run_share(const Call& call, const Entry& entry, int member, Worker worker) const {
-  if (timed_ && worker.rank == 0 && worker.phase == 0) call.times.push_back(Clock::now());
   if (call.spoiled.load(std::memory_order_relaxed)) return;
   auto* slots = reinterpret_cast<std::byte**>(call.arena + shared_bytes_ + member * slot_bytes_);
   for (size_t i = 0; i < entry.slots.size(); ++i) slots[i] = resolve(call, entry.slots[i]);
@@ -207,17 +218,6 @@ void Program::run_share(const Call& call, const Entry& entry, int member, Worker
       call.arena + shared_bytes_ + call.workers * slot_bytes_ + worker.rank * worker.scratch_stride;
   worker.spoiled = &call.spoiled;
   entry.step->run(worker);
-}
-
-void Program::dump_times(const Call& call) const {
-  call.times.push_back(Clock::now());
-  std::string table;
-  for (size_t i = 0; i < entries_.size(); ++i) {
-    const std::chrono::duration<double, std::micro> time = call.times[i + 1] - call.times[i];
-    table += text(time.count(), " us for about ", entries_[i].step->cycles,
-                  " cycles: ", entries_[i].name, '\n');
-  }
-  dump("times", table);
 }
 
 }  // namespace glow::cpu

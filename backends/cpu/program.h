@@ -1,7 +1,6 @@
 #pragma once
 
 #include <span>
-#include <string>
 #include <vector>
 
 #include "backends/cpu/memory.h"
@@ -22,9 +21,10 @@ class Program {
     std::span<void* const> outputs;
   };
   enum class Outcome : uint8_t { Done, CheckFailed, Spoiled };
-  Outcome run(const Host& host, ArenaPool& arenas, const Pointers& pointers, int threads) const;
+  Outcome run(const Host& host, ArenaPool& arenas, const Pointers& pointers, int threads,
+              KernelWatcher* watcher = nullptr) const;
 
-  const std::vector<std::string>& kernels() const { return kernel_names_; }
+  const std::vector<KernelInfo>& kernels() const { return kernels_; }
   const std::vector<int64_t>& outputs_in_place() const { return outputs_in_place_; }
 
  private:
@@ -34,7 +34,6 @@ class Program {
     int64_t index = 0, byte_offset = 0;
   };
   struct Entry {
-    std::string name;
     std::unique_ptr<Step> step;
     std::vector<Slot> slots;
     int most_workers = 1;
@@ -43,15 +42,14 @@ class Program {
 
   std::byte* resolve(const Call& call, const Slot& slot) const;
   static int shares_of(const Call& call, const Entry& entry);
+  void announce(const Call& call, const Entry& entry) const;
   void run_team(const Host& host, Call& call) const;
   void run_member(const Call& call, int rank) const;
   void run_alone(const Call& call, const Entry& entry, int member, int shares = 1) const;
   void run_share(const Call& call, const Entry& entry, int member, Worker worker) const;
-  void dump_times(const Call& call) const;
 
-  bool timed_;
   std::vector<Entry> entries_;
-  std::vector<std::string> kernel_names_;
+  std::vector<KernelInfo> kernels_;
   std::vector<int64_t> outputs_in_place_;
   std::vector<Slot> checks_;
   std::vector<std::vector<std::byte>> tables_;

@@ -32,7 +32,7 @@ struct Replica {
 class Replicas : public Executable {
  public:
   explicit Replicas(std::vector<Replica> replicas) : replicas_(std::move(replicas)) {}
-  std::vector<std::string> kernels() const final { return replicas_[0].executable->kernels(); }
+  std::vector<KernelInfo> kernels() const final { return replicas_[0].executable->kernels(); }
 
  protected:
   std::vector<Replica> replicas_;
@@ -144,6 +144,23 @@ class ReplicatedCompiler final : public Compiler {
 void expect_libraries() {
   driver();
   nvrtc();
+}
+
+std::string details() {
+  int major = 0, minor = 0, version = 0;
+  const auto has = [](const auto& ask) {
+    try {
+      return ask() == 0;
+    } catch (const Unsupported&) {
+      return false;
+    }
+  };
+  const bool has_nvrtc = has([&] { return nvrtc().nvrtcVersion(&major, &minor); });
+  const std::string compiler = has_nvrtc ? text("NVRTC ", major, '.', minor) : "no NVRTC";
+  if (!has([&] { return driver().cuDriverGetVersion(&version); })) return compiler;
+  return text(compiler, ", driver for CUDA ", version / 1000, '.', version % 1000 / 10,
+              blas() != nullptr ? ", " : ", no ", "cuBLASLt", dnn() != nullptr ? ", " : ", no ",
+              "cuDNN");
 }
 
 std::unique_ptr<Compiler> make_compiler(const Host& host, const Devices& devices,

@@ -32,7 +32,12 @@ class CudaExecutable final : public Executable {
     }
     lane.addresses[0] = workspace.arena.get();
     place_tensors(call, inputs, outputs, workspace.mirrors, lane.addresses);
-    lane.replay.run(lane.addresses, call.stream);
+    if (KernelWatcher* watcher = KernelWatcher::active) {
+      watcher->start(*this);
+      program_.run(lane.addresses, call.stream, *watcher);
+    } else {
+      lane.replay.run(lane.addresses, call.stream);
+    }
     return call.finish(lane.addresses[0], program_.checks);
   }
 
@@ -43,10 +48,10 @@ class CudaExecutable final : public Executable {
     call.finish(nullptr, 0);
   }
 
-  std::vector<std::string> kernels() const override {
-    std::vector<std::string> names;
-    for (const Step& step : program_.steps) names.push_back(step.name);
-    return names;
+  std::vector<KernelInfo> kernels() const override {
+    std::vector<KernelInfo> all;
+    for (const Step& step : program_.steps) all.push_back(step.info);
+    return all;
   }
 
  private:

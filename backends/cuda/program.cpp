@@ -75,8 +75,10 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides,
   bases = {{Buffer::Kind::Temporary, 0, memory.bytes}};
   std::map<int32_t, int32_t> base_of_buffer;
   for (Step& step : steps) {
+    step.info.reads = step.info.writes = {};
     for (Step::Operand& operand : step.operands) {
       const int32_t number = operand.place.buffer;
+      (operand.written ? step.info.writes : step.info.reads).push_back(number);
       const Buffer& buffer = schedule.buffers[number];
       if (buffer.kind == Buffer::Kind::Temporary) {
         operand.place = {0, operand.place.byte_offset + memory.offsets[number]};
@@ -101,6 +103,21 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides,
 void Program::run(size_t first, size_t end, Addresses addresses, Handle stream) const {
   for (size_t i = first; i < end; ++i)
     run_step(i, addresses, stream, features.overlap && i > first && is_launch(i - 1));
+}
+
+void Program::run(Addresses addresses, Handle stream, KernelWatcher& watcher) const {
+  const auto settle = [&] {
+    if (watcher.wants_times) check_driver(driver().cuStreamSynchronize(stream), "time a kernel");
+  };
+  for (size_t i = 0, number = 0; i < steps.size(); ++i) {
+    if (!steps[i].info.joins_previous) {
+      settle();
+      watcher.begin(number++);
+    }
+    run_step(i, addresses, stream, false);
+  }
+  settle();
+  watcher.end();
 }
 
 void Program::run_step(size_t step, Addresses addresses, Handle stream, bool early) const {

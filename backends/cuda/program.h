@@ -21,6 +21,8 @@ class Program {
 
   // Queues a range of the steps, one after another.
   void run(size_t first, size_t end, Addresses addresses, Handle stream) const;
+  // Queues them all, with none overlapping another.
+  void run(Addresses addresses, Handle stream, KernelWatcher& watcher) const;
   // With `early`, a generated kernel may start while the one that it follows is still running.
   void run_step(size_t step, Addresses addresses, Handle stream, bool early) const;
   // Gives a generated kernel's node in an executable graph other addresses.

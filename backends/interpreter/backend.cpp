@@ -56,9 +56,13 @@ class Program final : public Executable {
 
   bool run(std::span<const void* const> inputs, std::span<void* const> outputs,
            int /*threads*/) const override {
+    KernelWatcher* watcher = KernelWatcher::active;
+    if (watcher != nullptr) watcher->start(*this);
+    size_t step = 0;
     std::vector<Array> values(graph_.size());
     for (NodeId id = 0; id < graph_.size(); ++id) {
       if (last_use_[id] == kDead) continue;
+      if (watcher != nullptr) is_kernel(id) ? watcher->begin(step++) : watcher->end();
       const Node& node = graph_[id];
       Operands operands;
       for (NodeId operand : node.operands) operands.push_back(values[operand]);
@@ -72,6 +76,7 @@ class Program final : public Executable {
         if (last_use_[operand] == id) values[operand] = {};
       }
     }
+    if (watcher != nullptr) watcher->end();
     for (NodeId check : graph_.checks) {
       if (values[check].integer(0) == 0) return false;
     }
@@ -81,20 +86,41 @@ class Program final : public Executable {
     return true;
   }
 
-  std::vector<std::string> kernels() const override {
-    std::vector<std::string> lines;
+  std::vector<KernelInfo> kernels() const override {
+    std::vector<KernelInfo> all;
+    std::vector<bool> is_output(graph_.size());
+    for (const Output& output : graph_.outputs) is_output[source_of(output.node)] = true;
     for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (!is_kernel(id)) continue;
       const Node& node = graph_[id];
-      if (last_use_[id] == kDead || node.is<op::Input, op::Constant, op::Reshape, op::Layout>()) {
-        continue;
+      KernelInfo& info =
+          all.emplace_back(describe_work(graph_, {&id, 1}, id, numel(node.type.shape)));
+      info.name = text(to_string(node.op), " -> ", node.type);
+      info.bytes = node.type.bytes();
+      info.writes = {id};
+      info.writes_output = is_output[id];
+      for (NodeId operand : node.operands) {
+        info.bytes += elements_read(graph_, node, operand) * size_of(graph_[operand].type.dtype);
+        info.reads.push_back(source_of(operand));
+        info.reads_input |= is_activation(graph_[source_of(operand)]);
       }
-      lines.push_back(text(to_string(node.op), " -> ", node.type));
     }
-    return lines;
+    return all;
   }
 
  private:
   static constexpr NodeId kDead = -1;
+
+  // The first node behind those that only pass their elements on.
+  NodeId source_of(NodeId id) const {
+    while (graph_[id].is<op::Reshape, op::Layout>()) id = graph_[id].operands[0];
+    return id;
+  }
+
+  bool is_kernel(NodeId id) const {
+    return last_use_[id] != kDead && source_of(id) == id &&
+           !graph_[id].is<op::Input, op::Constant>();
+  }
 
   Graph graph_;
   std::vector<NodeId> last_use_;  // The graph's size for a value that is needed at the end.

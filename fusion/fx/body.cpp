@@ -33,12 +33,13 @@ aten::Argument filled(const aten::Argument& argument, const Arguments& values) {
   return {std::move(list)};
 }
 
-aten::Argument result_of(const Node& node, const Arguments& values, aten::Lowering& lowering) {
+aten::Argument result_of(const Node& node, const Arguments& values, Importer& importer) {
   aten::Call call{node.op, node.overload, {}, {node.names.begin(), node.names.end()}};
+  call.origin = static_cast<Origin>(values.size());
   call.arguments.reserve(node.arguments.size());
   for (const aten::Argument& argument : node.arguments)
     call.arguments.push_back(filled(argument, values));
-  Arguments results = lowering.apply(call);
+  Arguments results = importer.apply(call);
   return results.size() == 1 ? std::move(results[0]) : aten::Argument{std::move(results)};
 }
 
@@ -66,11 +67,11 @@ PartBody::PartBody(Part part)
 SharedSettings PartBody::settings() const { return overrides_.applied(); }
 
 std::variant<Translation, Refusal> PartBody::translate(const Operands& operands,
-                                                       const Settings& settings) const {
+                                                       const Settings& settings, Tape* tape) const {
   const size_t first = sources.frozen.size() + sources.varying.size();
   std::optional<size_t> suspect;
   try {
-    Importer importer(operands, settings);
+    Importer importer(operands, settings, tape);
     Arguments values;
     values.reserve(first + nodes_.size());
     import_sources(sources.frozen, frozen, importer, values);
@@ -82,7 +83,7 @@ std::variant<Translation, Refusal> PartBody::translate(const Operands& operands,
         values.push_back(item_of(values.at(whole), std::get<int64_t>(node.arguments.at(1).held)));
       } else {
         suspect = values.size() - first;
-        values.push_back(result_of(node, values, importer.lowering()));
+        values.push_back(result_of(node, values, importer));
       }
     }
     std::vector<aten::Tensor> results;
@@ -93,7 +94,7 @@ std::variant<Translation, Refusal> PartBody::translate(const Operands& operands,
       results.push_back(*tensor);
     }
     suspect.reset();
-    Translation translation{importer.lowering().finish(results), kinds_, std::ssize(kinds_)};
+    Translation translation{importer.finish(results), kinds_, std::ssize(kinds_)};
     for (size_t i = 0; i < outputs_.size(); ++i) {
       const aten::Result::Storage storage = translation.lowered.results[i].storage;
       if (is_untracked(outputs_[i], storage == aten::Result::Storage::Input))
@@ -116,20 +117,16 @@ bool PartBody::is_untracked(size_t value, bool shares_input) const {
   return base != nullptr && is_untracked(base->id, true);
 }
 
-std::vector<Leftover> PartBody::leftovers(const std::string& reason) const {
-  std::vector<Leftover> found;
+std::vector<Operator> PartBody::operators() const {
+  std::vector<Operator> found;
+  auto value = static_cast<Origin>(sources.frozen.size() + sources.varying.size());
   for (const Node& node : nodes_) {
-    if (!node.op.empty()) found.push_back({node.kind, reason, node.source});
+    // Where it serves several layers, the modules are only the first one's.
+    if (!node.op.empty())
+      found.push_back({node.kind, node.source, uses > 1 ? "" : node.module, value});
+    ++value;
   }
   return found;
-}
-
-std::string PartBody::listing() const {
-  std::string lines;
-  for (const Node& node : nodes_) {
-    if (!node.op.empty()) lines += text("  ", node.op, " # ", node.source, "\n");
-  }
-  return lines;
 }
 
 }  // namespace glow::fusion::fx

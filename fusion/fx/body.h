@@ -14,7 +14,7 @@ struct Node {
   std::string op, overload;
   std::vector<aten::Argument> arguments;
   std::vector<std::string> names;
-  std::string kind, source;  // The operator that the user called, and where.
+  std::string kind, source, module;  // The operator that the user called, and where.
 };
 
 struct Part {
@@ -30,10 +30,9 @@ class PartBody : public Body {
   explicit PartBody(Part part);
 
   SharedSettings settings() const override;
-  std::variant<Translation, Refusal> translate(const Operands& operands,
-                                               const Settings& settings) const override;
-  std::vector<Leftover> leftovers(const std::string& reason) const override;
-  std::string listing() const override;
+  std::variant<Translation, Refusal> translate(const Operands& operands, const Settings& settings,
+                                               Tape* tape) const override;
+  std::vector<Operator> operators() const override;
 
  private:
   bool is_untracked(size_t value, bool shares_input) const;

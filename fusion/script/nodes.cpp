@@ -38,6 +38,15 @@ constexpr auto kToNumber = std::to_array<std::string_view>(
 constexpr auto kParameters = std::to_array<std::string_view>(
     {"scale", "zero_point", "output_scale", "output_zero_point", "Y_scale_i", "Y_zero_point_i"});
 
+// How torch.jit.trace starts the name of a module's scope.
+constexpr std::string_view kModuleScope = "__module.";
+
+// The graph may come from another machine, so only the path's look can tell.
+bool is_library_file(std::string_view path) {
+  const auto has = [&](const char* part) { return path.find(part) != std::string_view::npos; };
+  return has("-packages/torch/") || has("/pytorch/torch/") || has("/torch_glow/_");
+}
+
 bool is_keyable_type(const c10::Type& type) {
   using Kind = c10::TypeKind;
   switch (type.kind()) {
@@ -192,12 +201,52 @@ std::string source_line(const jit::Node* node) {
     const size_t close = frame.rfind("): ");
     const size_t open = frame.rfind('(', close);
     if (close == std::string::npos || open == std::string::npos) break;
-    if (frame.find("/torch/") != std::string::npos) continue;
-    if (frame.find("/torch_glow/_") != std::string::npos) continue;
+    if (is_library_file(frame)) continue;
     return frame.substr(0, open) + ":" + frame.substr(open + 1, close - open - 1);
   }
-  const auto place = range.file_line_col();
-  return place ? std::get<0>(*place) + ":" + std::to_string(std::get<1>(*place)) : "";
+  // A scripted node also knows the calls that it was inlined from, the outermost first.
+  std::vector<jit::SourceRange> ranges;
+  if (const auto calls = node->callstack()) {
+    for (const auto& call : (*calls)->vec()) ranges.push_back(std::get<jit::SourceRange>(call));
+  }
+  ranges.push_back(range);
+  std::string line;
+  for (const jit::SourceRange& each : ranges) {
+    const auto place = each.source() ? each.file_line_col() : std::nullopt;
+    if (place && (line.empty() || is_library_file(line) || !is_library_file(std::get<0>(*place))))
+      line = std::get<0>(*place) + ":" + std::to_string(std::get<1>(*place));
+  }
+  return line;
+}
+
+std::string module_path(const jit::Node* node) {
+  if (const jit::ScopePtr scope = const_cast<jit::Node*>(node)->scope();
+      scope && !scope->isBlank()) {
+    const std::string_view name = scope->name().toUnqualString();
+    if (name.starts_with(kModuleScope)) return std::string(name.substr(kModuleScope.size()));
+  }
+  std::string path;
+  if (const auto calls = node->callstack()) {
+    for (const auto& call : (*calls)->vec()) {
+      const auto& module = std::get<jit::kModuleInstanceInfo>(call);
+      // TorchScript's names for the caller's own module, and for one that is no attribute of it.
+      if (!module || module->instance_name() == "SELF" ||
+          module->instance_name() == "INSTANCE_NAME_UNKNOWN") {
+        continue;
+      }
+      path += (path.empty() ? "" : ".") + module->instance_name();
+    }
+  }
+  return path;
+}
+
+jit::ScopePtr scope_of_module(const std::string& path) {
+  const jit::ScopePtr root = c10::make_intrusive<jit::Scope>();
+  return path.empty() ? root : root->push(Symbol::scope(std::string(kModuleScope) + path));
+}
+
+Origin origin_of(const jit::Node* node) {
+  return node->outputs().empty() ? kNoOrigin : static_cast<Origin>(node->output(0)->unique());
 }
 
 }  // namespace glow::fusion

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "torch_glow/ir/graph.h"
+
 namespace glow::fusion {
 
 namespace jit = torch::jit;
@@ -49,6 +51,12 @@ bool is_blocklisted(const jit::Node* node, const std::vector<std::string>& block
 std::vector<std::string> operator_names();
 // "file:line" in the user's code, if the node remembers it.
 std::string source_line(const jit::Node* node);
+// Such as "layer1.0.conv1", if the node remembers it.
+std::string module_path(const jit::Node* node);
+// The scope that makes a traced node remember this path.
+jit::ScopePtr scope_of_module(const std::string& path);
+// Tells it from the other nodes of its graph, if it has a result.
+Origin origin_of(const jit::Node* node);
 
 // Calls `visit` on each node of a block and of the blocks within it, in order.
 template <typename Visit>

@@ -22,8 +22,8 @@ class ScriptBody final : public Body {
     return current->fusion ? std::move(current) : nullptr;
   }
 
-  std::variant<Translation, Refusal> translate(const Operands& operands,
-                                               const Settings& settings) const override {
+  std::variant<Translation, Refusal> translate(const Operands& operands, const Settings& settings,
+                                               Tape* tape) const override {
     bool is_listed = false;
     if (!settings.blocklist.empty()) {
       for_each_node(graph_->block(), [&](const jit::Node* node) {
@@ -31,7 +31,7 @@ class ScriptBody final : public Body {
       });
     }
     if (is_listed) return Refusal{.is_wanted = true};
-    return fusion::translate(graph_, *this, values_, operands, settings);
+    return fusion::translate(graph_, *this, values_, operands, settings, tape);
   }
 
   const Fallback& original() const override {
@@ -53,16 +53,16 @@ class ScriptBody final : public Body {
     return std::make_shared<Interpreted>(graph, std::move(leftovers));
   }
 
-  std::vector<Leftover> leftovers(const std::string& reason) const override {
-    std::vector<Leftover> found;
+  std::vector<Operator> operators() const override {
+    std::vector<Operator> found;
     for_each_node(graph_->block(), [&](const jit::Node* node) {
       if (is_tensor_operator(node))
-        found.push_back({operator_name(node), reason, source_line(node)});
+        found.push_back(
+            {operator_name(node), source_line(node), module_path(node), origin_of(node)});
     });
+    std::ranges::stable_sort(found, {}, &Operator::origin);
     return found;
   }
-
-  std::string listing() const override { return graph_->toString(); }
 
  private:
   std::shared_ptr<jit::Graph> graph_;

@@ -198,7 +198,8 @@ std::vector<Leftover> fuse(const std::shared_ptr<jit::Graph>& graph, const FuseO
       if (roles[node].fusible()) continue;
       for (jit::Block* inner : node->blocks()) plans.push_back({inner});
       if (is_tensor_operator(node)) {
-        leftovers.push_back({operator_name(node), roles[node].reason, source_line(node)});
+        leftovers.push_back(
+            {operator_name(node), roles[node].reason, source_line(node), module_path(node)});
       }
     }
   }

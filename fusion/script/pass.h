@@ -4,8 +4,8 @@
 #include <optional>
 #include <unordered_map>
 
-#include "fusion/report.h"
 #include "fusion/script/nodes.h"
+#include "torch_glow/report/report.h"
 #include "torch_glow/runtime/settings.h"
 
 namespace glow::fusion {

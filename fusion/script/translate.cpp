@@ -55,10 +55,7 @@ IValue from_argument(const aten::Argument& argument, const c10::TypePtr& type, b
   return std::visit(
       Overloaded{[](aten::None) { return IValue(); },
                  [&](aten::Tensor tensor) { return placeholder(tensor, is_size); },
-                 [](const aten::Device& device) {
-                   return IValue(c10::Device(c10::Device(device.type).type(),
-                                             static_cast<c10::DeviceIndex>(device.index)));
-                 },
+                 [](const aten::Device& device) { return IValue(torch_device(device)); },
                  [&](const std::vector<aten::Argument>& arguments) {
                    const c10::TypePtr item_type = type->containedType(0);
                    std::vector<IValue> items;
@@ -82,10 +79,10 @@ std::optional<at::Tensor> frozen_tensor(const jit::Value* value) {
 class Translator {
  public:
   Translator(const std::shared_ptr<jit::Graph>& graph, const Operands& operands,
-             const Settings& settings)
+             const Settings& settings, Tape* tape)
       : graph_(graph),
         is_on_cpu_(operands.device.value_or(at::kCPU).is_cpu()),
-        importer_(operands, settings) {}
+        importer_(operands, settings, tape) {}
 
   void import(std::span<const Source> sources, std::span<const jit::Value* const> values,
               const Operands& operands, bool frozen) {
@@ -106,6 +103,7 @@ class Translator {
     jit::Stack stack;
     stack.reserve(node->inputs().size());
     for (const jit::Value* input : node->inputs()) stack.push_back(values_.at(input));
+    origin_ = origin_of(node);
     stack = evaluate(node, std::move(stack));
     decline_unless(stack.size() == node->outputs().size(), "it gives ", stack.size(),
                    " values where the graph expects ", node->outputs().size());
@@ -121,7 +119,7 @@ class Translator {
       results.push_back(result.handle);
     }
     results.insert(results.end(), verdicts_.begin(), verdicts_.end());
-    result_.lowered = importer_.lowering().finish(results);
+    result_.lowered = importer_.finish(results);
     return std::move(result_);
   }
 
@@ -144,6 +142,8 @@ class Translator {
   }
 
   IValue import(const IValue& value, const Source& source, const jit::Value* origin) {
+    if (is_packed(value))
+      importer_.identify(records_.at(identity_of(value)), value, source.binding);
     if (value.isTensor()) return import(value.toTensor(), source, origin);
     if (!value.isList() && !value.isTuple()) return value;
     std::vector<IValue> items;
@@ -212,7 +212,7 @@ class Translator {
   jit::Stack apply(const jit::Node* node, const jit::Stack& stack) {
     const c10::FunctionSchema& schema = node->schema();
     decline_unless(!schema.is_vararg(), "there is no rule for this operator");
-    aten::Call call{schema.name(), schema.overload_name()};
+    aten::Call call{schema.name(), schema.overload_name(), {}, {}, origin_};
     call.arguments.reserve(stack.size());
     call.names.reserve(stack.size());
     bool on_sizes = false, on_data = false;
@@ -237,7 +237,7 @@ class Translator {
     }
     result_.tensor_operators += !is_size && !reads_metadata(node);
     jit::Stack results;
-    for (const aten::Argument& result : importer_.lowering().apply(call)) {
+    for (const aten::Argument& result : importer_.apply(call)) {
       results.push_back(from_argument(result, node->output(results.size())->type(), is_size));
     }
     return results;
@@ -245,7 +245,7 @@ class Translator {
 
   aten::Argument call(std::string_view op, std::string_view overload,
                       std::vector<aten::Argument> arguments, std::vector<std::string_view> names) {
-    return importer_.lowering().apply({op, overload, std::move(arguments), std::move(names)}).at(0);
+    return importer_.apply({op, overload, std::move(arguments), std::move(names), origin_}).at(0);
   }
 
   IValue known_number(aten::Tensor tensor) {
@@ -287,6 +287,7 @@ class Translator {
   std::unordered_map<const jit::Value*, IValue> values_;
   std::vector<aten::Tensor> verdicts_;
   Records records_;
+  Origin origin_ = kNoOrigin;
   Translation result_;
 };
 
@@ -339,11 +340,12 @@ GraphSources sources_of(jit::Graph& graph) {
 std::variant<Translation, Refusal> translate(const std::shared_ptr<jit::Graph>& graph,
                                              const Body& body,
                                              std::span<const jit::Value* const> values,
-                                             const Operands& operands, const Settings& settings) {
+                                             const Operands& operands, const Settings& settings,
+                                             Tape* tape) {
   const jit::Node* current = nullptr;
   size_t place = 0;
   try {
-    Translator translator(graph, operands, settings);
+    Translator translator(graph, operands, settings, tape);
     const Sources& sources = body.sources;
     translator.import(sources.frozen, values, body.frozen, true);
     translator.import(sources.varying, values.subspan(sources.frozen.size()), operands, false);

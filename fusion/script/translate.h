@@ -17,6 +17,7 @@ GraphSources sources_of(jit::Graph& graph);
 std::variant<Translation, Refusal> translate(const std::shared_ptr<jit::Graph>& graph,
                                              const Body& body,
                                              std::span<const jit::Value* const> values,
-                                             const Operands& operands, const Settings& settings);
+                                             const Operands& operands, const Settings& settings,
+                                             Tape* tape);
 
 }  // namespace glow::fusion

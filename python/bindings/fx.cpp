@@ -53,7 +53,8 @@ aten::Argument argument_from(py::handle object) {
 
 fx::Node node_from(py::handle described) {
   const auto string = [&](const char* name) { return described.attr(name).cast<std::string>(); };
-  fx::Node node{string("op"), string("overload"), {}, {}, string("kind"), string("source")};
+  fx::Node node{string("op"),     string("overload"), {}, {}, string("kind"),
+                string("source"), string("module")};
   for (const auto& [name, value] : described.attr("arguments").cast<py::dict>()) {
     node.names.push_back(name.cast<std::string>());
     node.arguments.push_back(argument_from(value));
@@ -176,15 +177,16 @@ bool writes_overlap(const py::tuple& arguments, const std::vector<size_t>& writt
 
 // The operators that PyTorch runs between the groups of one graph.
 struct FxLeftovers {
-  explicit FxLeftovers(const std::vector<std::array<std::string, 3>>& described) {
-    for (const auto& [kind, reason, source] : described) nodes.push_back({kind, reason, source});
+  explicit FxLeftovers(const std::vector<std::array<std::string, 4>>& described) {
+    for (const auto& [kind, reason, source, module] : described)
+      nodes.push_back({kind, reason, source, module});
   }
 
   void report() const {
-    if (fusion::Report::active) fusion::Report::active->add(nodes);
+    if (Report::active) Report::active->add(nodes);
   }
 
-  std::vector<fusion::Leftover> nodes;
+  std::vector<Leftover> nodes;
 };
 
 }  // namespace
@@ -205,7 +207,7 @@ void bind_fx(py::module_& module) {
              return group.run(arguments);
            }));
   py::class_<FxLeftovers>(module, "FxLeftovers")
-      .def(py::init<const std::vector<std::array<std::string, 3>>&>())
+      .def(py::init<const std::vector<std::array<std::string, 4>>&>())
       .def("report", &FxLeftovers::report);
   module.def("writes_overlap", writes_overlap);
   module.def("draw_mask", torch::wrap_pybind_function_no_gil(fusion::draw_mask));

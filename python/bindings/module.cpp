@@ -1,4 +1,3 @@
-#include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/python/pybind.h>
 
 #include "fusion/backends.h"
@@ -11,6 +10,7 @@
 #include "python/bindings/fx.h"
 #include "python/bindings/interrupts.h"
 #include "python/bindings/method.h"
+#include "python/bindings/reports.h"
 #include "python/bindings/saved.h"
 #include "python/bindings/settings.h"
 #include "python/bindings/watchers.h"
@@ -35,23 +35,6 @@ py::list list_devices() {
   for (const auto& [type, index, model, free, total] : fusion::list_devices(*current_settings()))
     devices.append(py::make_tuple(type, index, model, free, total));
   return devices;
-}
-
-// Calls `action`, and returns its result with the groups and the leftovers that it ran.
-py::tuple observe(const py::function& action) {
-  fusion::Report report;
-  fusion::Report* outer = std::exchange(fusion::Report::active, &report);
-  const auto undo = c10::make_scope_exit([&] { fusion::Report::active = outer; });
-  const py::object result = action();
-  py::list groups, leftovers;
-  for (const fusion::CompiledGroup& group : report.groups) {
-    groups.append(py::make_tuple(group.backend, py::tuple(py::cast(group.kinds)),
-                                 group.tensor_operators, py::tuple(py::cast(group.kernels))));
-  }
-  for (const fusion::Leftover& node : report.leftovers) {
-    leftovers.append(py::make_tuple(node.kind, node.reason, node.source));
-  }
-  return py::make_tuple(result, groups, leftovers);
 }
 
 void fuse_in_place(const std::shared_ptr<torch::jit::Graph>& graph,
@@ -87,7 +70,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("available_indices", [] { return fusion::available_indices(*current_settings()); });
   module.def("has_rule", aten::has_rule);
   module.def("stats", stats);
-  module.def("observe", observe);
   module.def("fuse", fuse_in_place);
   module.def(
       "is_node_supported", [](torch::jit::Node* node) { return fusion::is_node_supported(node); },
@@ -101,6 +83,7 @@ PYBIND11_MODULE(_native, module) {
   bind_fx(module);
   bind_methods(module);
   bind_saved(module);
+  bind_reports(module);
   bind_watchers(module);
   py::module_::import("gc").attr("callbacks").attr("append")(py::cpp_function(on_collection));
 }

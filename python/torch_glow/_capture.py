@@ -271,7 +271,7 @@ class Capture:
         computed = storages_of(inputs)
 
         def flat_forward(*tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
-            reads = Reads(exact)
+            reads = Reads(model, exact)
             trial = reads.watch(lambda: Trial(self._part, structure, tensors))
             if not exact and (reads.missed_size or departs_from_python(reads.graph)):
                 raise CaptureError("it uses a size in a way that the tracer cannot follow")

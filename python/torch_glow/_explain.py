@@ -1,8 +1,13 @@
 """Reports what a backend runs of a model, and why PyTorch runs the rest."""
 
-import collections
+import base64
+import json
+import os
+import shutil
+import subprocess
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -10,12 +15,15 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from torch_glow import _native
+from torch_glow._html import tables_as_html
 from torch_glow._lower import runner_for
 from torch_glow._lowered import LoweredModule
 from torch_glow._runners import ScriptRunner
 from torch_glow._settings import changed, get_settings
 
 _T = TypeVar("_T")
+# A picture with more is not drawn unasked, since Graphviz would hold up the notebook.
+_MOST_ARROWS = 300
 
 
 class Group(NamedTuple):
@@ -41,55 +49,68 @@ class Explanation:
 
     groups: tuple[Group, ...]
     leftovers: tuple[Leftover, ...]
+    fused_fraction: float  # The share of tensor operators that a backend runs.
+    _json: str = field(compare=False)
 
     @property
     def kernels(self) -> tuple[str, ...]:
         return tuple(kernel for group in self.groups for kernel in group.kernels)
 
-    @property
-    def fused_fraction(self) -> float:
-        """The share of tensor operators that a backend runs."""
-        fused = sum(group.tensor_operators for group in self.groups)
-        return fused / (fused + len(self.leftovers)) if self.leftovers else 1.0
+    def to_json(self) -> str:
+        """Everything, with each kernel's operators, module, source line and inputs."""
+        return self._json
+
+    def to_dot(self) -> str:
+        """The groups and their kernels in Graphviz's language."""
+        return _native.report_dot(self._json)
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        """Writes the picture as a .dot file, or has Graphviz make a .svg, .png or .pdf of it."""
+        kind = Path(path).suffix.lower()
+        if kind not in (".dot", ".svg", ".png", ".pdf"):
+            raise ValueError(f"A picture is a .dot, .svg, .png or .pdf file, and not {str(path)!r}")
+        dot = self.to_dot()
+        Path(path).write_bytes(dot.encode() if kind == ".dot" else _graphviz(dot, kind[1:]))
 
     def __str__(self) -> str:
-        fused = sum(group.tensor_operators for group in self.groups)
-        lines = [
-            f"{fused} of {fused + len(self.leftovers)} tensor operators fused "
-            f"({self.fused_fraction:.1%}) into {_count(len(self.groups), 'group')} "
-            f"with {_count(len(self.kernels), 'kernel')}"
-        ]
-        for number, group in enumerate(self.groups, 1):
-            kinds = [kind for kind in group.kinds if kind.startswith("aten::")]
-            lines.append(f"Group {number}, on {group.backend}: {', '.join(_tally(kinds))}")
-            lines += [f"  {kernel}" for kernel in _tally(list(group.kernels))]
-        if self.leftovers:
-            lines.append("Left to PyTorch:")
-            notes = [
-                f"{node.kind}: {node.reason}" + (f" ({node.source})" if node.source else "")
-                for node in self.leftovers
-            ]
-            lines += [f"  {note}" for note in _tally(notes)]
-        return "\n".join(lines)
+        return _native.report_text(self._json)
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        tables, dot = tables_as_html(_native.report_tables(self._json)), self.to_dot()
+        if not shutil.which("dot") or dot.count(" -> ") > _MOST_ARROWS:
+            return tables
+        svg = base64.b64encode(_graphviz(dot, "svg")).decode()
+        picture = f'<img alt="The groups and their kernels" src="data:image/svg+xml;base64,{svg}">'
+        return f"{tables}\n<details><summary>Picture</summary>{picture}</details>"
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+def _graphviz(dot: str, kind: str) -> bytes:
+    if not shutil.which("dot"):
+        raise RuntimeError(f"A .{kind} picture needs Graphviz's `dot`. Install it, or draw a .dot")
+    done = subprocess.run(["dot", f"-T{kind}"], input=dot.encode(), capture_output=True)
+    if done.returncode != 0:
+        raise RuntimeError(f"Graphviz failed: {done.stderr.decode(errors='replace')}")
+    return done.stdout
 
 
-def _tally(items: list[str]) -> list[str]:
-    counts = collections.Counter(items)
-    return [item if count == 1 else f"{count} x {item}" for item, count in counts.items()]
+def kernel_name(kernel: dict[str, Any]) -> str:
+    return f"{kernel['name']} for {kernel['purpose']}"
+
+
+def _group(found: dict[str, Any]) -> Group:
+    kernels = tuple(map(kernel_name, found["kernels"]))
+    return Group(found["backend"], tuple(found["kinds"]), found["tensor_operators"], kernels)
 
 
 def observe(action: Callable[[], _T]) -> tuple[_T, Explanation]:
     """The result of `action`, and what ran on this thread meanwhile."""
-    result, groups, leftovers = _native.observe(action)
-    return result, Explanation(
-        tuple(Group(*group) for group in groups), tuple(Leftover(*node) for node in leftovers)
-    )
+    result, report = _native.observe(action)
+    found = json.loads(report)
+    left = (Leftover(node["kind"], node["reason"], node["source"]) for node in found["leftovers"])
+    groups = tuple(map(_group, found["groups"]))
+    return result, Explanation(groups, tuple(left), found["fused_fraction"], report)
 
 
 class _Function(nn.Module):

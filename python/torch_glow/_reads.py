@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from torch_glow import _native
+from torch_glow._names import ModuleMarker
 from torch_glow._sizes import are_sizes
 from torch_glow._snapshot import storages_of
 
@@ -75,9 +76,10 @@ def _is_passed_on(guard: torch.Node) -> bool:
 class Reads(TorchDispatchMode):
     """Active inside a trace. A torch function mode would turn off PyTorch's own fast paths."""
 
-    def __init__(self, exact: bool) -> None:
+    def __init__(self, model: torch.nn.Module, exact: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._exact = exact
+        self._marker = ModuleMarker(model)
         self.missed_size = False  # Python used a size in a way that only an exact trace can follow.
         self.graph: Any = _C._get_tracing_state().graph()
         self.saw_layout = False
@@ -167,6 +169,7 @@ class Reads(TorchDispatchMode):
                 self._recent.append((site, guard))
 
     def _on_event(self, frame: FrameType, event: str, function: Callable[..., Any]) -> None:
+        self._marker.on_event(frame, event)
         if event == "call":
             self._on_call(frame)
         if event != "c_call":

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.jit._fuser import last_executed_optimized_graph
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_glow import jit
+from torch_glow import _native, jit
 from torch_glow._explain import observe
 from torch_glow._settings import Backend, settings
 from torch_glow._snapshot import snapshot
 
-__all__ = ["GROUP_KIND", "fusion_groups", "trace_vs_glow"]
+__all__ = ["GROUP_KIND", "difference", "fusion_groups", "trace_vs_glow"]
 
 GROUP_KIND = "glow::FusionGroup"
 
@@ -26,6 +26,14 @@ _FP16_TOLERANCE = 1e-2
 def fusion_groups(graph: torch.Graph) -> list[torch.Node]:
     """The group nodes of a graph, those in branches and loops included."""
     return list(graph.findAllNodes(GROUP_KIND))  # type: ignore[attr-defined]
+
+
+def difference(ours: Tensor, theirs: Tensor, fp16: bool = False) -> str:
+    """How a result differs from PyTorch's by compare mode's rule, or nothing if it does not.
+
+    With `fp16`, the tolerance is that of half types.
+    """
+    return _native.difference(ours, theirs, fp16)
 
 
 def _copy(tensor: Tensor) -> Tensor:

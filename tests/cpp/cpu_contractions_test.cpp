@@ -87,8 +87,8 @@ TEST(CpuConv, WinogradAgreesAndLeavesNaNsWhereTheyBelong) {
     const Value x = floats(b, input);
     const Value y = conv(x, weights(b, {1, 75, input[1], 3, 3}), 1, 1);
     const Graph graph = finish({maximum(y + floats(b, y.shape()), -1)});
-    const std::vector<std::string> kernels = make_avx2_shaped(host())->compile(graph)->kernels();
-    EXPECT_NE(kernels[1].find("winograd"), std::string::npos) << kernels[1];
+    const std::vector<KernelInfo> kernels = make_avx2_shaped(host())->compile(graph)->kernels();
+    EXPECT_NE(kernels[1].name.find("winograd"), std::string::npos) << kernels[1].name;
     Arrays inputs = random_inputs(graph);
     EXPECT_TRUE(matches_interpreter(make_avx2_shaped, graph, inputs)) << Listed{input};
 
@@ -107,7 +107,7 @@ TEST(CpuConv, WinogradKeepsZerosWholeNumbersAndTheNeighboursOfOutliers) {
   const Value x = add_input(b, image);
   const Graph graph = finish({conv(x, add_input(b, filters, Binding::Live), 1, 1)});
   const auto executable = make_avx2_shaped(host())->compile(graph);
-  ASSERT_NE(executable->kernels()[1].find("winograd"), std::string::npos);
+  ASSERT_NE(executable->kernels()[1].name.find("winograd"), std::string::npos);
   const auto expect_close = [&](const Arrays& inputs, double tolerance) {
     const Numbers actual = numbers(run(*executable, graph, inputs, 2).value()[0]);
     const Numbers expected = numbers(run(interpreter::make_compiler, graph, inputs).value()[0]);

@@ -16,8 +16,8 @@ Value weight_gradient(Value x, const Shape& filters, int64_t stride, int64_t pad
 }
 
 bool uses_winograd(MakeCompiler backend, const Graph& graph) {
-  return std::ranges::any_of(backend(host())->compile(graph)->kernels(), [](const auto& name) {
-    return name.find("winograd") != std::string::npos;
+  return std::ranges::any_of(backend(host())->compile(graph)->kernels(), [](const auto& kernel) {
+    return kernel.name.find("winograd") != std::string::npos;
   });
 }
 

@@ -68,7 +68,8 @@ void expect_sparse_products_are_right(const cpu::Target& target) {
   const auto executable =
       cpu::make_compiler_for(host(), target)->compile_at(graph, {.frozen = {&frozen, 1}});
 
-  for (const std::string& name : executable->kernels()) EXPECT_TRUE(name.starts_with("sparse"));
+  for (const KernelInfo& kernel : executable->kernels())
+    EXPECT_TRUE(kernel.name.starts_with("sparse"));
   const Arrays expected = run(interpreter::make_compiler, graph, inputs).value();
   for (int threads : {1, 3, 16}) {
     const Arrays actual = run(*executable, graph, inputs, threads).value();

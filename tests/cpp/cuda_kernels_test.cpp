@@ -147,9 +147,9 @@ TEST_P(CudaKernels, BiasAndResidualGoToTheLibrary) {
   const Value product = matmul(floats(b, {2, 65, 190}), transpose(weights(b, {180, 190}), 0, 1));
   const Graph graph = finish({floats(b, {2, 65, 180}) + (product + weights(b, {180}))});
   EXPECT_TRUE(matches_interpreter(make_compiler, graph));
-  const std::vector<std::string> kernels = make_compiler()->compile(graph)->kernels();
+  const std::vector<KernelInfo> kernels = make_compiler()->compile(graph)->kernels();
   ASSERT_EQ(kernels.size(), 1);
-  EXPECT_TRUE(kernels[0].starts_with("cuBLASLt"));
+  EXPECT_TRUE(kernels[0].name.starts_with("cuBLASLt"));
 }
 
 TEST_P(CudaKernels, TheLibraryReadsViewsInPlace) {

@@ -98,7 +98,8 @@ class EmulatedDevices final : public Devices {
       contexts.at(device).allocated_bytes += more;
     };
     count(bytes);
-    std::shared_ptr<std::byte> memory(block.get(), [block, bytes, count](std::byte*) { count(-bytes); });
+    std::shared_ptr<std::byte> memory(block.get(),
+                                      [block, bytes, count](std::byte*) { count(-bytes); });
     if (Stream* recorded = capturing(stream(device))) recorded->capture->pool.push_back(memory);
     return memory;
   }
@@ -148,6 +149,10 @@ Selection* glow_emulator_selection() {
 GLOW_EXPORT Status cuInit(unsigned) { return 0; }
 GLOW_EXPORT Status cuGetErrorString(Status status, const char** message) {
   *message = status == kFault ? last_error.c_str() : "operation not supported";
+  return 0;
+}
+GLOW_EXPORT Status cuDriverGetVersion(int* version) {
+  *version = 13000;
   return 0;
 }
 GLOW_EXPORT Status cuDeviceGet(int* device, int index) {

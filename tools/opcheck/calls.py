@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tools.opcheck.compare import Mismatch, copy_tensors, expect_same_effects
 from torch_glow import _native
+from torch_glow._explain import observe
 
 # The results after the first serve only the backward pass, and are not computed.
 FIRST_RESULT_ONLY = {
@@ -135,13 +136,15 @@ def check(call: Call) -> Outcome:
         with torch.jit._fuser.optimized_execution(False):
             try:
                 group = _as_group(call, expected)
-                actual, groups, leftovers = _native.observe(lambda: group(*ours))
+                actual, ran = observe(lambda: group(*ours))
             except Exception as raised:
                 last_line = str(raised).strip().rpartition("\n")[2]
                 agrees = error is not None and "torch_glow" not in last_line
                 return Outcome("rejected") if agrees else Outcome("wrong", last_line)
-        if not groups:
-            return Outcome("declined", leftovers[0][1] if leftovers else "no group was made")
+        if not ran.groups:
+            return Outcome(
+                "declined", ran.leftovers[0].reason if ran.leftovers else "no group was made"
+            )
         if error is not None:
             return Outcome("wrong", f"eager raises: {error}")
         try:

@@ -52,10 +52,12 @@ std::vector<Argument> Lowering::apply(const Call& call) {
   const Rule* rule = (is_quantized ? Rules::find_quantized : Rules::find)(call.op, call.overload);
   decline_unless(rule != nullptr, "there is no rule for this operator on ",
                  is_quantized ? "quantized tensors" : "tensors that are not quantized");
+  state_->tensors.builder().origin = call.origin;
   return (*rule)(Site(call, state_->tensors, state_->environment)).values;
 }
 
 Lowered Lowering::finish(std::span<const Tensor> results) {
+  state_->tensors.builder().origin = kNoOrigin;
   return state_->tensors.finish(results);
 }
 

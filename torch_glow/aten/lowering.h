@@ -44,6 +44,7 @@ struct Call {
   // Every argument of the schema, in order, with the schema's names beside them.
   std::vector<Argument> arguments;
   std::vector<std::string_view> names;
+  Origin origin = kNoOrigin;
 };
 
 // Whether some calls of this operator can be lowered. A rule may still decline a given call.

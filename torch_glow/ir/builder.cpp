@@ -92,7 +92,7 @@ Value Builder::add(Op op, const std::vector<Value>& operands) {
       return add(std::move(op), {operands[0].operand(0)});
     }
   }
-  graph_.nodes.push_back({std::move(op), std::move(ids), std::move(type)});
+  graph_.nodes.push_back({std::move(op), std::move(ids), std::move(type), origin});
   return {this, graph_.size() - 1};
 }
 

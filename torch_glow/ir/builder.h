@@ -54,6 +54,8 @@ class Builder {
   const Graph& graph() const { return graph_; }
   Graph finish() { return std::move(graph_); }
 
+  Origin origin = kNoOrigin;  // Of the nodes that are added from now on.
+
  private:
   Graph graph_;
 };

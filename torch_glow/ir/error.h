@@ -20,6 +20,7 @@ struct InternalError : std::logic_error {
 template <typename... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream out;
+  out.exceptions(std::ios::badbit);  // A failed allocation would otherwise cut a cache key short.
   (out << ... << parts);
   return out.str();
 }

@@ -16,6 +16,10 @@ namespace glow {
 
 using NodeId = int32_t;
 
+// A front end's number for one of the user's operators. Only reports read it.
+using Origin = int32_t;
+inline constexpr Origin kNoOrigin = -1;
+
 // What a backend may assume about an input's bytes from one call to the next.
 enum class Binding : uint8_t {
   Activation,  // Nothing.
@@ -222,6 +226,7 @@ struct Node {
   Op op;
   std::vector<NodeId> operands;
   TensorType type;
+  Origin origin = kNoOrigin;  // Nodes that differ only in this are equal.
 
   template <typename Kind>
   const Kind* as() const {
@@ -233,7 +238,9 @@ struct Node {
   }
   bool is_map(ScalarOp which) const { return is<op::Map>() && as<op::Map>()->op == which; }
   bool is_view() const { return is<op::Reshape, op::Reindex>(); }
-  bool operator==(const Node&) const = default;
+  bool operator==(const Node& other) const {
+    return op == other.op && operands == other.operands && type == other.type;
+  }
 };
 
 // Written to a buffer of the caller's, whose strides leave no gaps and no overlap.

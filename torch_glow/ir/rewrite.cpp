@@ -9,6 +9,7 @@ Graph rewrite(const Graph& graph, const Rewriter& rewriter) {
   std::vector<Value> values, operands;
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
+    builder.origin = node.origin;
     operands.clear();
     for (NodeId operand : node.operands) operands.push_back(values[operand]);
     const std::optional<Value> replacement = rewriter(builder, id, operands);

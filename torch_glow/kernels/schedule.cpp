@@ -47,16 +47,30 @@ class BodyWriter {
     return without_dead_instrs(builder.body);
   }
 
+  // Those that the body computes, and does not load.
+  std::vector<NodeId> computed_nodes() const {
+    std::vector<NodeId> nodes;
+    for (const auto& [key, value] : values_) {
+      const NodeId id = std::get<0>(key);
+      if (computes(id) && (nodes.empty() || nodes.back() != id)) nodes.push_back(id);
+    }
+    return nodes;
+  }
+
   BodyBuilder builder;
 
  private:
+  bool computes(NodeId id) const {
+    return grouping_.stored_by[id] == Grouping::kInlined || grouping_.stored_by[id] == number_;
+  }
+
   // `may_stray` is set behind a Pad or a Concat, where `at` may lie outside the node.
   InstrId value(NodeId id, const Coordinates& at, bool may_stray) {
     auto key = std::tuple(id, may_stray, at);
     if (const auto found = values_.find(key); found != values_.end()) return found->second;
     const int owner = grouping_.stored_by[id];
     InstrId result = kNoInstr;
-    if (owner == Grouping::kInlined || owner == number_) {
+    if (computes(id)) {
       result = compute(id, at, may_stray);
       if (owner == number_ && !may_stray) builder.store(id, dot(at, memory_.strides[id]), result);
     } else {
@@ -179,15 +193,17 @@ class Scheduler {
   void add_kernel(int number) {
     const Group& group = grouping_.groups[number];
     Kernel& kernel = schedule_.kernels.emplace_back();
+    std::vector<NodeId> computed{group.anchor};
+    std::string name;
     if (group.anchor == kNoNode) {
-      kernel.body = loop_nest(number);
-      kernel.name = kernel.body.inner.empty() ? "pointwise" : "reduction";
+      kernel.body = loop_nest(number, computed);
+      name = kernel.body.inner.empty() ? "pointwise" : "reduction";
     } else {
       const Node& anchor = kernel.anchor.emplace(graph_[group.anchor]);
-      kernel.name = to_string(anchor.op);
+      name = to_string(anchor.op);
       for (NodeId operand : anchor.operands) {
         kernel.operands.push_back(access(kernel, operand));
-        kernel.name += text(' ', graph_[operand].type);
+        name += text(' ', graph_[operand].type);
       }
       if (has_epilogue(anchor)) {
         const Access& rows = kernel.operands[0];
@@ -197,19 +213,48 @@ class Scheduler {
         };
         ensure(
             is_innermost(depth_axis) || (anchor.is<op::MatMul>() && is_innermost(depth_axis - 1)),
-            kernel.name, " cannot read its rows in place");
-        kernel.body = epilogue(number);
+            name, " cannot read its rows in place");
+        kernel.body = epilogue(number, computed);
       } else {
         kernel.result = access(kernel, group.anchor);
       }
     }
-    kernel.name += text(" -> ", graph_[group.root].type);
+    const int64_t points = trip_count(kernel.body.outer) * trip_count(kernel.body.inner);
+    kernel.info = describe_work(graph_, computed, group.root, points);
+    kernel.info.name = text(name, " -> ", graph_[group.root].type);
+    describe_memory(kernel, group.anchor, points);
     bind_slots(kernel);
     const auto is_plain = [](const Kernel& each) {
       return !each.anchor && each.body.stores.size() == 1;
     };
     kernel.joins_previous = number > 0 && grouping_.groups[number - 1].target == group.target &&
                             is_plain(kernel) && is_plain(schedule_.kernels[number - 1]);
+  }
+
+  // While the body's slots are still nodes. A load or a store reaches one element at each point.
+  void describe_memory(Kernel& kernel, NodeId anchor, int64_t points) const {
+    std::map<NodeId, int64_t> read, written;
+    for (const Instr& instr : kernel.body.instrs) {
+      if (instr.kind == Instr::Kind::Load) read[instr.slot] += points;
+    }
+    for (const Store& store : kernel.body.stores) written[store.slot] += points;
+    if (kernel.anchor) {
+      for (NodeId operand : kernel.anchor->operands)
+        read[base_of(graph_, operand)] += elements_read(graph_, *kernel.anchor, operand);
+      if (kernel.result) written[anchor] = numel(graph_[anchor].type.shape);
+    }
+    KernelInfo& info = kernel.info;
+    for (const auto* nodes : {&read, &written}) {
+      for (const auto& [id, elements] : *nodes) {
+        const TensorType& type = graph_[id].type;
+        info.bytes += std::min(elements * size_of(type.dtype), type.bytes());
+        const int32_t buffer = memory_.buffer[id];
+        (nodes == &read ? info.reads : info.writes).push_back(buffer);
+        info.reads_input |= is_activation(graph_[id]);
+        info.writes_output |=
+            nodes == &written && schedule_.buffers[buffer].kind == Buffer::Kind::Output;
+      }
+    }
   }
 
   Access access(Kernel& kernel, NodeId id) const {
@@ -224,7 +269,7 @@ class Scheduler {
   }
 
   // A variable that is divided by a factor of its extent is split in two loops, until none is.
-  Body loop_nest(int number) const {
+  Body loop_nest(int number, std::vector<NodeId>& computed) const {
     const Group& group = grouping_.groups[number];
     std::map<InstrId, Shape> factors;
     for (const auto* loops : {&group.outer, &group.inner}) {
@@ -246,7 +291,10 @@ class Scheduler {
       add_loops(group.inner, writer.builder.body.inner);
       Body body = writer.write(variables);
       const auto split = find_split(body);
-      if (!split) return with_ordered_loops(std::move(body));
+      if (!split) {
+        computed = writer.computed_nodes();
+        return with_ordered_loops(std::move(body));
+      }
       const auto [variable, part] = origins[split->variable];
       Shape& extents = factors[variable];
       extents[part] /= split->extent;
@@ -254,7 +302,7 @@ class Scheduler {
     }
   }
 
-  Body epilogue(int number) const {
+  Body epilogue(int number, std::vector<NodeId>& computed) const {
     const Group& group = grouping_.groups[number];
     const Node& anchor = graph_[group.anchor];
     const int64_t columns = anchor.type.shape[tile_order(anchor).back()];
@@ -272,7 +320,9 @@ class Scheduler {
     const Coordinates at = builder.unflatten(flatten(builder.body.outer), extents);
     std::map<InstrId, Index> variables;
     for (size_t i = 0; i < digits.size(); ++i) variables[digits[i].variable] = at[i];
-    return writer.write(variables);
+    Body body = writer.write(variables);
+    computed = writer.computed_nodes();
+    return body;
   }
 
   // Gives each buffer a slot. An offset goes into the slot's address, so that kernels which differ
@@ -316,7 +366,7 @@ Schedule make_schedule(const Graph& graph, const std::vector<Strides>& strides) 
 
 std::ostream& operator<<(std::ostream& out, const Schedule& schedule) {
   for (const Kernel& kernel : schedule.kernels) {
-    out << "kernel " << kernel.name << "\nslots";
+    out << "kernel " << kernel.info.name << "\nslots";
     for (const Place& place : kernel.slots) out << " b" << place.buffer << '+' << place.byte_offset;
     out << '\n' << kernel.body;
   }

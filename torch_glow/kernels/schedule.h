@@ -1,11 +1,11 @@
 #pragma once
 
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "torch_glow/ir/graph.h"
 #include "torch_glow/kernels/body.h"
+#include "torch_glow/kernels/info.h"
 
 namespace glow {
 
@@ -32,7 +32,7 @@ struct Access {
 };
 
 struct Kernel {
-  std::string name;
+  KernelInfo info;
   // Without an anchor, the whole kernel. With a contraction, its epilogue, whose two outer loops
   // run through the rows and the columns of the result in `tile_order`. Otherwise empty.
   Body body;

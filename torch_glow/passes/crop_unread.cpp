@@ -196,6 +196,7 @@ Graph crop_unread(const Graph& graph, const PassOptions&) {
   std::vector<Value> values(graph.size());
   for (NodeId id = 0; id < graph.size(); ++id) {
     if (!read[id]) continue;
+    builder.origin = graph[id].origin;
     const Recipe& recipe = recipes[id];
     std::vector<Value> operands;
     for (size_t i = 0; NodeId operand : graph[id].operands)

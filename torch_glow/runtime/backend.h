@@ -2,11 +2,11 @@
 
 #include <memory>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "torch_glow/ir/error.h"
 #include "torch_glow/ir/graph.h"
+#include "torch_glow/kernels/info.h"
 #include "torch_glow/runtime/host.h"
 
 namespace glow {
@@ -32,7 +32,7 @@ struct Placement {
 };
 
 // A graph compiled for fixed shapes. Any number of threads may run it at once.
-class Executable {
+class Executable : public std::enable_shared_from_this<Executable> {
  public:
   virtual ~Executable() = default;
 
@@ -50,8 +50,27 @@ class Executable {
   // although they then overlap it. Such a run never fails.
   virtual std::vector<int64_t> outputs_in_place() const { return {}; }
 
-  // One line for each kernel that a call runs.
-  virtual std::vector<std::string> kernels() const = 0;
+  // In the order in which a call runs them.
+  virtual std::vector<KernelInfo> kernels() const = 0;
+};
+
+// Hears of the kernels that a run goes through, on the thread that called it. A step is a kernel
+// together with those that join it.
+class KernelWatcher {
+ public:
+  virtual ~KernelWatcher() = default;
+
+  // This executable's steps follow. A run may hand its work on to others.
+  virtual void start(const Executable& executable) = 0;
+  // The step before has ended.
+  virtual void begin(size_t step) noexcept = 0;
+  virtual void end() noexcept = 0;
+
+  // A step on a device ends when it has run, and not when it has been queued.
+  bool wants_times = false;
+
+  // The watcher of this thread's runs, if there is one.
+  static constinit thread_local KernelWatcher* active;
 };
 
 // Compiles the graphs that one group, with one set of weights, is lowered to. They share packed

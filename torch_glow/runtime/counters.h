@@ -9,6 +9,7 @@ namespace glow {
 #define GLOW_COUNTERS(X)                                                       \
   X(compiled_runs)    /* group calls that a backend ran */                     \
   X(fallback_runs)    /* group calls that PyTorch ran */                       \
+  X(differing_runs)   /* group calls whose results differed from PyTorch's */  \
   X(graph_replays)    /* launches of a CUDA graph */                           \
   X(plans_compiled)   /* lowerings of a group for one kind of input */         \
   X(kernels_compiled) /* machine code generated, and not taken from a cache */ \

@@ -1,5 +1,7 @@
 #include "torch_glow/runtime/settings.h"
 
+#include <atomic>
+
 #include "torch_glow/runtime/mutex.h"
 
 namespace glow {
@@ -15,6 +17,8 @@ Store& store() {
   static Store& instance = *new Store;
   return instance;
 }
+
+std::atomic<bool> inspecting = false;
 
 }  // namespace
 
@@ -38,7 +42,10 @@ SharedSettings current_settings() {
 void store_settings(Settings settings) {
   auto value = std::make_shared<const Settings>(std::move(settings));
   const std::scoped_lock lock(store().mutex);
+  inspecting = asks_to_inspect(*value);
   store().value = std::move(value);
 }
+
+bool current_settings_ask_to_inspect() { return inspecting.load(std::memory_order_relaxed); }
 
 }  // namespace glow

@@ -100,12 +100,13 @@ GLOW_CUDA_CONSTANTS(GLOW_CONSTANT)
 // Each function's symbol, then its parameters. All return a Status.
 #define GLOW_DRIVER_FUNCTIONS(X)                                                               \
   X(cuInit, unsigned)                                                                          \
+  X(cuDriverGetVersion, int*)                                                                  \
   X(cuGetErrorString, Status, const char**)                                                    \
   X(cuDeviceGet, int*, int)                                                                    \
-  X(cuDeviceGetCount, int*) \
-  X(cuDeviceGetName, char*, int, int) \
-  X(cuMemGetInfo_v2, size_t*, size_t*) \
-  X(cuDevicePrimaryCtxRelease_v2, int) \
+  X(cuDeviceGetCount, int*)                                                                    \
+  X(cuDeviceGetName, char*, int, int)                                                          \
+  X(cuMemGetInfo_v2, size_t*, size_t*)                                                         \
+  X(cuDevicePrimaryCtxRelease_v2, int)                                                         \
   X(cuDeviceGetAttribute, int*, int, int)                                                      \
   X(cuDevicePrimaryCtxRetain, Handle*, int)                                                    \
   X(cuCtxGetCurrent, Handle*)                                                                  \

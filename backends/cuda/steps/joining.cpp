@@ -40,7 +40,9 @@ bool has_room(const Step& joint, const Step& step, int multiprocessors) {
 
 std::vector<Step> join_steps(std::vector<Step> steps, int multiprocessors) {
   std::vector<Step> result;
+  bool last_has_moved = false;
   for (Step& step : steps) {
+    step.info.joins_previous &= !last_has_moved;
     Step* joint = nullptr;
     for (size_t back = 1; back <= std::min(result.size(), kMostPassed); ++back) {
       Step& earlier = result[result.size() - back];
@@ -48,10 +50,12 @@ std::vector<Step> join_steps(std::vector<Step> steps, int multiprocessors) {
         joint = &earlier;
       if (conflict(earlier, step, false)) break;
     }
+    last_has_moved = joint != nullptr && joint != &result.back();
     if (joint == nullptr) {
       result.push_back(std::move(step));
       continue;
     }
+    joint->info.absorb(step.info);
     joint->joins_previous &= step.joins_previous;
     joint->operands.insert(joint->operands.end(), step.operands.begin(), step.operands.end());
     std::get<Launch>(joint->work).parts.push_back(std::get<Launch>(step.work).parts[0]);
@@ -59,7 +63,7 @@ std::vector<Step> join_steps(std::vector<Step> steps, int multiprocessors) {
   for (Step& step : result) {
     const auto* launch = std::get_if<Launch>(&step.work);
     if (launch != nullptr && launch->parts.size() > 1)
-      step.name += text(", and ", launch->parts.size() - 1, " more");
+      step.info.name += text(", and ", launch->parts.size() - 1, " more");
   }
   return result;
 }

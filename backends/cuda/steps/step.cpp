@@ -23,7 +23,7 @@ int count_siblings(std::span<const Kernel> kernels, size_t index) {
   const Kernel& own = kernels[index];
   if (!own.anchor || !own.anchor->is<op::MatMul>()) return 1;
   const auto differs = [&](const Kernel& other) {
-    return other.name != own.name || left_of(other).buffer != left_of(own).buffer;
+    return other.info.name != own.info.name || left_of(other).buffer != left_of(own).buffer;
   };
   const auto before = kernels.first(index), after = kernels.subspan(index);
   return static_cast<int>(
@@ -33,7 +33,7 @@ int count_siblings(std::span<const Kernel> kernels, size_t index) {
 
 void write_assertions(Schedule& schedule, const StepContext& context, std::vector<Step>& steps) {
   while (!schedule.checks.empty()) {
-    Kernel kernel{.name = "assertion"};
+    Kernel kernel{.info = {.name = "assertion", .method = "assertion", .result = {DType::Bool}}};
     for (; !schedule.checks.empty() && kernel.slots.size() < kMostAsserted;
          schedule.checks.pop_back())
       kernel.slots.push_back({schedule.checks.back(), 0});
@@ -52,7 +52,7 @@ void write_anchor(StepWriter& writer) {
   if (anchor.is<op::Recurrence>()) return write_recurrence(writer);
   if (anchor.is<op::Scan>()) return write_scan(writer);
   if (anchor.is<op::ArgSort>()) return write_sort(writer);
-  ensure(anchor.is<op::Scatter>(), "the CUDA backend has no step for ", kernel.name);
+  ensure(anchor.is<op::Scatter>(), "the CUDA backend has no step for ", kernel.info.name);
   write_scatter(writer);
 }
 
@@ -74,9 +74,17 @@ bool StepWriter::is_given(int32_t slot) const {
   return kind == Buffer::Kind::Input || kind == Buffer::Kind::Table;
 }
 
+// A kernel's steps are timed together, and the first stands for all their work.
+KernelInfo StepWriter::next_info() {
+  KernelInfo info = kernel.info;
+  info.joins_previous = std::exchange(has_steps_, true);
+  if (info.joins_previous) info.operations = info.bytes = 0;
+  return info;
+}
+
 void StepWriter::launch(const Source& source) {
   Step& step =
-      steps.emplace_back(Step{.name = kernel.name, .joins_previous = kernel.joins_previous});
+      steps.emplace_back(Step{.info = next_info(), .joins_previous = kernel.joins_previous});
   std::vector<bool> given(slots_.size());
   for (const auto& [slot, use] : source.pointers()) {
     step.operands.push_back({slot, use.written, use.in_vectors, slots_[slot]});
@@ -93,7 +101,10 @@ void StepWriter::call(std::string_view library, std::vector<Step::Operand> opera
     operand.aligned = true;
     operand.place = slots_[operand.slot];
   }
-  steps.push_back({text(library, ": ", kernel.name), std::move(operands), std::move(work)});
+  KernelInfo info = next_info();
+  info.name.insert(0, text(library, ": "));
+  info.method.insert(0, text(library, ' '));
+  steps.push_back({std::move(info), std::move(operands), std::move(work)});
 }
 
 std::vector<Step> write_steps(Schedule& schedule, const StepContext& context) {

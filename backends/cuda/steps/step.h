@@ -31,7 +31,7 @@ struct Step {
     Place place;
   };
 
-  std::string name;
+  KernelInfo info;
   std::vector<Operand> operands;
   std::variant<Launch, LibraryCall> work;
   bool joins_previous = false;  // As in Kernel.
@@ -74,6 +74,9 @@ class StepWriter {
   int siblings = 1;  // So many equal products, this one among them, will share a launch.
 
  private:
+  KernelInfo next_info();
+
+  bool has_steps_ = false;
   std::vector<Place> slots_;
   std::vector<Buffer>& buffers_;
 };

@@ -21,8 +21,9 @@ class _Call(NamedTuple):
     op: str
     overload: str
     arguments: dict[str, Any]
-    kind: str
-    source: str
+    kind: str = ""
+    source: str = ""
+    module: str = ""
 
 
 class Part:
@@ -109,11 +110,11 @@ def _describe(node: Node, numbers: dict[Node, int]) -> _Call:
         return list(map(numbered, argument)) if isinstance(argument, list | tuple) else argument
 
     if not isinstance(node.target, OpOverload):
-        return _Call("", "", {"whole": numbered(node.args[0]), "place": node.args[1]}, "", "")
+        return _Call("", "", {"whole": numbered(node.args[0]), "place": node.args[1]})
     schema = node.target._schema
     arguments = {name: numbered(value) for name, value in nodes.arguments_of(node).items()}
-    kind, source = nodes.kind_of(node), nodes.source_of(node)
-    return _Call(schema.name, schema.overload_name, arguments, kind, source)
+    names = nodes.kind_of(node), nodes.source_of(node), nodes.module_of(node)
+    return _Call(schema.name, schema.overload_name, arguments, *names)
 
 
 def _likeness(node: Node) -> object:

@@ -2,6 +2,7 @@
 
 import enum
 import operator
+import os
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -13,17 +14,23 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from torch_glow import _native
+from torch_glow._names import as_text
 
 # Keys of a node's `meta`.
 ORIGIN = "glow_origin"  # The name of the operator that the user called, and that this is part of.
 WEIGHT = "glow_weight"  # A `Weight`, on a placeholder or a get_attr.
 OWNER = "glow_owner"  # It is a parameter, or a view of one: plans last as long as its memory.
 SAVED = "glow_saved"  # On each input of a backward graph that is not a gradient.
+MODULE = "glow_module"  # The path of the module that it is part of.
 DECLINED = "glow_declined"  # Why a rule refused it.
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _PLAIN = (type(None), float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(_native.__file__) + os.sep)
+# Dynamo names a module by the expression that reaches it, such as L['self'].layers[0].
+_ROOT = re.compile(r"^(getattr\()*[LG]\['\w+'\]")
+_STEP = re.compile(r"(?:\._modules)?\['?(.*?)'?\]|, '(.*?)'\)")
 _CONVOLUTION = re.compile(r"aten::(conv(_transpose)?\dd|convolution)")
 
 
@@ -108,7 +115,19 @@ def is_blocklisted(node: Node, blocklist: Collection[str]) -> bool:
 def source_of(node: Node) -> str:
     """The file and line in the user's code, if the node remembers them."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return next((f"{file}:{line}" for file, line in reversed(frames) if "/torch/" not in file), "")
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    return as_text(":".join(own[-1])) if own else ""
+
+
+def module_of(node: Node) -> str:
+    """Such as "layer1.0.conv1", if the node remembers it."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if MODULE in node.meta or not stack:
+        return str(node.meta.get(MODULE, ""))
+    path, is_expression = _ROOT.subn("", list(stack.values())[-1][0])
+    if is_expression:
+        path = _STEP.sub(lambda step: f".{step[1] or step[2]}", path).removeprefix(".")
+    return as_text(path)
 
 
 def is_seeded(node: Node) -> bool:

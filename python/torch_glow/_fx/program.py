@@ -90,7 +90,12 @@ def _assemble(
         return twins[node]
 
     leftovers = [
-        (str(node.meta.get(nodes.ORIGIN) or nodes.kind_of(node)), reason, nodes.source_of(node))
+        (
+            str(node.meta.get(nodes.ORIGIN) or nodes.kind_of(node)),
+            reason,
+            nodes.source_of(node),
+            nodes.module_of(node),
+        )
         for node, reason in reasons.items()
         if nodes.is_tensor_operator(node) or node.target in MASKS
     ]

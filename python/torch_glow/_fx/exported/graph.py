@@ -99,6 +99,7 @@ class _Copier:
         twin.meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
         if whole is not None:
             twin.meta["stack_trace"] = whole.meta.get("stack_trace")
+        twin.meta[nodes.MODULE] = nodes.module_of(whole or node)
         if isinstance(target, OpOverload):
             twin.meta[nodes.ORIGIN] = _origin_of(whole or node)
         return twin
