@@ -40,3 +40,20 @@ assert kernels_compiled_by_a_new_process(os.devnull) == cold
 def test_a_new_process_compiles_only_what_the_cache_cannot_vouch_for(cpu_backend, tmp_path):
     process = run_python(PROGRAM.format(root=str(tmp_path)))
     assert process.returncode == 0, process.stderr
+
+
+FIRST_KERNEL = """
+import os, torch, torch_glow
+os.environ["TORCH_GLOW_DUMP"] = "llvm"
+torch_glow.enableFusionPass()
+x = torch.randn(4096)
+for function in (lambda x: x.sin() * 2, lambda x: x.sin() * x):
+    torch_glow.jit.trace(function, (x,), check_trace=False)(x)
+"""
+
+
+def test_the_first_kernel_of_a_process_calls_the_same_library_as_later_ones(cpu_backend):
+    finished = run_python(FIRST_KERNEL)
+    first, later = (line for line in finished.stderr.splitlines() if line.startswith("declare"))
+    assert "sinf" in first
+    assert first == later

@@ -310,7 +310,8 @@ void Jit::compile(const Host& host) {
 
 bool has_library_function(const std::string& name) {
   return std::ranges::any_of(kLibraries, [&](const char* library) {
-    void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+    // The linker has not loaded it yet when a process generates its first functions.
+    void* handle = dlopen(library, RTLD_LAZY | RTLD_NODELETE);
     if (handle == nullptr) return false;
     const bool found = dlsym(handle, name.c_str()) != nullptr;
     dlclose(handle);
