@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "backends/cpu/byte_range.h"
 #include "backends/cpu/hash.h"
 #include "torch_glow/kernels/grouping.h"
 #include "torch_glow/kernels/layouts.h"
@@ -115,13 +116,8 @@ Constants::Constants(std::shared_ptr<ConstantStore> store,
       const auto [entry, fresh] = by_index.emplace(input->index, sources_.size());
       own.push_back(entry->second);
       if (!fresh) continue;
-      int64_t low = 0, high = 0;
-      for (size_t axis = 0; axis < input->strides.size(); ++axis) {
-        (input->strides[axis] < 0 ? low : high) +=
-            input->strides[axis] * (input->type.shape[axis] - 1);
-      }
-      const int64_t size = size_of(input->type.dtype);
-      sources_.push_back({input->index, low * size, (high - low + 1) * size});
+      const ByteRange range = byte_range(*input);
+      sources_.push_back({input->index, range.first, range.bytes});
     }
   }
 }

@@ -34,7 +34,8 @@ struct Program::Call {
   int workers;
   KernelWatcher* watcher;
   std::span<Relay::Counter> counters;
-  mutable std::atomic<bool> spoiled = false;
+  mutable std::atomic<bool> spoiled = false, failed = false;
+  mutable std::exception_ptr failure;  // The first that a step threw. It also spoils the call.
   // How long the caller worked in its team, and `Relay::help_received`.
   mutable Clock::duration worked{};
   mutable double help = 0;
@@ -53,6 +54,8 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_
   if (should_dump("kernels")) dump("kernels", text(schedule));
   const MemoryPlan memory = plan_memory(schedule);
   shared_bytes_ = memory.bytes;
+  if (GuardedRuns::are_wanted())
+    guarded_ = std::make_unique<GuardedRuns>(graph, schedule, context, first_constant);
 
   std::vector<Slot> buffers;
   for (const Buffer& buffer : schedule.buffers) {
@@ -79,7 +82,8 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_
   for (auto first = schedule.kernels.begin(); first != schedule.kernels.end();) {
     const auto end =
         std::find_if_not(first + 1, schedule.kernels.end(), std::mem_fn(&Kernel::joins_previous));
-    Entry& entry = entries_.emplace_back(Entry{make_step({first, end}, context)});
+    const std::span<const Kernel> kernels(first, end);
+    Entry& entry = entries_.emplace_back(Entry{make_step(kernels, context)});
     first->info.estimated_cycles = entry.step->cycles;
     for (; first != end; ++first) {
       kernels_.emplace_back(std::move(first->info)).joins_previous = !entry.slots.empty();
@@ -89,6 +93,7 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_
     entry.most_workers = static_cast<int>(
         std::clamp<int64_t>(entry.step->cycles / entry.step->phases / kCyclesPerWorker, 1,
                             std::min(kMostWorkers, entry.step->most_shares)));
+    if (guarded_) guarded_->add(*entry.step, kernels, entry.most_workers);
     if (entry.most_workers > 1) shared_cycles += entry.step->cycles;
     most_workers_ = std::max(most_workers_, entry.most_workers);
     slot_bytes_ = std::max(slot_bytes_, round_up(8 * std::ssize(entry.slots), 64));
@@ -104,6 +109,7 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_
 Program::Outcome Program::run(const Host& host, ArenaPool& arenas, const Pointers& pointers,
                               int threads, KernelWatcher* watcher) const {
   const int workers = std::min(threads, most_workers_);
+  if (guarded_) guarded_->run(pointers.inputs, pointers.constants, workers);
   int64_t scratch = workers * scratch_bytes_;
   for (size_t i : large_)
     scratch = std::max(scratch, std::min(workers, entries_[i].most_workers) *
@@ -125,6 +131,7 @@ Program::Outcome Program::run(const Host& host, ArenaPool& arenas, const Pointer
     run_team(host, call);
   }
   if (watcher != nullptr) watcher->end();
+  if (call.failure) std::rethrow_exception(call.failure);
   const bool held = std::ranges::all_of(
       checks_, [&](const Slot& check) { return *resolve(call, check) != std::byte{0}; });
   if (lent.memory) arenas.give_back(std::move(lent));
@@ -217,7 +224,12 @@ void Program::run_share(const Call& call, const Entry& entry, int member, Worker
   worker.scratch =
       call.arena + shared_bytes_ + call.workers * slot_bytes_ + worker.rank * worker.scratch_stride;
   worker.spoiled = &call.spoiled;
-  entry.step->run(worker);
+  try {
+    entry.step->run(worker);
+  } catch (const std::exception&) {
+    if (!call.failed.exchange(true)) call.failure = std::current_exception();
+    call.spoiled = true;
+  }
 }
 
 }  // namespace glow::cpu

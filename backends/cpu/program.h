@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "backends/cpu/guarded_runs.h"
 #include "backends/cpu/memory.h"
 #include "backends/cpu/steps/step.h"
 #include "torch_glow/runtime/backend.h"
@@ -56,6 +57,7 @@ class Program {
   int64_t shared_bytes_ = 0, slot_bytes_ = 0, scratch_bytes_ = 0;
   std::vector<size_t> large_;  // The entries that need more scratch memory than that.
   int most_workers_ = 1;
+  std::unique_ptr<GuardedRuns> guarded_;  // Null unless they are wanted.
 };
 
 }  // namespace glow::cpu

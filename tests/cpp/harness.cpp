@@ -9,6 +9,7 @@
 
 #include "backends/interpreter/backend.h"
 #include "torch_glow/ir/printer.h"
+#include "torch_glow/runtime/guarded_blocks.h"
 
 namespace glow::testing {
 namespace {
@@ -18,6 +19,9 @@ using ::testing::AssertionResult;
 using ::testing::AssertionSuccess;
 
 constexpr std::byte kPoison{0xff};  // A NaN in every float type.
+
+// All the generated code that this program runs meets guard pages.
+[[maybe_unused]] const int guard_pages = setenv("TORCH_GLOW_GUARD_PAGES", "1", 0);
 
 class ThreadHost final : public Host {
  public:
@@ -31,10 +35,10 @@ class ThreadHost final : public Host {
   int thread_count() const override { return 2; }
 
   std::shared_ptr<std::byte> allocate(int64_t bytes) const override {
-    const int64_t size = round_up(bytes + 1, 64);
-    auto* data = static_cast<std::byte*>(std::aligned_alloc(64, size));
-    std::fill_n(data, size, kPoison);
-    return {data, std::free};
+    const int64_t size = round_up(bytes, 64);
+    const auto block = std::make_shared<GuardedBlocks>(size, 1, GuardedBlocks::Edge::End);
+    std::fill_n(block->first(), size, kPoison);
+    return {block, block->first()};
   }
 };
 
