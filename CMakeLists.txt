@@ -1,8 +1,11 @@
 cmake_minimum_required(VERSION 3.24)
-project(torch_glow LANGUAGES C CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+(\\.[0-9]+)*" version "${version}")
+project(torch_glow VERSION ${version} LANGUAGES C CXX)
 
 option(GLOW_WITH_LLVM "Build the CPU backend" ON)
 option(GLOW_WITH_TORCH "Build the fusion pass and the Python module" ON)
+option(GLOW_WITH_COMMAND "Build glow-run" ON)
 option(GLOW_BUILD_TESTS "Build the C++ tests" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -44,7 +47,10 @@ endfunction()
 
 glow_layer(glow_core torch_glow)
 glow_export(glow_core)
-find_path(GLOW_JSON_HEADERS nlohmann/json.hpp REQUIRED)
+find_path(GLOW_JSON_HEADERS nlohmann/json.hpp)
+if(NOT GLOW_JSON_HEADERS)
+  message(FATAL_ERROR "nlohmann/json.hpp was not found. Install nlohmann-json3-dev.")
+endif()
 set_source_files_properties(torch_glow/report/json.cpp PROPERTIES INCLUDE_DIRECTORIES
                                                                   ${GLOW_JSON_HEADERS})
 # The disk cache tells builds apart by it.
@@ -58,6 +64,8 @@ add_subdirectory(backends/cuda)
 add_subdirectory(fusion)
 add_subdirectory(library)
 add_subdirectory(python/bindings)
+add_subdirectory(tools/run)
+add_subdirectory(tools/package)
 if(GLOW_BUILD_TESTS)
   add_subdirectory(tests/emulator)
   add_subdirectory(tests/cpp)

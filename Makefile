@@ -3,12 +3,13 @@
 PYTHON := .venv/bin/python
 LLVM := build/llvm
 JOBS ?= $(shell nproc)
-CPP_FILES = $(shell find backends fusion library python quantization tests tools torch_glow \
-              -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find backends examples fusion library python/bindings quantization tests tools \
+              torch_glow -name '*.cpp' -o -name '*.h')
 export PYTHONPATH := $(CURDIR)/python
 
 .PHONY: demo test lint format bench bench-int8 bench-narrow bench-startup bench-training \
-  bench-generate bench-throughput accuracy emulate fuzz families opcheck build configure clean
+  bench-generate bench-throughput accuracy emulate fuzz families opcheck check-install build \
+  configure clean
 
 demo: setup-demo build
 	$(PYTHON) examples/demo.py
@@ -64,6 +65,9 @@ families: setup-test build
 opcheck: setup-test build
 	$(PYTHON) -m tools.opcheck $(ARGS)
 
+check-install: setup-test
+	$(PYTHON) -m tools.package.check $(ARGS)
+
 emulate: setup-test build
 	$(PYTHON) -m pytest --backend CUDA $(ARGS)
 
@@ -78,4 +82,4 @@ setup-%:
 	@tools/setup.sh $*
 
 clean:
-	rm -rf build python/torch_glow/*.so python/torch_glow/lib
+	rm -rf build python/torch_glow/*.so $(addprefix python/torch_glow/,bin include lib share)

@@ -7,14 +7,13 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # find_package(Torch) would insist on a CUDA toolkit whenever PyTorch was built for CUDA.
 execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/package/pytorch.py
   OUTPUT_VARIABLE torch_root
   OUTPUT_STRIP_TRAILING_WHITESPACE
   RESULT_VARIABLE torch_missing
-  ERROR_QUIET)
+  ERROR_VARIABLE cause)
 if(torch_missing)
-  message(FATAL_ERROR "PyTorch was not found. Run: ${Python_EXECUTABLE} -m pip install torch")
+  message(FATAL_ERROR "${cause}")
 endif()
 file(REAL_PATH ${torch_root} torch_root)
 file(STRINGS ${torch_root}/version.py torch_version REGEX "^__version__")

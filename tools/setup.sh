@@ -83,10 +83,11 @@ install_python_packages() {
   fi
   local requirements
   mapfile -t requirements < <(.venv/bin/python - "$purpose" <<'PYTHON'
-import pathlib, sys, tomllib
+import pathlib, runpy, sys, tomllib
 config = tomllib.loads(pathlib.Path("pyproject.toml").read_text())
 extras = config["project"]["optional-dependencies"].get(sys.argv[1], [])
-print(*config["build-system"]["requires"], *config["project"]["dependencies"], *extras, sep="\n")
+torch = runpy.run_path("tools/package/pytorch.py")["ANY_TORCH"]
+print(torch, *config["tool"]["dynamic-metadata"][0]["others"], *extras, sep="\n")
 PYTHON
   )
   # Python compiles what it imports; doing so for all of PyTorch here would double the time.

@@ -1,6 +1,7 @@
 """A graph-fusion compiler for PyTorch."""
 
-from torch_glow import _torch_version  # noqa: F401  It must run before the native module loads.
+# It must come before the native module.
+from torch_glow._installation import cmake_prefix_path
 
 # isort: split
 from torch_glow import jit, testing
@@ -94,6 +95,7 @@ __all__ = [
     "clearFusionBlocklist",
     "clearFusionIndices",
     "clear_available_devices",
+    "cmake_prefix_path",
     "devices",
     "disableDumpGlowDag",
     "disableFusionPass",

@@ -1,0 +1,41 @@
+# A wheel carries the licences of the code that is compiled into it, as the system has them.
+if(NOT SKBUILD)
+  return()
+endif()
+
+function(glow_licence name)
+  file(GLOB files ${ARGN})
+  if(NOT files)
+    message(WARNING "The licence of ${name} was not found. Add it before you pass this wheel on.")
+  endif()
+  foreach(file ${files})
+    get_filename_component(leaf ${file} NAME)
+    file(REAL_PATH ${file} file)
+    install(FILES ${file} DESTINATION ${SKBUILD_METADATA_DIR}/licenses/${name} RENAME ${leaf})
+  endforeach()
+endfunction()
+
+# Debian's place, and that of most other systems.
+set(doc /usr/share/doc)
+set(other /usr/share/licenses)
+if(TARGET glow_cpu)
+  get_directory_property(llvm DIRECTORY ${PROJECT_SOURCE_DIR}/backends/cpu DEFINITION LLVM_VERSION_MAJOR)
+  glow_licence(LLVM ${doc}/llvm-${llvm}-dev/copyright ${other}/llvm/*)
+  if(EXISTS ${doc}/llvm-${llvm}-dev/copyright)
+    # Debian's file only refers to it.
+    glow_licence(LLVM /usr/share/common-licenses/Apache-2.0)
+  endif()
+  glow_licence(xxHash ${doc}/libxxhash-dev/copyright ${other}/xxhash*/*)
+endif()
+if(TARGET glow-run)
+  glow_licence(CLI11 ${doc}/libcli11-dev/copyright ${other}/cli11*/*)
+endif()
+glow_licence(nlohmann-json ${doc}/nlohmann-json3-dev/copyright ${other}/nlohmann-json/*
+             ${other}/json-devel/*)
+# For their headers. Older releases of PyTorch have pybind11's licence inside their own.
+set(torch ${GLOW_TORCH_ROOT}-[0-9]*.dist-info)
+glow_licence(PyTorch ${torch}/licenses/LICENSE ${torch}/LICENSE)
+file(GLOB pybind11 ${torch}/licenses/third_party/pybind11/LICENSE)
+if(pybind11)
+  glow_licence(pybind11 ${pybind11})
+endif()
