@@ -93,6 +93,23 @@ def test_the_manual_shows_the_example():
     assert shown and not {line.strip() for line in "".join(shown).splitlines()} - lines
 
 
+def test_beside_find_package_torch(tmp_path):
+    (tmp_path / "main.cpp").write_text("int main() {}")
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.19)\nproject(p CXX)\nfind_package(Torch REQUIRED)\n"
+        "find_package(torch_glow REQUIRED)\nadd_executable(p main.cpp)\n"
+        "target_link_libraries(p ${TORCH_LIBRARIES} torch_glow::torch_glow)\n"
+    )
+    prefixes = torch_glow.cmake_prefix_path, torch.utils.cmake_prefix_path
+    process = run(*cmake(tmp_path, tmp_path / "build", *prefixes), "-DTORCH_CUDA_ARCH_LIST=9.0")
+    if process.returncode != 0 and "Found Torch" not in process.stdout:
+        pytest.skip("find_package(Torch) fails by itself, as it does without a CUDA toolkit")
+    assert process.returncode == 0, process.stderr
+    output_of("cmake", "--build", tmp_path / "build")
+    output_of(tmp_path / "build" / "p")
+    assert "libtorch_glow.so" in output_of("ldd", tmp_path / "build" / "p")
+
+
 def test_another_pytorch_is_refused_by_cmake(tmp_path):
     other = fake_torch(tmp_path / "libtorch", "2.4.1")
     process = run(*cmake(EXAMPLE, tmp_path / "build", torch_glow.cmake_prefix_path, other))
