@@ -51,7 +51,8 @@ def test_it_stays_lowered_with_its_settings(backend, form):
     with torch_glow.settings(blocklist=["aten::linear"]):
         loaded = reloaded(fast)
         assert isinstance(loaded, torch.jit.ScriptModule)
-        for twin in (loaded, reloaded(loaded), copy.deepcopy(loaded), jit.freeze(loaded.eval())):
+        frozen = jit.freeze(loaded.eval())
+        for twin in (loaded, reloaded(loaded), copy.deepcopy(loaded), frozen, reloaded(frozen)):
             for x in (X, torch.randn(7, 4), X):
                 with compiled() as growth:
                     result = twin(x)
@@ -67,6 +68,15 @@ def test_a_copy_that_was_never_called_can_be_saved(form):
     fast = lower(FORMS[form](model), X, "Interpreter")
     for twin in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         assert_close(reloaded(twin)(X), model(X))
+
+
+def test_after_a_change_of_dtype_it_needs_a_call():
+    model = mlp()
+    fast = lower(model, X, "Interpreter").double()
+    with pytest.raises(RuntimeError, match="has not been called yet"):
+        saved(fast)
+    fast(X.double())
+    assert_close(reloaded(fast)(X.double()), model.double()(X.double()))
 
 
 def test_paths_and_extra_files(tmp_path):
@@ -95,8 +105,40 @@ def test_a_function_keeps_its_defaults_and_its_python_numbers(backend):
         )
 
     x = torch.arange(4, dtype=torch.int32)
-    for model in (traced(promoting, x), Function(promoting), export(Function(promoting), (x,))):
-        assert_close(reloaded(lower(model, x))(x), promoting(x))
+    module = nn.Sequential(Function(promoting))
+    for model in (traced(promoting, x), traced(module, x), module, export(module, (x,))):
+        fast = lower(model, x)
+        for twin in (reloaded(fast), copy.deepcopy(copy.deepcopy(fast))):
+            assert_close(twin(x), promoting(x))
+
+
+def test_text_with_accents():
+    class Labels(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.labels = ["café", "thé"]
+
+        def forward(self, x, fallback: str = "?"):
+            return x + 1, self.labels[x.dim() - 1], fallback
+
+    for model in (Labels(), jit.script(Labels())):
+        assert reloaded(lower(model, (X, "é"), "Interpreter"))(X, "é")[1:] == ("thé", "é")
+
+
+def test_a_scripted_modules_own_hooks(backend):
+    def before(module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+        return (inputs[0] * 2,)
+
+    def after(module, inputs: tuple[torch.Tensor], result):
+        return result + inputs[0]
+
+    model = Block()
+    model.register_forward_pre_hook(before)
+    model.register_forward_hook(after)
+    fast = lower(jit.script(model), X)
+    for twin in (fast, reloaded(fast), copy.deepcopy(fast)):
+        with compiled():
+            assert_close(twin(X), model(X))
 
 
 @pytest.mark.parametrize("name", READS)
@@ -127,7 +169,8 @@ def test_it_tries_each_capture_and_then_gives_the_causes(backend):
         return x + 1 if x.size(0) > 2 else x - 1
 
     fast = lower(Function(signed), X)
-    with pytest.raises(RuntimeError, match="reads False where it read True"):
+    line = f"{__file__}:{signed.__code__.co_firstlineno + 1}"
+    with pytest.raises(RuntimeError, match=f"reads False where it read True.*{line}"):
         reloaded(fast)(X[:1])
     fast(X[:2])
     loaded = reloaded(fast)
@@ -181,6 +224,9 @@ def test_what_torchscript_cannot_express_is_refused():
     ]:
         with pytest.raises(RuntimeError, match=f"cannot be saved.*{cause}"):
             saved(lower(Function(function), (argument,), "Interpreter"))
+    fast = lower(mlp(), X, "Interpreter")
+    with fast.register_forward_hook(print), pytest.raises(RuntimeError, match="it has hooks"):
+        saved(fast)
     with pytest.raises(TypeError, match="Lower, trace or script this Sequential"):
         saved(mlp())
 
@@ -202,18 +248,32 @@ class Assigning(Counter):
         return self.total + self.start
 
 
-@pytest.mark.parametrize("form", ["module", "scripted", "assigning", "exported"])
+class Viewing(Counter):
+    def __init__(self):
+        super().__init__()
+        self.whole = torch.zeros(5)
+        self.total = self.whole[1::2]
+
+    def forward(self, x):
+        self.whole.add_(x[0])
+        return self.total + self.start
+
+
+@pytest.mark.parametrize("form", ["module", "scripted", "assigning", "viewing", "exported"])
 def test_state_is_saved_and_is_each_copys_own(backend, form):
     x, model = torch.ones(2), jit.script(Assigning()) if form == "assigning" else Counter()
-    model = jit.script(model) if form == "scripted" else model
+    model = jit.script(model) if form == "scripted" else Viewing() if form == "viewing" else model
     fast = lower(export(model, (x,)) if form == "exported" else model, x)
     assert fast(x).tolist() == [1, 1]
     with torch.inference_mode():
         loaded = reloaded(fast)
     assert [loaded(x)[0].item() for _ in range(2)] == [2, 3]
-    for twin in (reloaded(loaded), copy.deepcopy(loaded), lower(loaded, x), loaded):
-        with compiled():
+    frozen = reloaded(jit.freeze(copy.deepcopy(loaded).eval()))
+    for twin in (reloaded(loaded), copy.deepcopy(loaded), lower(loaded, x), frozen, loaded):
+        with counting() as growth:
             assert [twin(x)[0].item() for _ in range(2)] == [4, 5]
+        # PyTorch runs a group that writes to one of two overlapping inputs.
+        assert growth["fallback_runs" if form == "viewing" else "compiled_runs"] >= 2
     assert fast(x).tolist() == [2, 2]
 
 

@@ -5,6 +5,7 @@
 #include <c10/util/hash.h>
 #include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/passes/lower_tuples.h>
+#include <torch/csrc/jit/runtime/custom_operator.h>
 
 #include <algorithm>
 
@@ -67,6 +68,29 @@ bool is_size_like(const at::Tensor& tensor) {
          (type == at::kLong || type == at::kDouble || type == at::kBool);
 }
 
+// TorchScript garbles such a string in code, but not in an attribute.
+bool holds_wide_text(const IValue& value) {
+  bool found = false;
+  value.visit([&](const IValue& part) {
+    const auto is_wide = [](unsigned char byte) { return byte > 127; };
+    found |= part.isString() && std::ranges::any_of(part.toStringRef(), is_wide);
+    return found;
+  });
+  return found;
+}
+
+at::Tensor number_tensor(const at::Scalar& number, bool is_wrapped) {
+  at::Tensor tensor = at::scalar_to_tensor(number);
+  tensor.unsafeGetTensorImpl()->set_wrapped_number(is_wrapped);
+  return tensor;
+}
+
+// It stands for a wrapped number in the code of a ScriptModule that the package pickles.
+const jit::RegisterOperators number_operator({jit::Operator(
+    "glow::python_number(Scalar number) -> Tensor",
+    [](jit::Stack& stack) { stack.back() = number_tensor(stack.back().toScalar(), true); },
+    c10::AliasAnalysisKind::FROM_SCHEMA)});
+
 std::vector<jit::Node*> nodes_of_kind(jit::Graph& graph, Symbol kind) {
   std::vector<jit::Node*> found;
   for_each_node(graph.block(), [&](jit::Node* node) {
@@ -105,12 +129,14 @@ std::shared_ptr<jit::Graph> without_owner(jit::Graph& source, const std::optiona
   return graph;
 }
 
-IValue constant_from(const std::string& name, const IValue& saved) {
-  if (name.starts_with(kWeight)) return saved;
-  if (name.starts_with(kDeviceProbe)) return saved.toTensor().device();
-  at::Tensor number = at::scalar_to_tensor(saved.toScalar());
-  number.unsafeGetTensorImpl()->set_wrapped_number(name.starts_with(kPythonNumber));
-  return number;
+jit::Value* insert_saved(jit::Graph& graph, const std::string& name, const IValue& saved) {
+  if (name.starts_with(kDeviceProbe)) return graph.insertConstant(saved.toTensor().device());
+  if (!name.starts_with(kWeight))
+    return graph.insertConstant(number_tensor(saved.toScalar(), name.starts_with(kPythonNumber)));
+  if (!holds_packed(*saved.type())) return graph.insertConstant(saved);
+  // PyTorch refuses a loaded object, which would keep its file's code alive if that held the graph.
+  jit::Node* node = graph.insertNode(graph.create(c10::prim::Constant));
+  return node->ival_(c10::attr::value, saved)->output()->setType(saved.type());
 }
 
 }  // namespace
@@ -154,7 +180,7 @@ GraphStore::Stored GraphStore::add(jit::Graph& source, const std::optional<IValu
                !(value.isTensor() && value.unsafeToTensorImpl()->is_wrapped_number())) {
       replace_node(node, graph->addInput()->setType(type));
       state.push_back(value);
-    } else if (holds_tensor(*type) || holds_packed(*type)) {
+    } else if (holds_tensor(*type) || holds_packed(*type) || holds_wide_text(value)) {
       replace_node(node, lift(self, value, type));
     } else if (value.isDevice() && std::ranges::count(movable, value.toDevice()) > 0) {
       jit::Value* probe = read(self, kDeviceProbe, at::zeros({0}, value.toDevice()), nullptr);
@@ -210,8 +236,7 @@ std::shared_ptr<jit::Graph> restored_graph(const jit::Module& graphs, const std:
     jit::Node* read = self->uses().back().user;
     const std::string attribute = read->s(c10::attr::name);
     jit::Value*& constant = constants[attribute];
-    if (!constant)
-      constant = graph->insertConstant(constant_from(attribute, graphs.attr(attribute)));
+    if (!constant) constant = insert_saved(*graph, attribute, graphs.attr(attribute));
     // Any other attribute is only read to be converted.
     while (!attribute.starts_with(kWeight) && read->hasUses())
       replace_node(read->output()->uses().back().user, constant);

@@ -61,10 +61,13 @@ Pattern::Pattern(const Record& record)
     operands_.push_back(place.toInt());
   for (const IValue& layout : items_of(field(record, "layouts")))
     layouts_.push_back(layout.toIntVector());
+  require_below(operands_, leaves_.size());
+  require_intact(layouts_.size() <= operands_.size());
 }
 
 bool Pattern::match(std::span<const IValue> arguments, CallValues& operands,
                     const std::vector<std::string>* names, std::string* cause) const {
+  require_intact(arguments.size() == arguments_.size());
   Leaves leaves;
   for (size_t i = 0; i < arguments_.size(); ++i) {
     if (fits(arguments_[i], arguments[i], leaves)) continue;

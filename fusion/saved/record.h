@@ -11,9 +11,13 @@ using Record = c10::impl::GenericDict;
 
 inline Record new_record() { return Record(c10::StringType::get(), c10::AnyType::get()); }
 
+inline void require_intact(bool is_intact) {
+  TORCH_CHECK(is_intact, "This lowered module's file is damaged");
+}
+
 inline c10::IValue field(const Record& record, const char* name) {
   const auto found = record.find(name);
-  TORCH_CHECK(found != record.end(), "This lowered module's file is damaged: it has no ", name);
+  require_intact(found != record.end());
   return found->value();
 }
 
@@ -24,6 +28,11 @@ inline c10::IValue tuple_of(std::vector<c10::IValue> items) {
 
 inline std::vector<c10::IValue> items_of(const c10::IValue& tuple) {
   return tuple.toTupleRef().elements().vec();
+}
+
+// Places in a list that has `count` items.
+inline void require_below(const std::vector<int64_t>& places, size_t count) {
+  for (const int64_t place : places) require_intact(static_cast<size_t>(place) < count);
 }
 
 }  // namespace glow::fusion

@@ -80,7 +80,9 @@ bool Variant::accepts(std::span<const IValue> arguments, std::span<const IValue>
   } else if (!pattern_->match(arguments, inputs, names, cause)) {
     return false;
   }
+  require_below(state_, state.size());
   for (const int64_t place : state_) inputs.push_back(state[place]);
+  require_below(written_, inputs.size());
   return true;
 }
 

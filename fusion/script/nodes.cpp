@@ -193,7 +193,11 @@ std::vector<std::string> operator_names() {
 }
 
 std::string source_line(const jit::Node* node) {
-  const jit::SourceRange range = node->sourceRange();
+  // A loaded node's own source is the code in its file.
+  const auto original = [](const jit::SourceRange& range) {
+    return range.findSourceRangeThatGenerated().value_or(range);
+  };
+  const jit::SourceRange range = original(node->sourceRange());
   if (!range.source()) return {};
   // A traced node's source is the Python stack, innermost first, as lines of "file(line): name".
   std::istringstream frames(range.text().str());
@@ -207,7 +211,8 @@ std::string source_line(const jit::Node* node) {
   // A scripted node also knows the calls that it was inlined from, the outermost first.
   std::vector<jit::SourceRange> ranges;
   if (const auto calls = node->callstack()) {
-    for (const auto& call : (*calls)->vec()) ranges.push_back(std::get<jit::SourceRange>(call));
+    for (const auto& call : (*calls)->vec())
+      ranges.push_back(original(std::get<jit::SourceRange>(call)));
   }
   ranges.push_back(range);
   std::string line;

@@ -25,6 +25,8 @@ def _try_out(runner: Runner, arguments: Structure, tensors: Sequence[Tensor]) ->
 
 
 class _FlatCall(CallSite):
+    runner: Runner
+
     def __init__(self, runner: Runner, arguments: Structure) -> None:
         self.runner, self.arguments = runner, arguments
         self.outcome: Outcome | None = None

@@ -89,9 +89,8 @@ def runner_for(model: object, settings: Settings, method: str = "forward") -> Ru
     if isinstance(model, torch.jit.ScriptFunction):
         return ScriptRunner(model, settings)
     if isinstance(model, torch.jit.ScriptModule) and _native.is_lowered(model._c):
-        return ScriptRunner(
-            wrap_cpp_module(_native.with_settings(model._c, settings)), settings, method
-        )
+        copy = wrap_cpp_module(_native.with_settings(model._c, settings))  # type: ignore[no-untyped-call]
+        return ScriptRunner(copy, settings, method)
     if isinstance(model, torch.jit.ScriptModule):
         return ScriptRunner(snapshot(model), settings, method)
     if not isinstance(model, nn.Module):

@@ -1,6 +1,7 @@
 """The module that `lower` returns."""
 
 import contextlib
+import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Iterator
@@ -17,9 +18,9 @@ from torch_glow._example import Example
 from torch_glow._methods import diverted
 from torch_glow._runners import CaptureRunner, Runner, ScriptRunner, Shortcut
 from torch_glow._saving.embedded import assembled
+from torch_glow._saving.format import Format
 from torch_glow._saving.methods import Method
-from torch_glow._saving.pickles import Format
-from torch_glow._saving.values import flat
+from torch_glow._saving.values import SaveError, flat
 from torch_glow._snapshot import held_tensors, snapshot
 from torch_glow._structure import split
 
@@ -124,6 +125,7 @@ class LoweredModule(_native.FastCall, nn.Module):
         with torch.inference_mode(False):
             twin = snapshot(self._runner.source)._apply(fn)  # type: ignore[no-untyped-call]
         self._runner = CaptureRunner(twin, self._runner.settings)
+        self._types = self._types and dataclasses.replace(self._types, example=None)
         if self._shortcut:
             self._shortcut.veto[id(twin)] = None
         return self
@@ -165,7 +167,9 @@ class LoweredModule(_native.FastCall, nn.Module):
         return {name: x for name, x in self._modules.items() if isinstance(x, LoweredModule)}
 
     def _saved(self) -> Method:
-        example = self._types and self._types.example
+        if self._forward_hooks or self._forward_pre_hooks:
+            raise SaveError("it has hooks. Register them on the model before you lower it")
+        example = self._types.example if self._types else None
         if example is None:
             return self._runner.saved(flat)
         # A copy has no captures before its first call.

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import io
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from torch_glow import _native, jit
+from torch_glow import _native
 from torch_glow._capture import Capture, CaptureError, History, lent_tensors
 from torch_glow._locks import new_lock
 from torch_glow._methods import Attributes
@@ -27,7 +26,9 @@ from torch_glow._saving.methods import (
     drafted_method,
     script_method,
 )
-from torch_glow._saving.pickles import Pinned
+from torch_glow._saving.pinned import Pinned
+from torch_glow._saving.scripts import ScriptPickle, load_script
+from torch_glow._saving.values import insert
 from torch_glow._settings import Settings, get_settings
 from torch_glow._snapshot import held_tensors, own_constants, snapshot
 from torch_glow._structure import Structure, split, split_counting
@@ -65,25 +66,9 @@ def refuse_gradients(tensors: list[Tensor]) -> None:
         )
 
 
-@dataclass(frozen=True)
-class ScriptPickle:
-    """Is unpickled as a copy of the ScriptModule, which cannot be pickled itself."""
-
-    source: Any
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        file = io.BytesIO()
-        jit.save(self.source, file)
-        return _load_module, (file.getvalue(),)
-
-
-def _load_module(saved: bytes) -> Any:
-    return jit.load(io.BytesIO(saved))
-
-
 def _load_script(saved: bytes, *rest: Any) -> "ScriptRunner":
     """Pickles without a format name it."""
-    return ScriptRunner(_load_module(saved), *rest)
+    return ScriptRunner(load_script(saved), *rest)
 
 
 def owned_graph(graph: torch.Graph) -> torch.Graph:
@@ -91,6 +76,34 @@ def owned_graph(graph: torch.Graph) -> torch.Graph:
     graph = graph.copy()
     torch._C._jit_pass_inline(graph)
     own_constants(graph, None)
+    return graph
+
+
+def _with_hooks(forward: Any, module: Any) -> Any:
+    """A ScriptModule's own hooks are no part of its `forward`."""
+    before, after = module._get_forward_pre_hooks(), module._get_forward_hooks()
+    if not before and not after:
+        return forward
+    graph: Any = torch.Graph()
+    owner, *inputs = (graph.addInput().setType(value.type()) for value in forward.inputs())
+
+    def call(hook: Any, *rest: Any) -> Any:
+        kind = torch.TupleType([value.type() for value in inputs])
+        given = insert(graph, "prim::TupleConstruct", inputs, kind).output()
+        (answer,) = graph.insertGraph(hook.graph, [owner, given, *rest])
+        return None if answer.type().kind() == "NoneType" else answer
+
+    for hook in before:
+        if (answer := call(hook)) is None:
+            continue
+        inputs = [answer]
+        if isinstance(answer.type(), torch.TupleType):
+            parts = insert(graph, "prim::TupleUnpack", inputs, *answer.type().elements())
+            inputs = list(parts.outputs())
+    (result,) = graph.insertGraph(forward, [owner, *inputs])
+    for hook in after:
+        result = call(hook, result) or result
+    graph.registerOutput(result)
     return graph
 
 
@@ -108,14 +121,20 @@ class ScriptRunner:
         self._types = [str(item.type) for item in function.schema.arguments[module is not None :]]
 
     def _compile(self) -> _native.Method:
-        self._graph = owned_graph(self._function.graph)
+        self._graph = owned_graph(self._graph_of(self._module))
         return _native.Method(self._graph, self._function.schema, self._module, self._settings)
+
+    def _graph_of(self, module: Any) -> Any:
+        if module is None:
+            return self._function.graph
+        graph = module._get_method(self.name).graph
+        return _with_hooks(graph, module) if self.name == "forward" else graph
 
     def saved(self, shape: Shape) -> Method:
         graph, module = self._graph, self._module
         if module is not None and has_sites(graph):
             module = without_callbacks(self.source)._c
-            graph = module._get_method(self.name).graph
+            graph = self._graph_of(module)
         variant = Variant(graph.copy(), self._settings, module)
         return script_method(self._function.schema, variant)
 

@@ -11,6 +11,7 @@ import torch
 
 from torch_glow import _native
 from torch_glow._locks import new_lock
+from torch_glow._saving.format import Format
 
 
 class Backend(enum.StrEnum):
@@ -49,6 +50,14 @@ class Settings:
     @property
     def fp16(self) -> bool:
         return all(getattr(self, name) for name in FP16_SWITCHES)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load, (Format(), dataclasses.asdict(self))
+
+
+def _load(_format: None, fields: dict[str, Any]) -> Settings:
+    """A later version may have dropped a setting. One that it adds has a default."""
+    return Settings(**{name: value for name, value in fields.items() if name in _TYPES})
 
 
 FP16_SWITCHES = ("convert_to_fp16", "convert_fused_to_fp16", "clip_fp16")

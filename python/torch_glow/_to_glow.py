@@ -13,10 +13,11 @@ from torch_glow import _native
 from torch_glow._example import Example, TensorKind
 from torch_glow._lower import as_arguments, pinned_settings, refuse_training, runner_for
 from torch_glow._lowered import LoweredModule
-from torch_glow._runners import Runner, ScriptPickle, ScriptRunner, Shortcut, owned_graph
+from torch_glow._runners import Runner, ScriptRunner, Shortcut, owned_graph
 from torch_glow._saving.embedded import assembled
 from torch_glow._saving.methods import Draft, Method, Shape, Variant, drafted_method, script_method
-from torch_glow._saving.pickles import Pinned
+from torch_glow._saving.pinned import Pinned
+from torch_glow._saving.scripts import ScriptPickle
 from torch_glow._saving.values import insert
 from torch_glow._settings import Settings, changed, get_settings
 from torch_glow._snapshot import snapshot

@@ -51,12 +51,12 @@ def has_sites(graph: Any) -> bool:
 
 def without_callbacks(module: Any) -> Any:
     """The ScriptModule, or a twin of it whose lowered parts need no Python."""
-    if not any(has_sites(graph) for _, graph in _methods_in(module)):
+    if not any(has_sites(graph) for _, graph in methods_in(module)):
         return module
     twin = wrap_cpp_module(_native.clone_types(module._c))  # type: ignore[no-untyped-call]
     # Instances of one class share its graphs.
     owners: dict[Any, list[Any]] = {}
-    for part, graph in _methods_in(twin):
+    for part, graph in methods_in(twin):
         owners.setdefault(graph, []).append(part._c)
     names: dict[int, str] = {}
 
@@ -71,7 +71,7 @@ def without_callbacks(module: Any) -> Any:
     return twin
 
 
-def _methods_in(module: Any) -> Iterator[tuple[Any, Any]]:
+def methods_in(module: Any) -> Iterator[tuple[Any, Any]]:
     for part in module.modules():
         yield from ((part, part._c._get_method(name).graph) for name in part._c._method_names())
 

@@ -1,6 +1,7 @@
 """TorchScript's `save` and `load`, for models with lowered parts and for files that are damaged."""
 
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch.jit._recursive import wrap_cpp_module
 
 from torch_glow._saving.embedded import assembled, has_sites, without_callbacks
 from torch_glow._saving.methods import Variant, script_method
+
+# In PyTorch's messages for a bad archive, a short file, and a seek to before a buffer's start.
+_READ_ERRORS = ("PytorchStreamReader", "istream reader failed", "Invalid argument")
 
 
 def save(m: Any, f: Any, _extra_files: dict[str, Any] | None = None) -> None:
@@ -37,10 +41,12 @@ def load(
     """Reads a ScriptModule from a path or a binary file. One that was saved lowered still is."""
     try:
         # State that was made in inference mode could not be written outside it.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), warnings.catch_warnings():
+            # Its advice, torch.export, cannot keep a module lowered.
+            warnings.filterwarnings("ignore", "`torch.jit.load` is deprecated")
             return _serialization.load(f, map_location, _extra_files, _restore_shapes)  # type: ignore[no-untyped-call]
     except (RuntimeError, OSError) as error:
-        if not any(sign in str(error) for sign in ("PytorchStreamReader", "Invalid argument")):
+        if not any(sign in str(error) for sign in _READ_ERRORS):
             raise
         name = repr(os.fspath(f)) if isinstance(f, str | os.PathLike) else "The file"
         if "failed locating file" in str(error):

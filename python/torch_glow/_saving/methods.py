@@ -98,7 +98,7 @@ def drafted_method(
     signature: inspect.Signature, drafts: Sequence[Callable[[], Draft]], shape: Shape
 ) -> Method:
     """Leaves out the drafts that TorchScript cannot express, unless that is all of them."""
-    finished, failure = [], SaveError("it has not been called yet")
+    finished, failure = [], SaveError("it has not been called yet, so it has no graph")
     for make in drafts:
         try:
             draft = make()
@@ -134,11 +134,15 @@ def _parameter(signature: inspect.Signature, name: str, calls: list[dict[str, An
     default = formal.default if formal else Parameter.empty
     is_needed = default is Parameter.empty and all(name in call for call in calls)
     # None stands for any other default, which only Python has.
-    if not all(type(leaf) in (bool, int, float, str) for leaf in plain_leaves(default)):
+    if not all(map(_can_be_default, plain_leaves(default))):
         default = None
     default = None if isinstance(default, dict) else plain(default)
     values = [call.get(name, default) for call in calls]
     return Inferred(name, values, () if is_needed else (default,))
+
+
+def _can_be_default(leaf: object) -> bool:
+    return type(leaf) in (bool, int, float) or (type(leaf) is str and leaf.isascii())
 
 
 def _guarded(draft: Draft, arguments: tuple[Any, ...]) -> Variant:

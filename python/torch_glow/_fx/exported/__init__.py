@@ -20,7 +20,7 @@ from torch_glow._fx.exported.signature import Promise, Signature
 from torch_glow._fx.program import Program
 from torch_glow._runners import Shortcut, refuse_gradients
 from torch_glow._saving.methods import Draft, Method, Shape, drafted_method
-from torch_glow._saving.pickles import Pinned
+from torch_glow._saving.pinned import Pinned
 from torch_glow._settings import Settings
 from torch_glow._snapshot import is_users_hook, snapshot
 

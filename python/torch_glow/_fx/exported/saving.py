@@ -5,7 +5,7 @@ import math  # noqa: F401  TorchScript looks it up here.
 from collections.abc import Iterator
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 from torch.export._unlift import _get_input_guards_for_graph
@@ -85,7 +85,7 @@ def _check(writer: Writer, promise: Promise, placeholders: list[Node], inputs: l
             continue
         source = f"def test({formals}) -> bool:\n return bool({renamed(text, _BUILT_IN)})\n"
         try:
-            function = torch.jit.CompilationUnit(source, _frames_up=1).test  # type: ignore[attr-defined]
+            function = torch.jit.CompilationUnit(source, _frames_up=1).test
         except RuntimeError as error:
             raise SaveError(f"TorchScript cannot test that {test}") from error
         (holds,) = writer.graph.insertGraph(function.graph, list(varying.values()))
