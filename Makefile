@@ -9,7 +9,7 @@ export PYTHONPATH := $(CURDIR)/python
 
 .PHONY: demo test lint format bench bench-int8 bench-narrow bench-startup bench-training \
   bench-generate bench-throughput accuracy emulate fuzz families opcheck check-install build \
-  configure clean
+  bench-sweep configure clean
 
 demo: setup-demo build
 	$(PYTHON) examples/demo.py
@@ -49,6 +49,9 @@ bench-throughput: setup-bench build
 
 bench-training: setup-bench build
 	$(PYTHON) -m tools.bench.training $(ARGS)
+
+bench-sweep: setup-bench build
+	$(PYTHON) -m tools.bench.sweep $(ARGS)
 
 bench-narrow: setup-bench build
 	$(PYTHON) -m tools.bench.narrow $(ARGS)

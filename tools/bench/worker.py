@@ -104,20 +104,25 @@ def _load(
     return first_result, max(errors)
 
 
-def _batch(calls: int) -> float:
-    call = _call
+def _batch(call: Call, calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):
         call()
     return (time.perf_counter() - start) / calls
 
 
-def _time(seconds: float) -> float:
+def median_time(call: Call, seconds: float, least: int = 3) -> float:
+    """Of one call, over at least so many batches and about so many seconds."""
     end = time.perf_counter() + seconds
-    with _mode():
-        _batch(1)  # Wakes the threads, and takes the caches back from the last engine.
-        times = [_batch(1)]
-        while time.perf_counter() < end or len(times) < 3:
-            times.append(_batch(max(1, int(BATCH_SECONDS / times[-1]))))
-    wait_until_idle()
+    _batch(call, 1)  # Wakes the threads, and takes the caches back from the last engine.
+    times = [_batch(call, 1)]
+    while time.perf_counter() < end or len(times) < least:
+        times.append(_batch(call, max(1, int(BATCH_SECONDS / times[-1]))))
     return statistics.median(times)
+
+
+def _time(seconds: float) -> float:
+    with _mode():
+        median = median_time(_call, seconds)
+    wait_until_idle()
+    return median
