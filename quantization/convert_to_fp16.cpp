@@ -23,6 +23,11 @@ class Conversion {
       }
       return builder.add(node.op, operands);
     }
+    if (node.is<op::BagSum>() && operands[0].dtype() == DType::F32 &&
+        origin(operands[0]) == Origin::Weights) {
+      operands[0] = narrow(operands[0]);
+      return builder.add(node.op, operands);
+    }
     if (node.is<op::Gather>() && node.type.dtype == DType::F32 &&
         origin(operands[0]) == Origin::Weights) {
       operands[0] = narrow(operands[0]);

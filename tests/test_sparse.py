@@ -146,6 +146,14 @@ def test_int8_weights_may_be_sparse_too(cpu_backend):
     check(lower(model, x), model, x, sparse=1)
 
 
+def test_bfloat16_weights_may_be_sparse_too(cpu_backend):
+    model = pruned(nn.Linear(514, 130), 0.95).bfloat16()
+    x = torch.randn(32, 514).bfloat16()
+    lowered = lower(model, x)
+    torch.testing.assert_close(lowered(x), model(x), atol=1e-2, rtol=1e-2)
+    assert sparse_kernels(lowered, x) == 1
+
+
 def test_fp16_conversion_rounds_sparse_products_too(cpu_backend):
     model, x = pruned(nn.Linear(515, 130)), torch.randn(32, 515)
     lowered = lower(model, x, convert_to_fp16=True)

@@ -130,7 +130,8 @@ class Planner : public std::enable_shared_from_this<Planner> {
     const PassOptions options{.panel_bytes = target_.panel_bytes(),
                               .winograd = winograd,
                               .tiles = &tiles_,
-                              .bounds_runs = target_.integer_dot == IntegerDot::Pairs};
+                              .bounds_runs = target_.integer_dot == IntegerDot::Pairs,
+                              .bf16_pairs = target_.bf16_dot};
     Folded folded = fold_constants(optimize(graph, options),
                                    [&](const Graph& source) { return constants_->keeps(source); });
     SparseOperands sparse = sparse_.take(host_, target_, placement.frozen, folded);

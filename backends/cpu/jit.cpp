@@ -237,10 +237,10 @@ std::string generate(Unit& unit, const Target& target, const Jit::Generator& gen
 std::string description_of(const Target& target) {
   // Does not compile once Target has a member that is missing here.
   const auto& [cpu, features, vector_bytes, vector_registers, l2_bytes, spare_adders, triple,
-               integer_dot, l1_bytes] = target;
+               integer_dot, l1_bytes, bf16_dot] = target;
   return text("LLVM ", LLVM_VERSION_STRING, " glibc ", gnu_get_libc_version(), ' ', cpu, ' ',
               features, ' ', vector_bytes, ' ', vector_registers, ' ', l2_bytes, spare_adders,
-              triple, static_cast<int>(integer_dot), ' ', l1_bytes, '\n');
+              triple, static_cast<int>(integer_dot), ' ', l1_bytes, ' ', bf16_dot, '\n');
 }
 
 }  // namespace

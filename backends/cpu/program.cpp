@@ -90,6 +90,11 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_
       for (const Place& place : first->slots)
         entry.slots.emplace_back(buffers[place.buffer]).byte_offset += place.byte_offset;
     }
+    entry.awaits_checks =
+        !checks_.empty() && std::ranges::any_of(entry.slots, [&](const Slot& slot) {
+          return slot.space == Slot::Space::Output &&
+                 std::ranges::count(outputs_in_place_, slot.index) > 0;
+        });
     entry.most_workers = static_cast<int>(
         std::clamp<int64_t>(entry.step->cycles / entry.step->phases / kCyclesPerWorker, 1,
                             std::min(kMostWorkers, entry.step->most_shares)));
@@ -132,8 +137,7 @@ Program::Outcome Program::run(const Host& host, ArenaPool& arenas, const Pointer
   }
   if (watcher != nullptr) watcher->end();
   if (call.failure) std::rethrow_exception(call.failure);
-  const bool held = std::ranges::all_of(
-      checks_, [&](const Slot& check) { return *resolve(call, check) != std::byte{0}; });
+  const bool held = checks_hold(call);
   if (lent.memory) arenas.give_back(std::move(lent));
   return call.spoiled ? Outcome::Spoiled : held ? Outcome::Done : Outcome::CheckFailed;
 }
@@ -163,6 +167,11 @@ void Program::run_team(const Host& host, Call& call) const {
   const Clock::time_point end = Clock::now();
   crowding.record(end, end - start - call.worked,
                   std::chrono::duration_cast<Clock::duration>(call.worked * call.help));
+}
+
+bool Program::checks_hold(const Call& call) const {
+  return std::ranges::all_of(
+      checks_, [&](const Slot& check) { return *resolve(call, check) != std::byte{0}; });
 }
 
 int Program::shares_of(const Call& call, const Entry& entry) {
@@ -217,6 +226,7 @@ void Program::run_alone(const Call& call, const Entry& entry, int member, int sh
 
 void Program::run_share(const Call& call, const Entry& entry, int member, Worker worker) const {
   if (call.spoiled.load(std::memory_order_relaxed)) return;
+  if (entry.awaits_checks && !checks_hold(call)) return;
   auto* slots = reinterpret_cast<std::byte**>(call.arena + shared_bytes_ + member * slot_bytes_);
   for (size_t i = 0; i < entry.slots.size(); ++i) slots[i] = resolve(call, entry.slots[i]);
   worker.slots = slots;

@@ -38,10 +38,12 @@ class Program {
     std::unique_ptr<Step> step;
     std::vector<Slot> slots;
     int most_workers = 1;
+    bool awaits_checks = false;  // It touches an output that may have an input's memory.
   };
   struct Call;
 
   std::byte* resolve(const Call& call, const Slot& slot) const;
+  bool checks_hold(const Call& call) const;
   static int shares_of(const Call& call, const Entry& entry);
   void announce(const Call& call, const Entry& entry) const;
   void run_team(const Host& host, Call& call) const;

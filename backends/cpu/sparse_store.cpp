@@ -139,7 +139,11 @@ Program float_program(Graph dense, Jit& jit) {
   if (const TensorType type = type_of(dense); type.dtype != DType::F32) {
     dense.nodes.push_back(
         {op::Map{ScalarOp::Cast, DType::F32}, {dense.outputs[0].node}, {DType::F32, type.shape}});
-    dense.outputs[0].node = dense.size() - 1;
+    Axes order = all_axes(type.rank());
+    // No panel is as narrow as a pair, and `pack_sparse` wants the panel innermost.
+    if (type.shape.back() == 2) std::swap(order.end()[-1], order.end()[-2]);
+    dense.nodes.push_back({op::Layout{order}, {dense.size() - 1}, {DType::F32, type.shape}});
+    dense.outputs[0] = {dense.size() - 1, dense_strides(type.shape, order)};
   }
   return {dense, node_strides(dense), std::numeric_limits<int64_t>::max(), {jit}};
 }

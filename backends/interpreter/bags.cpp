@@ -32,10 +32,14 @@ Array evaluate(const op::BagSum& sum, const TensorType& type, const Operands& in
     for (int64_t i = start_of(bag); i < start_of(bag + 1); ++i) {
       const int64_t row =
           std::clamp<int64_t>(places.integer(i), 0, table.shape()[0] - 1) * row_bytes;
+      const double weight = in.size() > 3 ? in[3].real(i) : 1;
+      if (is_float(table.dtype())) {
+        for (int64_t j = 0; j < width; ++j) totals[j] += weight * table.real(row + j);
+        continue;
+      }
       const int64_t tail = row + sum.code_bytes(row_bytes);
       const double scale = number_at(sum, table, tail);
       const double bias = number_at(sum, table, tail + sum.number_bytes());
-      const double weight = in.size() > 3 ? in[3].real(i) : 1;
       for (int64_t j = 0; j < width; ++j) {
         const int64_t code =
             sum.narrow ? table.integer(row + j / 2) >> (j % 2 * 4) & 15 : table.integer(row + j);

@@ -20,6 +20,10 @@ Bags::Bags(Value offsets, bool closed, int64_t total)
           "the offsets do not rise from 0 to the number of indices");
 }
 
+Value Bags::sizes() const {
+  return slice(pad(starts(), {0}, {1}, total_), 0, 1, count_) - starts();
+}
+
 Value Bags::fold(ScalarOp combine, Value rows) const {
   if (even_)
     return select(reduce(combine, regroup(rows, 0, 1, {count_, total_ / count_}), {1}), 1, 0);

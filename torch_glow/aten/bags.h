@@ -10,6 +10,9 @@ class Bags {
   Bags(Value offsets, bool closed, int64_t total);
 
   Value starts() const { return slice(offsets_, 0, 0, count_); }
+  // Whether they are known to be of one size.
+  bool are_even() const { return even_; }
+  Value sizes() const;
   // [total, width] -> [bags, width].
   Value fold(ScalarOp combine, Value rows) const;
 

@@ -30,21 +30,68 @@ std::optional<Box> box_of(const op::Reindex& view) {
   return numel(box.restore.shape) == numel(view.shape) ? std::optional(box) : std::nullopt;
 }
 
+// A write is a patch if it changes a small share of a tensor with at least so many elements.
+constexpr int64_t kLeastPatched = 4096, kPatchesPerTensor = 4;
+
+// A slice of what writes have pieced together is made from the pieces, so that the whole need not
+// be stored for it.
+Value slice_of_pieces(Value whole, int64_t axis, int64_t first, int64_t count) {
+  if (!whole.node().is<op::Concat>() || count == whole.extent(axis))
+    return slice(whole, axis, first, count);
+  const int64_t joined = whole.node().as<op::Concat>()->axis;
+  std::vector<Value> pieces;
+  for (size_t i = 0; i < whole.node().operands.size(); ++i) {
+    const Value piece = whole.operand(i);
+    const int64_t begin = std::max<int64_t>(first, 0),
+                  end = std::min(first + count, piece.extent(axis));
+    if (begin < end) pieces.push_back(slice_of_pieces(piece, axis, begin, end - begin));
+    if (joined == axis) first -= piece.extent(axis);
+  }
+  return concat(pieces, joined);
+}
+
+// The same for any view, if it lies within one piece.
+Value view_of_pieces(Op step, Value whole) {
+  auto* view = std::get_if<op::Reindex>(&step);
+  while (view != nullptr && numel(view->shape) > 0 && whole.node().is<op::Concat>()) {
+    const int64_t axis = whole.node().as<op::Concat>()->axis;
+    int64_t least = view->start[axis], most = least, start = 0;
+    for (const auto& term : view->terms) {
+      if (term.source == axis)
+        (term.step < 0 ? least : most) += term.step * (view->shape[term.axis] - 1);
+    }
+    size_t i = 0;
+    const size_t last = whole.node().operands.size() - 1;
+    while (i < last && start + whole.operand(i).extent(axis) <= least)
+      start += whole.operand(i++).extent(axis);
+    if (least < 0 || most >= start + whole.operand(i).extent(axis)) break;
+    view->start[axis] -= start;
+    whole = whole.operand(i);
+  }
+  return whole.builder->add(std::move(step), {whole});
+}
+
 // `whole` with the box replaced by `part`, which differs from it in shape from `axis` on.
 Value replace_box(Value whole, Value part, const Box& box, int64_t axis = 0) {
   if (whole.shape() == part.shape()) return part;
   const int64_t first = box.start[axis], step = box.step[axis], count = part.extent(axis);
   const int64_t span = std::min(count * step, whole.extent(axis) - first), end = first + span;
-  Value middle = replace_box(slice(whole, axis, first, count, step), part, box, axis + 1);
+  const Value region = slice_of_pieces(whole, axis, first, span);
+  Value middle = replace_box(slice(region, axis, 0, count, step), part, box, axis + 1);
   if (step > 1) {
     const Value leads = repeated(eq(whole.builder->iota(step), 0), 0, count, false);
     middle = where(along(slice(leads, 0, 0, span), axis, whole.rank()),
-                   slice(repeated(middle, axis, step, true), axis, 0, span),
-                   slice(whole, axis, first, span));
+                   slice(repeated(middle, axis, step, true), axis, 0, span), region);
   }
-  std::vector<Value> pieces{middle};
-  if (first > 0) pieces.insert(pieces.begin(), slice(whole, axis, 0, first));
-  if (end < whole.extent(axis)) pieces.push_back(slice(whole, axis, end, whole.extent(axis) - end));
+  std::vector<Value> pieces;
+  const auto append = [&](Value piece) {
+    const auto* joined = piece.node().as<op::Concat>();
+    if (joined == nullptr || joined->axis != axis) return pieces.push_back(piece);
+    for (NodeId id : piece.node().operands) pieces.push_back({piece.builder, id});
+  };
+  if (first > 0) append(slice_of_pieces(whole, axis, 0, first));
+  append(middle);
+  if (end < whole.extent(axis)) append(slice_of_pieces(whole, axis, end, whole.extent(axis) - end));
   return concat(pieces, axis);
 }
 
@@ -147,7 +194,8 @@ TensorTable::Entry& TensorTable::entry(Tensor tensor) {
 }
 
 Ref TensorTable::add_view(Tensor parent, Op step, Geometry geometry) {
-  const Value value = builder_.add(step, {read(parent)});
+  const Value value = storage(parent).version > 0 ? view_of_pieces(step, read(parent))
+                                                  : builder_.add(step, {read(parent)});
   entries_.push_back({entry(parent).storage, std::move(geometry), false, parent, std::move(step),
                       value, storage(parent).version});
   return {this, {static_cast<int32_t>(entries_.size() - 1)}};
@@ -158,7 +206,7 @@ Value TensorTable::read(Tensor tensor) {
   const Storage& held = storage(tensor);
   if (!view.parent) return held.value;
   if (view.version != held.version) {
-    view.value = builder_.add(view.step, {read(*view.parent)});
+    view.value = view_of_pieces(view.step, read(*view.parent));
     view.version = held.version;
   }
   return view.value;
@@ -191,6 +239,16 @@ void TensorTable::write(Tensor tensor, Value value) {
   decline_unless(!may_overlap_itself(target) && !may_overlap_itself(base),
                  "it writes to a tensor whose elements share memory");
   if (numel(target.shape) == 0) return;
+  // A patch is stored first, so that it no longer depends on the elements that it may replace.
+  Value source = value;
+  while (source.node().is_view()) source = source.operand(0);
+  const auto* given = source.node().as<op::Input>();
+  const bool is_apart =
+      source.node().is<op::Fill>() || (given && held.input && given->index != held.input);
+  if (numel(base.shape) >= std::max(kLeastPatched, kPatchesPerTensor * numel(target.shape)) &&
+      held.value.node().is<op::Input, op::Concat>() && !is_apart) {
+    value = builder_.add(op::Layout{order_of(target.strides)}, {value});
+  }
   std::optional<Value> whole = splice(tensor, value);
   if (!whole) {
     const int64_t count = numel(base.shape);

@@ -140,7 +140,7 @@ struct ArgSort {
 // I64 places [N] of the rows to add, the I64 start [bags] of each bag among those, and optional F32
 // weights [N]. Starts rise from 0, and the last bag ends at N. Other starts, and places out of
 // range, give any sums.
-// A row is its codes, then a scale and a bias: code * scale + bias is an element.
+// A row is its codes, then a scale and a bias. The rows of a float table are just their elements.
 struct BagSum {
   // Codes have 4 bits, the low half of a byte first, and the scale and the bias are F16 and not
   // F32.

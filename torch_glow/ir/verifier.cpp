@@ -149,14 +149,16 @@ class Inference {
 
   TensorType operator()(const op::BagSum& sum) const {
     expect(count() == 3 || count() == 4, "three or four operands");
-    expect(in(0).dtype == DType::U8 && in(0).rank() == 2 && in(0).shape[0] > 0 &&
-               sum.code_bytes(in(0).shape[1]) > 0,
-           "a table of bytes");
+    const bool is_plain = compute_type(in(0).dtype) == DType::F32;
+    expect((is_plain || in(0).dtype == DType::U8) && in(0).rank() == 2 && in(0).shape[0] > 0,
+           "a table of bytes or floats");
+    const int64_t width = is_plain ? in(0).shape[1] : sum.width(in(0).shape[1]);
+    expect(width > 0, "a table with columns");
     for (const int64_t i : {1, 2})
       expect(in(i).dtype == DType::I64 && in(i).rank() == 1 && in(i).shape[0] > 0,
              "vectors of I64");
     expect(count() == 3 || in(3) == TensorType{DType::F32, in(1).shape}, "a weight for each place");
-    return {DType::F32, {in(2).shape[0], sum.width(in(0).shape[1])}};
+    return {DType::F32, {in(2).shape[0], width}};
   }
 
   TensorType operator()(const op::MatMul&) const {

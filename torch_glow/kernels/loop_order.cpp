@@ -153,6 +153,25 @@ bool choose_partner_loop(Body& body) {
   return false;
 }
 
+bool choose_sharing_loop(Body& body) {
+  const std::vector<bool> vectors = varies_with(body, {body.outer.back()});
+  for (auto loop = body.outer.end() - 1; loop-- != body.outer.begin();) {
+    const std::vector<bool> moves = varies_with(body, {*loop});
+    const auto shares = [&](const Instr& instr) {
+      if (instr.kind != Kind::Reduce) return true;
+      const Instr& term = body[instr.operands[0]];
+      if (!term.is_apply(ScalarOp::Mul)) return false;
+      const InstrId a = term.operands[0], b = term.operands[1];
+      return vectors[a] != vectors[b] && !moves[vectors[a] ? a : b];
+    };
+    if (std::ranges::all_of(body.instrs, shares)) {
+      std::rotate(loop, loop + 1, body.outer.end() - 1);
+      return true;
+    }
+  }
+  return false;
+}
+
 bool choose_vector_loop(Body& body, int lanes) {
   if (body.outer.empty()) {
     body.outer.push_back({append(body, {.kind = Kind::Variable, .number = -1}), 1});

@@ -20,6 +20,11 @@ bool choose_vector_loop(Body& body, int lanes);
 // or keep their computed indices, and makes it the last but one. Returns whether there is one.
 bool choose_partner_loop(Body& body);
 
+// For sums of products whose vectors run along the last outer loop: finds another outer loop whose
+// points all multiply the same vectors, and makes it the last but one. Returns whether there is
+// one.
+bool choose_sharing_loop(Body& body);
+
 // Whether a loop's neighbouring points address neither one element nor neighbouring ones. `varies`
 // is `varies_with` that loop.
 bool is_scattered(const Index& index, const Loop& loop, const std::vector<bool>& varies);

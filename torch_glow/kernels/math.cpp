@@ -1,5 +1,6 @@
 #include "torch_glow/kernels/math.h"
 
+#include <cmath>
 #include <limits>
 #include <numbers>
 #include <ranges>
@@ -89,6 +90,38 @@ class Expander {
     return clamp(op(Add, centred, real(0.5)), 0, 1);
   }
 
+  // Stirling's series in double, from 6 further on, and reflected for negative numbers.
+  InstrId log_gamma(InstrId narrow) {
+    using std::numbers::pi;
+    const auto wide = [&](double value) { return constant(value, DType::F64); };
+    const InstrId x = convert(Cast, narrow, DType::F64), size = op(Abs, x);
+    const InstrId z = op(Add, size, wide(6)), inverse = op(Div, wide(1), z);
+    InstrId rising = size;
+    for (int i = 1; i < 6; ++i) rising = op(Mul, rising, op(Add, size, wide(i)));
+    const InstrId series = polynomial(
+        op(Mul, inverse, inverse),
+        {1.0 / 12, -1.0 / 360, 1.0 / 1260, -1.0 / 1680, 1.0 / 1188, -691.0 / 360360, 1.0 / 156});
+    const InstrId stirling =
+        op(MulAdd, op(Sub, z, wide(0.5)), op(Log, z),
+           op(Sub, op(MulAdd, series, inverse, wide(std::log(2 * pi) / 2)), z));
+    const InstrId negative = op(Lt, x, wide(0));
+    const InstrId sine = op(Abs, op(Sin, op(Mul, op(Sub, x, op(Round, x)), wide(pi))));
+    const InstrId reflected = op(Div, op(Mul, rising, wide(pi)), op(Mul, size, sine));
+    const InstrId total = op(Sub, stirling, op(Log, op(Select, negative, reflected, rising)));
+    const InstrId result = convert(Cast, op(Select, negative, op(Neg, total), total), DType::F32);
+    const InstrId is_root = op(Or, op(Eq, narrow, real(1)), op(Eq, narrow, real(2)));
+    return op(Select, op(Eq, op(Abs, narrow), real(kInfinity)), real(kInfinity),
+              op(Select, is_root, real(0), result));
+  }
+
+  // glibc's vector functions go lane by lane outside their domain, which is 10 times as slow.
+  InstrId from(double least, ScalarOp function, InstrId x) {
+    const DType dtype = body_[x].dtype;
+    const InstrId outside = op(Lt, x, constant(least, dtype));
+    const InstrId result = op(function, op(Select, outside, constant(1.0, dtype), x));
+    return op(Select, outside, constant(std::numeric_limits<double>::quiet_NaN(), dtype), result);
+  }
+
  private:
   // x = n ln 2 + r. The first result holds n + bias in its low bits.
   std::pair<InstrId, InstrId> reduce_exponent(InstrId x, double bias) {
@@ -101,7 +134,8 @@ class Expander {
   InstrId polynomial(InstrId x, Coefficients coefficients) {
     InstrId sum = kNoInstr;
     for (double coefficient : coefficients | std::views::reverse) {
-      sum = sum == kNoInstr ? real(coefficient) : op(MulAdd, sum, x, real(coefficient));
+      const InstrId term = constant(coefficient, body_[x].dtype);
+      sum = sum == kNoInstr ? term : op(MulAdd, sum, x, term);
     }
     return sum;
   }
@@ -162,8 +196,12 @@ Body expand_math(const Body& body) {
       if (instr.is_apply(Exp)) return expander.exp(x);
       if (instr.is_apply(Log)) return expander.log(x);
       if (instr.is_apply(Tanh)) return expander.tanh(x);
+      if (instr.is_apply(Lgamma)) return expander.log_gamma(x);
       if (instr.is_apply(Erf)) return expander.erf(x);
     }
+    if (instr.is_apply(Log1p)) return expander.from(-1, Log1p, x);
+    if (instr.is_apply(Log) || instr.is_apply(Log2) || instr.is_apply(Log10))
+      return expander.from(0, instr.op, x);
     return append(into, std::move(instr));
   });
 }

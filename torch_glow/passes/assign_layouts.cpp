@@ -51,6 +51,9 @@ class Arranger {
     if (options_.for_gpu && (has_epilogue(node) || node.is<op::Recurrence>()))
       return arrange_plainly(node, std::move(operands));
     if (is_integer_product(node)) return arrange_integers(node.op, std::move(operands));
+    if (multiplies_pairs(node, operands, options_))
+      return arrange_pairs(node.op, operands[0], operands[1], in_place);
+    in_place &= operands[0].dtype() == DType::F32;
     const int64_t last = node.type.rank() - 1;
     if (const auto* conv = node.as<op::Conv>())
       return arrange_conv(*conv, operands[0], operands[1], in_place);
@@ -178,6 +181,34 @@ class Arranger {
     return builder_.add(std::move(op), operands);
   }
 
+  Value arrange_pairs(Op op, Value x, Value weights, bool in_place) {
+    auto* conv = std::get_if<op::Conv>(&op);
+    const Axes order = conv != nullptr ? channels_last(x.rank()) : all_axes(x.rank());
+    const int64_t depth = conv != nullptr ? 2 : weights.rank() - 2;
+    if (const auto view = view_of(weights);
+        in_place && conv == nullptr && view && lies_in_pairs(weights.shape(), view->strides)) {
+      return builder_.add(std::move(op), {rows(x, order), weights});
+    }
+    if (weights.extent(depth) % 2 != 0) {
+      for (auto [operand, axis] : {std::pair(&x, order.back()), std::pair(&weights, depth)}) {
+        Shape after(operand->rank());
+        after[axis] = 1;
+        *operand = pad(*operand, Shape(after.size()), after, 0.0);
+      }
+    }
+    if (conv != nullptr && x.extent(1) < kFewChannels && weights.shape().back() > 1)
+      x = with_rows_padded(*conv, x, builder_.fill(0.0, x.dtype()));
+    const Axes depth_last = with_last(all_axes(weights.rank()), depth);
+    const Value filters = permute(weights, depth_last);
+    Shape words = filters.shape();
+    words.back() /= 2;
+    words.push_back(2);
+    const Value packed = panels(reshape(filters, words), all_axes(std::ssize(words)),
+                                conv != nullptr ? 1 : depth, 1);
+    return builder_.add(std::move(op), {rows(x, order), permute(reshape(packed, filters.shape()),
+                                                                inverse(depth_last))});
+  }
+
   std::optional<StridedView> view_of(Value x) {
     const Graph& graph = builder_.graph();
     return as_strided(graph, x.id, layouts_.strides(base_of(graph, x.id)));
@@ -192,10 +223,13 @@ class Arranger {
     return view && view->strides[axis] == 1;
   }
 
-  // Whether a backend copies its panels at full speed. It reads a whole one at least.
+  // Whether a backend copies its panels at full speed. It reads a whole one at least, which
+  // may reach into the next rows.
   bool is_packable(Value x, int64_t depth, int64_t columns) {
+    const auto view = view_of(x);
+    const bool is_dense = view && view->strides[depth] == x.extent(columns);
     return has_unit_stride(x, depth) ||
-           (has_unit_stride(x, columns) && x.extent(columns) >= panel_of(x));
+           (has_unit_stride(x, columns) && (is_dense || x.extent(columns) >= panel_of(x)));
   }
 
   // `x` with a stride of 1 along the last axis of `order`.
@@ -292,6 +326,17 @@ bool has_narrow_groups(const Shape& weights, int64_t panel) {
   const int64_t groups = weights[0], width = weights[1];
   return is_depthwise(weights) || (groups > 1 && weights[2] == width && panel / 2 % width == 0 &&
                                    groups * width % (panel / 2) == 0);
+}
+
+bool multiplies_pairs(const Node& product, const std::vector<Value>& operands,
+                      const PassOptions& options) {
+  if (!options.bf16_pairs || !product.is<op::MatMul, op::Conv>() ||
+      operands[0].dtype() != DType::BF16 || operands[1].dtype() != DType::BF16) {
+    return false;
+  }
+  const Shape filters = operands[1].shape();
+  return product.is<op::MatMul>() || (!has_narrow_groups(filters, options.panel_bytes / 4) &&
+                                      (filters[0] == 1 || filters[2] % 2 == 0));
 }
 
 Graph assign_layouts(const Graph& graph, const PassOptions& options) {

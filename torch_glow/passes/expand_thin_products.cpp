@@ -1,3 +1,5 @@
+#include <array>
+
 #include "torch_glow/ir/rewrite.h"
 #include "torch_glow/kernels/coordinates.h"
 #include "torch_glow/kernels/layouts.h"
@@ -14,6 +16,14 @@ constexpr int64_t kFewGpuSums = 128, kLongGpuSum = 1 << 16;
 // A row that meets this many is stored, or else each would compute it again. With a layer norm in
 // its loop, GPT-2's last product takes a third longer.
 constexpr int64_t kManyColumns = 256;
+// With more taps than these, storing a padded and widened image costs less than it saves them.
+constexpr int64_t kFewTaps = 9;
+// Backends sum more terms than these in double, so a planar convolution's channels go in parts.
+constexpr int64_t kLongestSum = 512, kMostParts = 8;
+// So many rows go through a matrix together, in less time than it takes to pack it.
+constexpr int64_t kFewRows = 6;
+// Batches of matrices with no more columns or depth than this.
+constexpr int64_t kTinyColumns = 4, kTinyDepth = 8;
 
 Value with_new_axis(Value x, int64_t axis) {
   Shape shape = x.shape();
@@ -34,7 +44,8 @@ Value planar_conv(const op::Conv& conv, const std::vector<Value>& operands,
           ? x.builder->add(op::Pad{before, after}, {x, cast(operands[2], result.dtype)})
           : pad(x, before, after, 0.0);
   // Many filters would each test for the padding.
-  if (filters[1] > 1) x = x.builder->add(op::Layout{all_axes(x.rank())}, {x});
+  const int64_t window = numel(filters) / (filters[0] * filters[1] * filters[2]);
+  if (filters[1] > 1 || window > kFewTaps) x = x.builder->add(op::Layout{all_axes(x.rank())}, {x});
 
   const int64_t spatial = x.rank() - 2;
   op::Reindex taps{{result.shape[0], filters[0], filters[1]},
@@ -50,8 +61,34 @@ Value planar_conv(const op::Conv& conv, const std::vector<Value>& operands,
   }
   Shape spread = filters;
   spread.insert(spread.begin() + 2, spatial, 1);
-  const Value products = x.builder->add(taps, {x}) * reshape(cast(weights, result.dtype), spread);
-  return reshape(reduce(ScalarOp::Add, products, folded), result.shape);
+  Value factors = cast(weights, result.dtype);
+  if (weights.dtype() != result.dtype)
+    factors = x.builder->add(op::Layout{all_axes(weights.rank())}, {factors});
+  const std::array both{x.builder->add(taps, {x}), reshape(factors, spread)};
+  const int64_t wanted = ceil_div(filters[2], std::max<int64_t>(1, kLongestSum / window));
+  const int64_t part = ceil_div(filters[2], wanted > kMostParts ? 1 : wanted);
+  std::optional<Value> total;
+  for (int64_t first = 0; first < filters[2]; first += part) {
+    const auto channels = [&](Value all) {
+      return slice(all, all.rank() - 1 - spatial, first, std::min(part, filters[2] - first));
+    };
+    const Value sum = reduce(ScalarOp::Add, channels(both[0]) * channels(both[1]), folded);
+    total = total ? *total + sum : sum;
+  }
+  return reshape(total.value(), result.shape);
+}
+
+// Of a matmul whose second operand may change. Beyond these, tiles are faster.
+int64_t most_expanded_rows(const Graph& graph, Layouts& layouts, const Node& product,
+                           const std::vector<Value>& operands, const PassOptions& options) {
+  const NodeId right = product.operands[1];
+  const auto view = as_strided(graph, right, layouts.strides(base_of(graph, right)));
+  if (!view || operands[1].dtype() == DType::F32) return 1;
+  if (view->strides.back() == 1) return kFewRows;
+  return multiplies_pairs(product, operands, options) &&
+                 lies_in_pairs(operands[1].shape(), view->strides)
+             ? 0
+             : 1;
 }
 
 }  // namespace
@@ -66,10 +103,12 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
           // Vectors run along the rows of an input that has them in one piece, when a group's few
           // filters are not worth putting its channels last and back.
           const int64_t panel = options.panel_bytes / size_of(node.type.dtype);
-          const bool planar = 2 * operands[1].extent(1) <= panel &&
+          // A single channel is last already, and pairs make tiles twice as fast.
+          const bool has_rival =
+              operands[0].extent(1) == 1 || multiplies_pairs(node, operands, options);
+          const bool planar = (has_rival ? 4 : 2) * operands[1].extent(1) <= panel &&
                               node.type.shape.back() >= panel && conv->stride.back() == 1 &&
-                              layouts.strides(node.operands[0]).back() == 1 &&
-                              operands[0].extent(1) > 1;
+                              layouts.strides(node.operands[0]).back() == 1;
           const Shape filters = operands[1].shape();
           const int64_t span = 8 * conv->stride.back() + filters.back() * conv->dilation.back();
           if (!planar && !(has_narrow_groups(filters, panel) &&
@@ -81,14 +120,18 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
         const int64_t rank = node.type.rank();
         const int64_t rows = node.type.shape[rank - 2], columns = node.type.shape[rank - 1];
         // Packing an operand, or hashing a live one, reads it once more than the product does.
-        const bool read_once = rows == 1 && bindings[node.operands[1]] != Binding::Frozen;
+        const bool read_once = bindings[node.operands[1]] != Binding::Frozen &&
+                               rows <= most_expanded_rows(graph, layouts, node, operands, options);
         const bool is_long =
             numel(node.type.shape) < kFewGpuSums && operands[0].shape().back() >= kLongGpuSum;
-        if (options.for_gpu ? !is_long : columns > 1 && !read_once) return std::nullopt;
+        const Shape right = operands[1].shape();
+        const bool is_tiny = columns <= kTinyColumns && right[rank - 2] <= kTinyDepth &&
+                             numel(right) > right[rank - 2] * columns;
+        if (options.for_gpu ? !is_long : columns > 1 && !read_once && !is_tiny) return std::nullopt;
 
         Value a = cast(operands[0], node.type.dtype);
         if (!options.for_gpu && columns >= kManyColumns &&
-            !graph[base_of(graph, node.operands[0])].is<op::Input>())
+            (a != operands[0] || !graph[base_of(graph, node.operands[0])].is<op::Input>()))
           a = a.builder->add(op::Layout{all_axes(rank)}, {a});
         a = with_new_axis(a, rank);
         const Value b = with_new_axis(cast(operands[1], node.type.dtype), rank - 2);

@@ -32,6 +32,14 @@ std::vector<std::optional<int64_t>> weight_sizes(const Graph& graph) {
   return sizes;
 }
 
+// Widening it as it is read costs less than hashing it, and then reading a wider copy.
+bool widens_live_weight(const Graph& graph, const Node& node) {
+  if (!node.is_map(ScalarOp::Cast)) return false;
+  const auto* input = graph[base_of(graph, node.operands[0])].as<op::Input>();
+  return input != nullptr && input->binding == Binding::Live &&
+         size_of(input->type.dtype) < size_of(node.type.dtype);
+}
+
 Graph subgraph(const Graph& graph, NodeId root, Strides strides) {
   std::map<NodeId, NodeId> ids{{root, 0}};
   for (auto entry = ids.end(); entry != ids.begin();) {
@@ -68,6 +76,7 @@ Folded fold_constants(Graph graph, const std::function<bool(const Graph&)>& keep
   for (NodeId id = graph.size(); id-- > 0;) {
     if (wanted[id] && numel(graph[id].type.shape) > kMostGrowth * sizes[id].value_or(0) + kSmall)
       sizes[id].reset();
+    if (wanted[id] && widens_live_weight(graph, graph[id])) sizes[id].reset();
     if (wanted[id] && sizes[id].value_or(0) > 0 && !graph[id].is<op::Input>()) {
       Graph constant = subgraph(graph, id, folded.strides[id]);
       if (!keeps || keeps(constant)) {

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "torch_glow/ir/graph.h"
+#include "torch_glow/ir/builder.h"
 
 namespace glow {
 
@@ -21,6 +21,8 @@ struct PassOptions {
   bool for_gpu = false;
   // Whether integer products get their `run_bounds` as a last operand.
   bool bounds_runs = false;
+  // Whether tiles multiply two BF16 numbers along the depth at once.
+  bool bf16_pairs = false;
 };
 
 // Drops the nodes that no output or check depends on.
@@ -91,6 +93,7 @@ Graph share_reshaped_copies(const Graph& graph, const PassOptions& options = {})
 //               The weights of either stay in place if `is_packed_as_it_goes`, and a MatMul's
 //               first operand may then have M innermost
 //               For I8 weights beside U8, see integer_panels.h
+//               If it `multiplies_pairs`, the depth is made even, and each pair lies innermost
 //   WeightGradient  channels innermost in both
 //   Attention   E innermost, either of the last two axes innermost twice, and S innermost
 //   Recurrence  H innermost, but for the weights: [gates, panels, H in, panel]
@@ -105,6 +108,10 @@ bool is_depthwise(const Shape& weights);
 // run through the channels of all of them. It is depthwise, or has as many channels in as out,
 // which fill vectors evenly.
 bool has_narrow_groups(const Shape& weights, int64_t panel);
+
+// Whether a matmul or a convolution with these operands multiplies pairs of BF16 numbers.
+bool multiplies_pairs(const Node& product, const std::vector<Value>& operands,
+                      const PassOptions& options);
 
 // Runs the pipeline of these passes, removing dead nodes and verifying after each.
 Graph optimize(Graph graph, const PassOptions& options);

@@ -44,12 +44,21 @@ std::optional<Value> channel_vector(Value value) {
   return reshape(value, {value.extent(1)});
 }
 
+bool lies_in_pairs(const Shape& shape, const Strides& strides) {
+  const size_t depth = shape.size() - 2;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (axis != depth && shape[axis] > 1 && strides[axis] % 2 != 0) return false;
+  }
+  return strides[depth] == 1 && shape[depth] % 2 == 0 && shape[depth] >= 2 * kLeastDepth;
+}
+
 bool is_packed_as_it_goes(const Graph& graph, const std::vector<Binding>& bindings,
                           const Node& product) {
   if (!product.is<op::MatMul, op::Conv>()) return false;
   const NodeId b = product.operands[1];
-  const auto is_f32 = [&](NodeId id) { return graph[id].type.dtype == DType::F32; };
-  if (!std::ranges::all_of(product.operands, is_f32) || bindings[b] == Binding::Frozen ||
+  const DType dtype = graph[b].type.dtype;
+  if (graph[product.operands[0]].type.dtype != dtype ||
+      (dtype != DType::F32 && dtype != DType::BF16) || bindings[b] == Binding::Frozen ||
       (bindings[b] == Binding::Live && !graph[base_of(graph, b)].is<op::Input>())) {
     return false;
   }

@@ -9,7 +9,8 @@ Graph widen_rows(const Graph& graph, const PassOptions& options) {
       graph, [&](Builder& builder, NodeId id, std::vector<Value> operands) -> std::optional<Value> {
         const Node& node = graph[id];
         if (!node.is<op::MatMul, op::Conv>() || !is_half(operands[0].dtype()) ||
-            !graph[node.operands[0]].is_map(ScalarOp::Cast)) {
+            !graph[node.operands[0]].is_map(ScalarOp::Cast) ||
+            multiplies_pairs(node, operands, options)) {
           return std::nullopt;
         }
         operands[0] = cast(operands[0], DType::F32);

@@ -24,6 +24,15 @@ std::optional<ShortAxis> short_axis(const Shape& shape, const Strides& strides, 
   return ShortAxis{real.back(), real.end()[-2], order};
 }
 
+// Whether a factor of it is a sliding window, whose last axis is no more innermost than the next.
+bool has_windows(Value x) {
+  if (x.node().is_map(ScalarOp::Mul)) x = x.operand(0);
+  const auto* view = x.node().as<op::Reindex>();
+  return view != nullptr && std::ranges::any_of(view->terms, [&](const auto& term) {
+           return std::ranges::count(view->terms, term.source, &op::Reindex::Term::source) > 1;
+         });
+}
+
 std::optional<Value> fold_inner_axis_last(const op::Reduce& whole, Value x, const ShortAxis& axes,
                                           int64_t results) {
   Axes outer = whole.axes;
@@ -67,11 +76,11 @@ Graph widen_short_axes(const Graph& graph, const PassOptions& options) {
         const Node& node = graph[id];
         if (const auto* whole = node.as<op::Reduce>()) {
           const auto axes = short_axis_of(node.operands[0]);
-          if (!axes) return std::nullopt;
+          if (!axes || has_windows(operands[0])) return std::nullopt;
           return fold_inner_axis_last(*whole, operands[0], *axes, numel(node.type.shape));
         }
         const auto axes = node.is<op::Map>() ? short_axis_of(id) : std::nullopt;
-        if (!axes) return std::nullopt;
+        if (!axes || has_windows(operands[0])) return std::nullopt;
         for (Value& operand : operands) operand = repeated_along_inner_axis(operand, *axes);
         return builder.add(node.op, operands);
       });

@@ -25,9 +25,10 @@ class BagGenerator {
       : f_(f), spec_(spec), sum_(spec.sum), per_byte_(sum_.narrow ? 2 : 1) {}
 
   void generate() {
-    const int64_t bytes = sum_.code_bytes(spec_.row_bytes);
+    const int64_t entries =
+        is_float(spec_.table) ? spec_.row_length : sum_.code_bytes(spec_.row_length);
     const int64_t block = kVectors * f_.target.lanes(F32) / per_byte_,
-                  whole = bytes / block * block;
+                  whole = entries / block * block;
     const Val count = integer(offsetof(BagArguments, place_count));
     const Val last_bag = f_.sub(integer(offsetof(BagArguments, bag_count)), f_.number(1));
     const auto start_of = [&](Val bag) {
@@ -38,16 +39,16 @@ class BagGenerator {
               const Val first = start_of(bag);
               const Val limit = f_.ir.CreateSelect(f_.ir.CreateICmpEQ(bag, last_bag), count,
                                                    start_of(f_.add(bag, f_.number(1))));
-              const auto sum_block = [&](Val byte, int64_t size) {
-                const Val at = f_.mul(f_.add(f_.mul(bag, f_.number(bytes)), byte),
+              const auto sum_block = [&](Val entry, int64_t size) {
+                const Val at = f_.mul(f_.add(f_.mul(bag, f_.number(entries)), entry),
                                       f_.number(per_byte_ * size_of(F32)));
-                store_sums(first, limit, byte, static_cast<int>(size),
+                store_sums(first, limit, entry, static_cast<int>(size),
                            f_.advance(f_.pointer_argument(offsetof(BagArguments, result)), at));
               };
               if (whole > 0)
                 f_.loop(f_.number(0), f_.number(whole), block,
-                        [&](Val byte) { sum_block(byte, block); });
-              if (whole < bytes) sum_block(f_.number(whole), bytes - whole);
+                        [&](Val entry) { sum_block(entry, block); });
+              if (whole < entries) sum_block(f_.number(whole), entries - whole);
             });
   }
 
@@ -73,7 +74,7 @@ class BagGenerator {
   Val numbers(Val row, Val i) {
     const DType stored = sum_.narrow ? F16 : F32;
     const Val bytes = f_.load(f_.vector(U8, static_cast<int>(2 * sum_.number_bytes())),
-                              f_.advance(row, sum_.code_bytes(spec_.row_bytes)));
+                              f_.advance(row, sum_.code_bytes(spec_.row_length)));
     Val pair = emit_cast(f_, f_.ir.CreateBitCast(bytes, f_.vector(stored, 2)), stored, F32);
     if (!sum_.narrow && sum_.rounds) {
       constexpr double kGreatest = 65504;
@@ -91,15 +92,28 @@ class BagGenerator {
     return f_.ir.CreateFMul(pair, f_.splat(element(offsetof(BagArguments, weights), F32, i), 2));
   }
 
-  void prefetch(Val i, Val byte, int size) {
+  void prefetch(Val i, Val entry, int size) {
     const Val last = f_.sub(integer(offsetof(BagArguments, place_count)), f_.number(1));
-    const Val later = f_.advance(row_at(f_.min(f_.add(i, f_.number(kRowsAhead)), last)), byte);
-    for (int64_t line = 0; line < size; line += kLineBytes) f_.prefetch(f_.advance(later, line));
-    f_.prefetch(f_.advance(later, size + 2 * sum_.number_bytes() - 1));
+    const Val later = f_.ir.CreateGEP(
+        f_.type(spec_.table), row_at(f_.min(f_.add(i, f_.number(kRowsAhead)), last)), entry);
+    const int64_t bytes = size * size_of(spec_.table);
+    for (int64_t line = 0; line < bytes; line += kLineBytes) f_.prefetch(f_.advance(later, line));
+    f_.prefetch(
+        f_.advance(later, bytes - 1 + (is_float(spec_.table) ? 0 : 2 * sum_.number_bytes())));
   }
 
-  // Stores the sums of the columns that `size` bytes from `byte` hold, over the places in a range.
-  void store_sums(Val first, Val limit, Val byte, int size, Val into) {
+  void add_floats(const Variable& total, Val i, Val row, Val column, int width) {
+    const Val stored =
+        f_.load(f_.vector(spec_.table, width), f_.ir.CreateGEP(f_.type(spec_.table), row, column));
+    const Val terms = emit_cast(f_, stored, spec_.table, F32);
+    if (!spec_.weighted) return total.set(f_.ir.CreateFAdd(total.get(), terms));
+    const Val weight = f_.splat(element(offsetof(BagArguments, weights), F32, i), width);
+    total.set(emit_mul_add(f_, terms, weight, total.get()));
+  }
+
+  // Stores the sums of the columns that a row's `size` entries from `entry` hold, over the places
+  // in a range.
+  void store_sums(Val first, Val limit, Val entry, int size, Val into) {
     auto& ir = f_.ir;
     const int lanes = f_.target.lanes(F32);
     // For each vector of bytes, a total for each code in a byte.
@@ -110,14 +124,18 @@ class BagGenerator {
         totals[at / lanes].push_back(f_.zeroed(f_.vector(F32, width_at(at))));
     }
     f_.loop(first, limit, 1, [&](Val i) {
-      prefetch(i, byte, size);
-      const Val row = row_at(i), pair = numbers(row, i);
+      prefetch(i, entry, size);
+      const Val row = row_at(i), pair = is_float(spec_.table) ? nullptr : numbers(row, i);
       for (int at = 0; at < size; at += lanes) {
         const int width = width_at(at);
+        if (pair == nullptr) {
+          add_floats(totals[at / lanes][0], i, row, f_.add(entry, f_.number(at)), width);
+          continue;
+        }
         const Val scale = f_.splat(ir.CreateExtractElement(pair, uint64_t{0}), width);
         const Val bias = f_.splat(ir.CreateExtractElement(pair, 1), width);
         const Val bytes =
-            ir.CreateZExt(f_.load(f_.vector(U8, width), f_.advance(f_.advance(row, byte), at)),
+            ir.CreateZExt(f_.load(f_.vector(U8, width), f_.advance(f_.advance(row, entry), at)),
                           f_.vector(I32, width));
         for (bool is_low = true; const Variable& total : totals[at / lanes]) {
           const Val codes = !sum_.narrow                   ? bytes
@@ -149,7 +167,8 @@ class BagGenerator {
 }  // namespace
 
 Function<BagArguments> bag_function(Jit& jit, const BagSpec& spec) {
-  const std::string key = text(to_string(Op(spec.sum)), ' ', spec.row_bytes, ' ', spec.weighted);
+  const std::string key =
+      text(to_string(Op(spec.sum)), ' ', spec.table, ' ', spec.row_length, ' ', spec.weighted);
   return Function<BagArguments>(
       jit.request(key, [spec](FunctionBuilder& f) { BagGenerator(f, spec).generate(); }));
 }

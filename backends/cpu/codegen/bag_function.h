@@ -1,4 +1,4 @@
-// Adds up rows of a row-wise quantized table in registers.
+// Adds up rows of a table in registers.
 #pragma once
 
 #include "backends/cpu/jit.h"
@@ -8,7 +8,8 @@ namespace glow::cpu {
 
 struct BagSpec {
   op::BagSum sum;
-  int64_t row_bytes = 0;
+  DType table = DType::U8;
+  int64_t row_length = 0;
   bool weighted = false;
 };
 

@@ -166,7 +166,8 @@ Val BodyEmitter::load(Point& point, InstrId id) {
     result = f_.read(element, guarded());
   } else if (regular && address.step == 1 && !lane_guards) {
     result = f_.read(vector_type, guarded());
-  } else if (regular && address.step == 1 && size_of(instr.dtype) >= 4) {
+  } else if (regular && address.step == 1 &&
+             (size_of(instr.dtype) >= 4 || f_.target.vector_bytes == 64)) {
     result = ir.CreateMaskedLoad(vector_type, pointer, alignment, guard,
                                  llvm::Constant::getNullValue(vector_type));
   } else if (regular && guard == nullptr) {
@@ -175,11 +176,24 @@ Val BodyEmitter::load(Point& point, InstrId id) {
     Val indices = whole(point, instr.index, true);
     if (guard != nullptr)
       indices = ir.CreateSelect(guard, indices, llvm::Constant::getNullValue(indices->getType()));
-    result = llvm::PoisonValue::get(vector_type);
-    for (int lane = 0; lane < point.width; ++lane) {
-      const Val place =
-          ir.CreateGEP(element, slots_[instr.slot], ir.CreateExtractElement(indices, lane));
-      result = ir.CreateInsertElement(result, f_.read(element, place), lane);
+    const auto by_lanes = [&] {
+      Val lanes = llvm::PoisonValue::get(vector_type);
+      for (int lane = 0; lane < point.width; ++lane) {
+        const Val place =
+            ir.CreateGEP(element, slots_[instr.slot], ir.CreateExtractElement(indices, lane));
+        lanes = ir.CreateInsertElement(lanes, f_.read(element, place), lane);
+      }
+      return lanes;
+    };
+    if (regular && address.step == 1) {
+      // Narrow elements have no masked load, but most vectors need no mask.
+      const Variable loaded = f_.zeroed(vector_type);
+      f_.choose(
+          ir.CreateAndReduce(guard), [&] { loaded.set(f_.load(vector_type, pointer)); },
+          [&] { loaded.set(by_lanes()); });
+      result = loaded.get();
+    } else {
+      result = by_lanes();
     }
   }
   return instr.dtype == DType::Bool ? ir.CreateIsNotNull(result) : result;

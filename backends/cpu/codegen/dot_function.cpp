@@ -30,7 +30,7 @@ Val sums_of_four(FunctionBuilder& f, std::span<const Variable> vectors) {
 
 // With `fresh`, only those lanes count.
 void add_products(FunctionBuilder& f, const Values& rows, const Values& columns, Val k, Val fresh,
-                  const std::vector<Variable>& sums) {
+                  const std::vector<Variable>& sums, bool bf16_pairs) {
   llvm::Type* type = f.vector(DType::F32, f.target.lanes(DType::F32));
   const auto load = [&](Val start) {
     const Val x = f.load(type, f.ir.CreateGEP(f.ir.getFloatTy(), start, k));
@@ -42,12 +42,12 @@ void add_products(FunctionBuilder& f, const Values& rows, const Values& columns,
     const Val right = load(columns[c]);
     for (size_t r = 0; r < rows.size(); ++r) {
       const Variable& sum = sums[r * kDotColumns + c];
-      sum.set(emit_mul_add(f, left[r], right, sum.get()));
+      sum.set((bf16_pairs ? emit_bf16_dot : emit_mul_add)(f, left[r], right, sum.get()));
     }
   }
 }
 
-void generate_dots(FunctionBuilder& f, int height) {
+void generate_dots(FunctionBuilder& f, int height, bool bf16_pairs) {
   using Arguments = DotArguments;
   auto& ir = f.ir;
   const int lanes = f.target.lanes(DType::F32);
@@ -78,13 +78,14 @@ void generate_dots(FunctionBuilder& f, int height) {
         f.prefetch(ahead.get());
         ahead.set(f.advance(ahead.get(), integer(offsetof(Arguments, prefetch_step))));
       }
-      add_products(f, rows, columns, k, nullptr, sums);
+      add_products(f, rows, columns, k, nullptr, sums, bf16_pairs);
     });
     f.when(ir.CreateICmpNE(whole, depth), [&] {
       const Val last = f.sub(depth, f.number(lanes));
       const Val seen = f.splat(ir.CreateTrunc(f.sub(whole, last), ir.getInt32Ty()), lanes);
       add_products(f, rows, columns, last,
-                   ir.CreateICmpSGE(f.lane_numbers(ir.getInt32Ty(), lanes), seen), sums);
+                   ir.CreateICmpSGE(f.lane_numbers(ir.getInt32Ty(), lanes), seen), sums,
+                   bf16_pairs);
     });
 
     const Val resume = ir.CreateIsNotNull(integer(offsetof(Arguments, a_offset)));
@@ -101,9 +102,10 @@ void generate_dots(FunctionBuilder& f, int height) {
 
 }  // namespace
 
-Function<DotArguments> dot_function(Jit& jit, int rows) {
+Function<DotArguments> dot_function(Jit& jit, int rows, bool bf16_pairs) {
   return Function<DotArguments>(
-      jit.request(text("dots ", rows), [rows](FunctionBuilder& f) { generate_dots(f, rows); }));
+      jit.request(text("dots ", rows, ' ', bf16_pairs),
+                  [=](FunctionBuilder& f) { generate_dots(f, rows, bf16_pairs); }));
 }
 
 }  // namespace glow::cpu

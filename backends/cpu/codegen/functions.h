@@ -84,10 +84,12 @@ constexpr DType sum_type(DType weights) {
   return weights == DType::I32 ? weights : widened_type(weights);
 }
 
-// Which of a float tile's operands take steps of their own along the depth.
-struct Strided {
-  bool a = false;  // Its rows then lie side by side, and only the first has an address.
-  bool b = false;  // Its tile then prefetches nothing.
+// How a float tile reads its operands.
+struct TileForm {
+  // These take steps of their own along the depth.
+  bool strided_a = false;   // Its rows then lie side by side, and only the first has an address.
+  bool strided_b = false;   // Its tile then prefetches nothing.
+  bool bf16_pairs = false;  // Each F32 element of both stands for two BF16 ones.
 };
 
 struct TileSpec {
@@ -95,7 +97,7 @@ struct TileSpec {
   int rows = 1, panels = 1;
   // Takes the sums from the registers. Without one they are stored.
   std::optional<BodySpec> epilogue;
-  Strided strided;
+  TileForm form;
   bool halved = false;  // Only the first vector of a single panel of floats is multiplied.
 };
 
@@ -116,7 +118,7 @@ struct TileArguments {
   int64_t row = 0, column = 0;
   // For words: a run's address, divided by its size, plus this is the address of its bound.
   int64_t bounds = 0;
-  int64_t a_step = 0, b_step = 0;  // For operands that are `Strided`.
+  int64_t a_step = 0, b_step = 0;  // For operands that are strided.
 };
 
 // The most that `prefetch_step` can be without skipping lines.
@@ -214,7 +216,7 @@ struct DotArguments {
 inline int64_t dot_prefetches(const Target& target) {
   return kDotColumns * target.vector_bytes / 64;
 }
-Function<DotArguments> dot_function(Jit& jit, int rows);
+Function<DotArguments> dot_function(Jit& jit, int rows, bool bf16_pairs = false);
 
 // ---- Paired products: F32 tiles with a quarter fewer multiplications.
 

@@ -39,7 +39,7 @@ class LoopGenerator {
       f_.loop(from, to, 1, [&](Val step) {
         Point point = row;
         point.values[last.variable] = step_start(last, width, step);
-        if (spec_.rows == 1) return emit_point(point);
+        if (spec_.rows == 1) return emit_points({&point, 1});
         emit_tile(point, first_row);
       });
     };
@@ -107,7 +107,7 @@ class LoopGenerator {
 
   // Whether the inner loops from this one on are a small window of known size.
   bool unrolls_from(size_t level) const {
-    int64_t total = cost(body_);
+    int64_t total = cost(body_) * ceil_div(spec_.rows, 2);
     for (size_t i = level; i < body_.inner.size() && total <= 2 * kMostUnrolledCost; ++i) {
       total *= std::min(body_.inner[i].extent, kMostUnrolledCost * 4);
     }
@@ -122,6 +122,12 @@ class LoopGenerator {
       point.values[body_.outer.end()[-2].variable] = row;
       return point;
     };
+    if (!body_.inner.empty()) {
+      std::vector<Point> points;
+      for (int i = 0; i < spec_.rows; ++i)
+        points.push_back(at_row(f_.add(first_row, f_.number(i))));
+      return emit_points(points);
+    }
     TransposedBlocks blocks(f_, emitter_, at_row(first_row), spec_.rows);
     const auto emit_row = [&](Val i) {
       Point point = at_row(f_.add(first_row, i));
@@ -132,15 +138,18 @@ class LoopGenerator {
     blocks.flush();
   }
 
-  void emit_point(Point& point) {
+  // The points go through the inner loops together, and LLVM merges the loads that they share.
+  void emit_points(std::span<Point> points) {
     for (size_t stage = 0; stage < stages_.stages.size(); ++stage) {
-      emitter_.emit_available(point);
-      emit_stage(point, stage);
+      for (Point& point : points) emitter_.emit_available(point);
+      emit_stage(points, stage);
     }
-    if (spec_.in_place) {
-      for (const Store* store : stages_.row_stores) emitter_.value(point, store->value);
+    for (Point& point : points) {
+      if (spec_.in_place) {
+        for (const Store* store : stages_.row_stores) emitter_.value(point, store->value);
+      }
+      for (const Store* store : stages_.row_stores) emitter_.store(point, *store);
     }
-    for (const Store* store : stages_.row_stores) emitter_.store(point, *store);
   }
 
   DType sum_type(InstrId id) const {
@@ -158,30 +167,35 @@ class LoopGenerator {
     return emit_primitive(f_, body_[id].op, std::array{a, b}, sum_type(id), sum_type(id));
   }
 
-  void emit_stage(Point& row, size_t number) {
+  void emit_stage(std::span<Point> rows, size_t number) {
     const RowStage& stage = stages_.stages[number];
     std::vector<Variable> partials;
-    for (InstrId id : stage.reductions) partials.push_back(f_.variable(neutral(id, sum_type(id))));
+    for (size_t row = 0; row < rows.size(); ++row) {
+      for (InstrId id : stage.reductions)
+        partials.push_back(f_.variable(neutral(id, sum_type(id))));
+    }
     const Variable scratch = f_.variable(f_.pointer_argument(offsetof(LoopArguments, scratch)));
 
-    inner_loops(row, 0, [&](Point& point, Val seen) {
-      if (spec_.prefetches) prefetch_next_row(point, number);
-      if (stages_.stages.size() == 1) prefetch_streams(point);
-      exchange_kept(point, number, scratch, false);
-      for (size_t i = 0; i < partials.size(); ++i)
-        accumulate(point, stage.reductions[i], partials[i], seen);
-      for (const Store* store : stage.stores) emitter_.store(point, *store);
-      exchange_kept(point, number, scratch, true);
+    inner_loops({rows.begin(), rows.end()}, 0, [&](std::span<Point> points, Val seen) {
+      for (auto partial = partials.begin(); Point& point : points) {
+        if (spec_.prefetches) prefetch_next_row(point, number);
+        if (stages_.stages.size() == 1) prefetch_streams(point);
+        exchange_kept(point, number, scratch, false);
+        for (InstrId id : stage.reductions) accumulate(point, id, *partial++, seen);
+        for (const Store* store : stage.stores) emitter_.store(point, *store);
+        exchange_kept(point, number, scratch, true);
+      }
     });
 
-    for (size_t i = 0; i < partials.size(); ++i) {
-      const InstrId id = stage.reductions[i];
-      Val total = partials[i].get();
-      for (int half = spec_.width / 2; spec_.inner_vectors && half > 0; half /= 2) {
-        total = fold(id, f_.lanes(total, 0, half), f_.lanes(total, half, half));
+    for (auto partial = partials.begin(); Point& row : rows) {
+      for (InstrId id : stage.reductions) {
+        Val total = partial++->get();
+        for (int half = spec_.width / 2; spec_.inner_vectors && half > 0; half /= 2) {
+          total = fold(id, f_.lanes(total, 0, half), f_.lanes(total, half, half));
+        }
+        if (!emitter_.is_vector(id)) total = f_.ir.CreateExtractElement(total, uint64_t{0});
+        row.values[id] = emit_cast(f_, total, sum_type(id), body_[id].dtype);
       }
-      if (!emitter_.is_vector(id)) total = f_.ir.CreateExtractElement(total, uint64_t{0});
-      row.values[id] = emit_cast(f_, total, sum_type(id), body_[id].dtype);
     }
   }
 
@@ -230,17 +244,19 @@ class LoopGenerator {
   }
 
   // `emit` gets the number of lanes that an earlier step has seen, or null if there never are any.
-  void inner_loops(const Point& outside, size_t level, llvm::function_ref<void(Point&, Val)> emit) {
+  void inner_loops(const std::vector<Point>& outside, size_t level,
+                   llvm::function_ref<void(std::span<Point>, Val)> emit) {
     const Loop& loop = body_.inner[level];
     const bool is_last = level + 1 == body_.inner.size();
     const int width = is_last && spec_.inner_vectors ? spec_.width : 1;
 
     count_up(step_count(loop, width), unrolls_from(level), [&](Val step) {
-      Point point = outside;
-      const Val start = point.values[loop.variable] = step_start(loop, width, step);
-      if (!is_last) return inner_loops(point, level + 1, emit);
-      if (comes_out_even(loop, width)) return emit(point, nullptr);
-      emit(point,
+      std::vector<Point> points = outside;
+      const Val start = step_start(loop, width, step);
+      for (Point& point : points) point.values[loop.variable] = start;
+      if (!is_last) return inner_loops(points, level + 1, emit);
+      if (comes_out_even(loop, width)) return emit(points, nullptr);
+      emit(points,
            f_.ir.CreateTrunc(f_.sub(f_.mul(step, f_.number(width)), start), f_.ir.getInt32Ty()));
     });
   }

@@ -1,6 +1,7 @@
 #include "backends/cpu/codegen/primitives.h"
 
 #include <llvm/Analysis/VectorUtils.h>
+#include <llvm/IR/IntrinsicsX86.h>
 
 #include <cmath>
 
@@ -104,6 +105,11 @@ Val shift(FunctionBuilder& f, bool left, Val a, Val count, DType dtype) {
 
 Val call(FunctionBuilder& f, const std::string& name, const std::vector<Val>& operands) {
   llvm::Type* type = operands[0]->getType();
+  if (name.starts_with("lgamma")) {
+    // The plain form writes a global sign, which threads would fight over.
+    const auto function = f.module.getOrInsertFunction(name + "_r", type, type, f.ir.getPtrTy());
+    return f.ir.CreateCall(function, {operands[0], f.stack_memory(f.ir.getInt32Ty(), 1)});
+  }
   const std::vector<llvm::Type*> types(operands.size(), type);
   auto* result = f.ir.CreateCall(
       f.module.getOrInsertFunction(name, llvm::FunctionType::get(type, types, false)), operands);
@@ -191,6 +197,12 @@ Val emit_cast(FunctionBuilder& f, Val value, DType from, DType to) {
 Val emit_mul_add(FunctionBuilder& f, Val a, Val b, Val c) {
   if (!a->getType()->isFPOrFPVectorTy()) return f.add(f.mul(a, b), c);
   return f.ir.CreateIntrinsic(intrinsic::fmuladd, {a->getType()}, {a, b, c});
+}
+
+Val emit_bf16_dot(FunctionBuilder& f, Val a, Val b, Val sums) {
+  auto* pairs = llvm::FixedVectorType::get(f.ir.getBFloatTy(), f.target.lanes(DType::BF16));
+  return f.ir.CreateIntrinsic(sums->getType(), llvm::Intrinsic::x86_avx512bf16_dpbf16ps_512,
+                              {sums, f.ir.CreateBitCast(a, pairs), f.ir.CreateBitCast(b, pairs)});
 }
 
 Val emit_sum_of_lanes(FunctionBuilder& f, Val floats) {

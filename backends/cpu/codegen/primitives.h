@@ -12,6 +12,8 @@ Val emit_primitive(FunctionBuilder& f, ScalarOp op, std::span<const Val> operand
                    DType to);
 Val emit_cast(FunctionBuilder& f, Val value, DType from, DType to);
 Val emit_mul_add(FunctionBuilder& f, Val a, Val b, Val c);
+// The same for whole vectors of F32 whose factors each stand for two BF16 numbers.
+Val emit_bf16_dot(FunctionBuilder& f, Val a, Val b, Val sums);
 // In any order.
 Val emit_sum_of_lanes(FunctionBuilder& f, Val floats);
 // A value from the bits of a Literal.

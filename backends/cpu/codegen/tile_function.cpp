@@ -74,15 +74,15 @@ class TileGenerator {
 
     f_.repeat([&] {
       std::vector<Val> rows(spec_.rows);
-      for (int r = 0; r < (spec_.strided.a ? 1 : spec_.rows); ++r) {
+      for (int r = 0; r < (spec_.form.strided_a ? 1 : spec_.rows); ++r) {
         rows[r] = f_.advance(f_.load(ir.getPtrTy(), f_.advance(table.get(), int64_t{8} * r)),
                              integer(offsetof(TileArguments, a_offset)));
       }
-      if (spec_.strided.a) column_of_a_ = f_.variable(rows[0]);
+      if (spec_.form.strided_a) column_of_a_ = f_.variable(rows[0]);
       f_.loop(f_.number(0), unrolled, kUnroll, [&](Val k) {
         if (!is_float(dtype_)) return integer_steps(rows, k, b, ahead, panel_stride);
         for (int u = 0; u < kUnroll; ++u) {
-          if (u % prefetch_rows_ == 0 && !spec_.strided.b) prefetch(ahead, panel_stride);
+          if (u % prefetch_rows_ == 0 && !spec_.form.strided_b) prefetch(ahead, panel_stride);
           step(rows, f_.add(k, f_.number(u)), b, panel_stride);
         }
       });
@@ -129,10 +129,11 @@ class TileGenerator {
         left[r] = f_.splat(f_.load(f_.type(dtype_), place), lanes_);
       }
       const Variable& sum = sums_[r * vectors_ + v];
-      sum.set(emit_mul_add(f_, left[r], right[v], sum.get()));
+      sum.set(
+          (spec_.form.bf16_pairs ? emit_bf16_dot : emit_mul_add)(f_, left[r], right[v], sum.get()));
     });
     if (column_of_a_) take_step(*column_of_a_, offsetof(TileArguments, a_step));
-    if (spec_.strided.b) return take_step(b, offsetof(TileArguments, b_step));
+    if (spec_.form.strided_b) return take_step(b, offsetof(TileArguments, b_step));
     b.set(f_.advance(b.get(), 2 * vector_bytes));
   }
 
@@ -250,9 +251,9 @@ void generate_depthwise(FunctionBuilder& f, const DepthwiseSpec& spec) {
 }  // namespace
 
 Function<TileArguments> tile_function(Jit& jit, const TileSpec& spec) {
-  const std::string key =
-      text("tile ", spec.weights, ' ', spec.rows, 'x', spec.panels, ' ', spec.strided.a,
-           spec.strided.b, spec.halved, spec.epilogue ? text(*spec.epilogue) : "");
+  const std::string key = text("tile ", spec.weights, ' ', spec.rows, 'x', spec.panels, ' ',
+                               spec.form.strided_a, spec.form.strided_b, spec.form.bf16_pairs,
+                               spec.halved, spec.epilogue ? text(*spec.epilogue) : "");
   return Function<TileArguments>(
       jit.request(key, [spec](FunctionBuilder& f) { TileGenerator(f, spec).generate(); }));
 }

@@ -1,5 +1,5 @@
 // Attention, one tile of queries at a time: their scores never leave the cache. A worker packs the
-// keys and values of each head that it comes to.
+// keys and values of each head that it comes to, unless there are too few queries to pay for that.
 #include <bit>
 #include <limits>
 
@@ -53,6 +53,15 @@ Body softmax_body(const Kernel& kernel, int64_t keys, int64_t stride) {
   return b.body;
 }
 
+// For so few F32 queries, the keys and the whole panels of values are read where they are.
+bool reads_in_place(const Kernel& kernel, const Target& target) {
+  const Shape& query = kernel.operands[0].type.shape;
+  return query.end()[-2] <= dot_rows(target) && query.back() >= target.lanes(DType::F32) &&
+         std::ranges::all_of(std::span(kernel.operands).first(3), [](const Access& operand) {
+           return operand.type.dtype == DType::F32 && operand.strides.value().back() == 1;
+         });
+}
+
 class AttentionStep final : public Step {
  public:
   AttentionStep(const Kernel& kernel, const StepContext& context)
@@ -70,9 +79,14 @@ class AttentionStep final : public Step {
         pack_keys_(context.jit, kernel.operands[1], -1, -2),
         pack_values_(context.jit, kernel.operands[2], -2, -1),
         widen_(context.jit, query_.type.dtype, features_),
-        scores_(context.jit, kernel.operands[1].type.dtype, tiles_),
-        mixtures_(context.jit, kernel.operands[2].type.dtype, tiles_),
+        in_place_(reads_in_place(kernel, context.jit.target)),
+        mixtures_(context.jit, kernel.operands[2].type.dtype, tiles_, {.strided_b = in_place_}),
         epilogue_(context, kernel.body, dtype_, values_) {
+    if (in_place_) {
+      dots_ = dot_function(context.jit, static_cast<int>(tiles_.rows));
+    } else {
+      scores_.emplace(context.jit, kernel.operands[1].type.dtype, tiles_);
+    }
     const Shape batch = batch_shape(query_.type.shape);
     batches_ = numel(batch);
     most_shares = batches_ * tiles_.count();
@@ -113,9 +127,9 @@ class AttentionStep final : public Step {
         // Neighbouring heads may share their keys and values.
         const std::byte *keys = worker.slots[1] + key_offsets_[batch],
                         *values = worker.slots[2] + value_offsets_[batch];
-        for (int64_t j = 0; keys != packed_keys && j * panel_ < keys_; ++j)
+        for (int64_t j = 0; !in_place_ && keys != packed_keys && j * panel_ < keys_; ++j)
           pack_keys_(keys, j, {0, features_}, worker.scratch + j * key_panel_bytes_);
-        for (int64_t j = 0; values != packed_values && j * panel_ < values_; ++j)
+        for (int64_t j = panels_in_place(); values != packed_values && j * panel_ < values_; ++j)
           pack_values_(values, j, {0, keys_},
                        worker.scratch + values_start_ + j * value_panel_bytes_);
         std::tie(packed_keys, packed_values) = std::pair(keys, values);
@@ -125,6 +139,8 @@ class AttentionStep final : public Step {
   }
 
  private:
+  int64_t panels_in_place() const { return in_place_ ? values_ / panel_ : 0; }
+
   void run_tile(const Worker& worker, int64_t batch, Range rows) const {
     std::byte* scores = worker.scratch + scores_start_;
     std::byte* weights = scores + kTileRows * row_bytes_;
@@ -148,7 +164,19 @@ class AttentionStep final : public Step {
         .sums_stride = row_bytes_};
     widen_(std::span(table).first(rows.size()),
            reinterpret_cast<std::byte*>(parameters + parameters_.size()));
-    scores_[rows.size()](product, ceil_div(keys, panel_));
+    if (scores_) {
+      (*scores_)[rows.size()](product, ceil_div(keys, panel_));
+    } else {
+      const std::byte* first_key = worker.slots[1] + key_offsets_[batch];
+      dots_({.a = table.data(),
+             .b = first_key,
+             .column_stride = pack_keys_.column_stride,
+             .columns = keys,
+             .depth = features_,
+             .sums = scores,
+             .sums_stride = row_bytes_,
+             .prefetch = first_key});
+    }
 
     double scale = attention_.scale;
     const std::array<std::byte*, kSoftmaxSlots> slots{
@@ -163,12 +191,21 @@ class AttentionStep final : public Step {
     for (int64_t first = 0; first < keys; first += kKeysPerSum) {
       product = {.a = point_at(weights + first * size_of(dtype_), row_bytes_),
                  .depth = std::min(kKeysPerSum, keys - first),
-                 .b = worker.scratch + values_start_ + first * (value_panel_bytes_ / keys_),
-                 .panel_stride = value_panel_bytes_,
-                 .sums = scores,
                  .sums_stride = row_bytes_,
                  .resume = first};
-      mixtures_[rows.size()](product, ceil_div(values_, panel_));
+      const auto mix = [&](Range panels, const std::byte* b, int64_t panel_stride, int64_t step) {
+        if (panels.size() == 0) return;
+        product.b = b + panels.begin * panel_stride + first * step;
+        product.panel_stride = panel_stride;
+        product.b_step = step;
+        product.sums = scores + panels.begin * panel_ * size_of(dtype_);
+        mixtures_[rows.size()](product, panels.size());
+      };
+      const int64_t panel_row_bytes = value_panel_bytes_ / keys_;
+      mix({0, panels_in_place()}, worker.slots[2] + value_offsets_[batch], panel_row_bytes,
+          pack_values_.depth_stride);
+      mix({panels_in_place(), ceil_div(values_, panel_)}, worker.scratch + values_start_,
+          value_panel_bytes_, panel_row_bytes);
     }
     const int64_t origin = batch * tiles_.rows;
     epilogue_(worker.slots, {origin + rows.begin, origin + rows.end}, {0, values_}, scores,
@@ -182,7 +219,10 @@ class AttentionStep final : public Step {
   int64_t features_, keys_, values_, panel_, key_panel_bytes_, value_panel_bytes_, row_bytes_;
   Packer pack_keys_, pack_values_;
   RowWidener widen_;
-  TileProducts scores_, mixtures_;
+  bool in_place_;
+  Function<DotArguments> dots_;
+  std::optional<TileProducts> scores_;
+  TileProducts mixtures_;
   Epilogue epilogue_;
   BatchOffsets query_offsets_, key_offsets_, value_offsets_;
   std::optional<BatchOffsets> mask_offsets_;

@@ -16,10 +16,10 @@ class BagStep final : public Step {
         places_(kernel.operands[1].type.shape[0]),
         bags_(kernel.operands[2].type.shape[0]),
         result_slot_(kernel.result.value().slot),
-        spec_{*kernel.anchor.value().as<op::BagSum>(), table_.type.shape[1],
+        spec_{*kernel.anchor.value().as<op::BagSum>(), table_.type.dtype, table_.type.shape[1],
               kernel.operands.size() > 3},
         function_(bag_function(jit, spec_)) {
-    cycles = (places_ + bags_) * (kRowCycles + spec_.sum.width(spec_.row_bytes) / 4);
+    cycles = (places_ + bags_) * (kRowCycles + kernel.anchor.value().type.shape[1] / 4);
     most_shares = bags_;
   }
 
@@ -27,8 +27,9 @@ class BagStep final : public Step {
     const Range mine = worker.share(bags_);
     std::byte* const* slots = worker.slots;
     function_({slots[0], slots[1], slots[2], spec_.weighted ? slots[3] : nullptr,
-               slots[result_slot_], table_.type.shape[0], table_.strides.value()[0], places_, bags_,
-               mine.begin, mine.end});
+               slots[result_slot_], table_.type.shape[0],
+               table_.strides.value()[0] * size_of(spec_.table), places_, bags_, mine.begin,
+               mine.end});
   }
 
  private:

@@ -28,7 +28,7 @@ class DotStep final : public Step {
         epilogue_(context, kernel.body, DType::F32, shape_.columns) {
     for (int64_t tile : {int64_t{0}, tiles_ - 1}) {
       const auto height = static_cast<int>(part_of(shape_.rows, tiles_, tile).size());
-      dots_[height - 1] = dot_function(context.jit, height);
+      dots_[height - 1] = dot_function(context.jit, height, shape_.form.bf16_pairs);
     }
     scratch_bytes = shape_.rows * 4 * kEpilogueColumns;
     cycles = shape_.batches * product_cycles(context.jit.target, DType::F32, shape_.rows,

@@ -5,12 +5,19 @@
 namespace glow::cpu {
 namespace {
 
+bool has_bf16_pairs(const Kernel& kernel, const Target& target) {
+  const TensorType &a = kernel.operands[0].type, &b = kernel.operands[1].type;
+  const int64_t depth = kernel.anchor.value().is<op::Conv>() ? b.shape[2] : a.shape.back();
+  return target.bf16_dot && a.dtype == DType::BF16 && b.dtype == DType::BF16 && depth % 2 == 0;
+}
+
 int64_t packed_bytes(const Target& target, DType weights, int64_t columns, int64_t depth) {
   return round_up(columns, target.panel(sum_type(weights))) * depth * size_of(weights);
 }
 
 // The depth of a tap, in the elements of the tiles.
-int64_t tile_depth(const Kernel& kernel, int64_t depth) {
+int64_t tile_depth(const Kernel& kernel, const Target& target, int64_t depth) {
+  if (has_bf16_pairs(kernel, target)) return depth / 2;
   return is_integer_product(kernel.anchor.value()) ? round_up(depth, kRunDepth) / kWordDepth
                                                    : depth;
 }
@@ -20,7 +27,7 @@ Geometry matmul_geometry(const Kernel& kernel, const Target& target) {
   const Shape& shape = kernel.anchor.value().type.shape;
   const Shape batch = batch_shape(shape);
   const int64_t rows = shape.end()[-2], columns = shape.back(),
-                depth = tile_depth(kernel, a.type.shape.back());
+                depth = tile_depth(kernel, target, a.type.shape.back());
   return {numel(batch),
           rows,
           columns,
@@ -29,7 +36,8 @@ Geometry matmul_geometry(const Kernel& kernel, const Target& target) {
           BatchOffsets(batch, a),
           b.strides
               ? BatchOffsets(batch, b)
-              : BatchOffsets(batch, b, packed_bytes(target, tile_weights(kernel), columns, depth)),
+              : BatchOffsets(batch, b,
+                             packed_bytes(target, tile_weights(kernel, target), columns, depth)),
           rows,
           0};
 }
@@ -45,10 +53,10 @@ Geometry conv_geometry(const Kernel& kernel, const Target& target) {
   int64_t depth = filters[2];
   std::vector<Windows::Axis> axes = Windows::axes_of(kernel);
   depth *= axes.back().join_taps(depth * size_of(x.type.dtype));
-  depth = tile_depth(kernel, depth);
+  depth = tile_depth(kernel, target, depth);
   const Windows windows(axes);
   const int64_t group_bytes =
-      packed_bytes(target, tile_weights(kernel), columns, windows.taps() * depth);
+      packed_bytes(target, tile_weights(kernel, target), columns, windows.taps() * depth);
   return {groups,
           rows,
           columns,
@@ -62,7 +70,8 @@ Geometry conv_geometry(const Kernel& kernel, const Target& target) {
 
 }  // namespace
 
-DType tile_weights(const Kernel& kernel) {
+DType tile_weights(const Kernel& kernel, const Target& target) {
+  if (has_bf16_pairs(kernel, target)) return DType::F32;
   return is_integer_product(kernel.anchor.value()) ? DType::I32 : kernel.operands[1].type.dtype;
 }
 
@@ -75,6 +84,8 @@ bool has_transposed_rows(const Kernel& kernel) {
 bool is_in_panels(const Kernel& kernel, const Target& target) {
   const Access& b = kernel.operands[1];
   if (!b.strides || is_integer_product(kernel.anchor.value())) return true;
+  if (has_bf16_pairs(kernel, target))
+    return kernel.anchor.value().is<op::Conv>() || b.type.shape.end()[-2] == 2;
   // Of weights in panels, only a single panel or a single row has strides.
   const bool is_conv = kernel.anchor.value().is<op::Conv>();
   const int64_t depth = is_conv ? 2 : b.type.rank() - 2, columns = is_conv ? 1 : depth + 1;
@@ -86,8 +97,14 @@ bool is_in_panels(const Kernel& kernel, const Target& target) {
 Geometry geometry_of(const Kernel& kernel, Jit& jit) {
   const bool is_conv = kernel.anchor.value().is<op::Conv>();
   Geometry geometry = (is_conv ? conv_geometry : matmul_geometry)(kernel, jit.target);
+  geometry.form.bf16_pairs = has_bf16_pairs(kernel, jit.target);
   if (!is_in_panels(kernel, jit.target)) {
-    const Access& b = kernel.operands[1];
+    Access b = kernel.operands[1];
+    if (has_bf16_pairs(kernel, jit.target)) {
+      b.type.dtype = DType::F32;
+      b.type.shape.end()[-2] /= 2;
+      b.strides.value().back() /= 2;
+    }
     geometry.packer.emplace(jit, b, is_conv ? 2 : -2, is_conv ? 1 : -1);
     if (is_conv) geometry.b = BatchOffsets({geometry.batches}, b);
   }

@@ -21,6 +21,7 @@ struct Geometry {
   int64_t batch_rows = 0, batch_columns = 0;
   // For a B that is read in place, and not from panels.
   std::optional<Packer> packer;
+  TileForm form;  // Never strided.
 
   int64_t whole_depth() const { return windows.taps() * depth; }
   int64_t start(const DepthBlock& block) const {
@@ -42,7 +43,7 @@ struct Geometry {
 };
 
 // As in TileSpec.
-DType tile_weights(const Kernel& kernel);
+DType tile_weights(const Kernel& kernel, const Target& target);
 // Whether the rows of A lie side by side, which only the strided and the panel step can read.
 bool has_transposed_rows(const Kernel& kernel);
 // Whether B has been packed, or is read in place.

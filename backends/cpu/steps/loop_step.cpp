@@ -1,7 +1,9 @@
 #include <bit>
 
 #include "backends/cpu/steps/step.h"
+#include "torch_glow/kernels/in_place.h"
 #include "torch_glow/kernels/loop_order.h"
+#include "torch_glow/kernels/row_stages.h"
 
 namespace glow::cpu {
 namespace {
@@ -12,6 +14,7 @@ constexpr int64_t kLongestFloatSum = 512, kSumLanes = 32;
 // Longer rows would be kept outside the caches.
 constexpr int64_t kLongestKeptRow = 1 << 16;
 constexpr int64_t kLineCycles = 10;
+constexpr int64_t kMostSharingRows = 6;
 // In elements. Rows that come from beyond the second-level cache are prefetched, if two fit it
 // well: 30% on a large layer norm. Non-temporal stores gained nothing beside that.
 constexpr int64_t kLeastPrefetched = 1 << 18, kLongestPrefetchedRow = 1 << 13;
@@ -49,6 +52,21 @@ int choose_rows(int64_t extent) {
   return static_cast<int>(extent < 4 ? extent : rows);
 }
 
+// Rows that share their vectors of factors, with all their sums in registers. Sets `rows`, and may
+// lessen `width`.
+void fit_sums(LoopSpec& spec, const Body& body, const Target& target) {
+  int64_t bytes = 0;
+  for (const Instr& instr : body.instrs) {
+    if (instr.kind == Instr::Kind::Reduce) bytes += spec.sums_in_double ? 8 : size_of(instr.dtype);
+  }
+  const int64_t extent = body.outer.end()[-2].extent;
+  spec.rows = static_cast<int>(ceil_div(extent, ceil_div(extent, kMostSharingRows)));
+  const int64_t room = target.vector_bytes * target.vector_registers * 3 / 4;
+  while (spec.rows * spec.width * bytes > room && spec.width > target.lanes(DType::F64) * 2)
+    spec.width /= 2;
+  spec.rows = static_cast<int>(std::clamp<int64_t>(room / (spec.width * bytes), 1, spec.rows));
+}
+
 // One row times live weights from memory gets 50 GB/s with these prefetched, and 30 without.
 Shape find_streams(const Body& body, bool inner_vectors) {
   if (body.inner.size() != 1 || trip_count(body.outer) * trip_count(body.inner) < kLeastPrefetched)
@@ -79,6 +97,9 @@ class LoopStep final : public Step {
     const bool inner = choose_vector_loop(body, target.lanes(DType::F32));
     const Loop vector_loop = (inner ? body.inner : body.outer).back();
     const bool tiled = body.inner.empty() && choose_partner_loop(body);
+    const bool shares = !inner && !body.inner.empty() &&
+                        plan_row_stages(body, false).stages.size() == 1 &&
+                        choose_sharing_loop(body);
     auto [general, parameters] = context.generalize(body, false);
     parameters_ = std::move(parameters);
 
@@ -89,17 +110,18 @@ class LoopStep final : public Step {
                  ? trip_count(loops) / vector_loop.extent * ceil_div(vector_loop.extent, spec.width)
                  : trip_count(loops);
     };
-    steps_ = steps_of(body.outer, !inner);
-    if (tiled)
-      steps_ =
-          steps_ / body.outer.end()[-2].extent * ceil_div(body.outer.end()[-2].extent, spec.rows);
     const int64_t inner_steps = steps_of(body.inner, inner);
     spec.sums_in_double =
         inner_steps * (inner ? ceil_div(spec.width, kSumLanes) : 1) > kLongestFloatSum;
+    if (shares) fit_sums(spec, body, target);
+    steps_ = steps_of(body.outer, !inner);
+    if (spec.rows > 1)
+      steps_ =
+          steps_ / body.outer.end()[-2].extent * ceil_div(body.outer.end()[-2].extent, spec.rows);
     spec.keeps_rows = !body.inner.empty() && inner_steps * spec.width <= kLongestKeptRow;
     spec.prefetches = inner && trip_count(body.inner) <= kLongestPrefetchedRow &&
                       trip_count(body.outer) * trip_count(body.inner) >= kLeastPrefetched;
-    spec.streams = find_streams(body, inner);
+    if (!shares) spec.streams = find_streams(body, inner);
     function_ = loop_function(context.jit, spec);
     scratch_bytes = inner_steps * kept_bytes_per_step(spec);
     cycles = steps_ * spec.rows * inner_steps * ceil_div(spec.width, target.lanes(DType::F32)) *
@@ -155,9 +177,24 @@ class InPlaceStep final : public Step {
   int width_ = 1;
 };
 
+// A copy that is not needed when its output has been given its input's memory, as is usual.
+class KeepingStep final : public Step {
+ public:
+  KeepingStep(const Body& body, const StepContext& context) : copy_(body, context) {}
+
+  void run(const Worker& worker) const override {
+    if (worker.slots[0] != worker.slots[1]) copy_.run(worker);
+  }
+
+ private:
+  LoopStep copy_;
+};
+
 }  // namespace
 
 std::unique_ptr<Step> make_loop_step(const Kernel& kernel, const StepContext& context) {
+  if (kernel.in_place && is_plain_copy(kernel))
+    return std::make_unique<KeepingStep>(kernel.body, context);
   if (kernel.in_place) return std::make_unique<InPlaceStep>(kernel.body, context);
   return std::make_unique<LoopStep>(kernel.body, context);
 }

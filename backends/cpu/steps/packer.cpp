@@ -15,7 +15,7 @@ Packer::Packer(Jit& jit, const Access& matrix, int64_t depth_axis, int64_t colum
       least_transposed_(least_transposed_depth(matrix.type.dtype)) {
   if (depth_stride == element_bytes_) {
     transpose_ = panel_function(jit, matrix.type.dtype);
-  } else if (column_stride == element_bytes_ && columns_ >= panel_) {
+  } else if (column_stride == element_bytes_) {
     copy_ = panel_rows_function(jit, panel_ * element_bytes_);
   }
 }
@@ -31,6 +31,13 @@ void Packer::operator()(const std::byte* matrix, int64_t panel, Range depth, std
     std::byte* place = into + i * depth.size() * panel_ * element_bytes_;
     if (transpose_ && depth.size() >= least_transposed_) {
       transpose_({from, column_stride, columns, depth.size(), place});
+    } else if (copy_ && depth_stride == columns_ * element_bytes_) {
+      // A row is filled up from the rows after it, while there are enough.
+      const int64_t filled =
+          std::max<int64_t>(0, depth.size() - ceil_div(panel_ - columns, columns_));
+      if (filled > 0) copy_({from, depth_stride, filled, 1, place});
+      copy_plainly(from + filled * depth_stride, columns, depth.size() - filled,
+                   place + filled * panel_ * element_bytes_);
     } else {
       copy_plainly(from, columns, depth.size(), place);
     }

@@ -11,7 +11,7 @@ class Packer {
   // The axes count from the end if they are negative.
   Packer(Jit& jit, const Access& matrix, int64_t depth_axis, int64_t column_axis);
 
-  // What lies beyond the matrix's last column is filled with zeros or with copies of that column.
+  // What lies beyond the matrix's last column is filled with zeros or with others of its elements.
   // Several panels follow each other.
   void operator()(const std::byte* matrix, int64_t panel, Range depth, std::byte* into,
                   int64_t count = 1) const;

@@ -31,7 +31,7 @@ class PanelStep final : public Step {
  public:
   PanelStep(const Kernel& kernel, const StepContext& context, Geometry geometry)
       : shape_(std::move(geometry)),
-        weights_(kernel.operands[1].type.dtype),
+        weights_(tile_weights(kernel, context.jit.target)),
         panel_(context.jit.target.panel(DType::F32)),
         panels_(ceil_div(shape_.columns, panel_)),
         row_bytes_(context.jit.target.panel_bytes()),
@@ -39,7 +39,7 @@ class PanelStep final : public Step {
         blocks_(depth_blocks(shape_.windows.taps(), shape_.depth, kBlockDepth)),
         padding_(kernel.anchor.value().is<op::Conv>() ? 4 * shape_.depth : 0),
         tiles_{shape_.rows},
-        products_(context.jit, weights_, tiles_),
+        products_(context.jit, weights_, tiles_, shape_.form),
         epilogue_(context, kernel.body, DType::F32, shape_.columns) {
     Jit& jit = context.jit;
     if (pays_to_pair(kernel, shape_, jit.target)) paired_.emplace(jit, weights_);
@@ -264,8 +264,8 @@ bool pays_to_pair(const Kernel& kernel, const Geometry& shape, const Target& tar
 bool suits_panel_step(const Kernel& kernel, const Geometry& shape, const Target& target) {
   const bool few_rows = shape.rows >= kFewRows.begin && shape.rows < kFewRows.end &&
                         shape.whole_depth() >= kLeastDepth;
-  return kernel.operands[0].type.dtype == DType::F32 &&
-         (shape.packer || few_rows || pays_to_pair(kernel, shape, target));
+  return shape.packer || (kernel.operands[0].type.dtype == DType::F32 &&
+                          (few_rows || pays_to_pair(kernel, shape, target)));
 }
 
 std::unique_ptr<Step> make_panel_step(const Kernel& kernel, const StepContext& context,

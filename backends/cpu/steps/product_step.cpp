@@ -27,7 +27,7 @@ class ProductStep final : public LineStep {
       : shape_(std::move(geometry)),
         lines_(lines),
         tiles_{shape_.rows / lines},
-        weights_(tile_weights(kernel)),
+        weights_(tile_weights(kernel, context.jit.target)),
         element_bytes_(size_of(sum_type(weights_))),
         panel_(context.jit.target.panel(sum_type(weights_))),
         panels_(ceil_div(shape_.columns, panel_)),
@@ -36,8 +36,10 @@ class ProductStep final : public LineStep {
         blocks_(
             depth_blocks(shape_.windows.taps(), shape_.depth, kBlockDepthBytes / element_bytes_)),
         padding_bytes_(shape_.windows.pads() ? shape_.depth * element_bytes_ : 0),
-        widen_(context.jit, kernel.operands[0].type.dtype, shape_.depth),
-        finish_(context, kernel.body, weights_, tiles_, shape_.columns, shape_.whole_depth()) {
+        widen_(context.jit, shape_.form.bf16_pairs ? weights_ : kernel.operands[0].type.dtype,
+               shape_.depth),
+        finish_(context, kernel.body, weights_, tiles_, shape_.columns, shape_.whole_depth(),
+                shape_.form) {
     const Target& target = context.jit.target;
     const int64_t taps = shape_.windows.taps();
     const int64_t block_bytes = blocks_[0].size() * row_bytes_;

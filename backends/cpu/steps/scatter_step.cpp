@@ -35,7 +35,8 @@ struct Places {
 // The loops that depend on the dtype and the fold.
 struct Loops {
   void (*copy)(std::byte* to, const std::byte* from, int64_t step, int64_t count);
-  void (*fold_row)(std::byte* to, const std::byte* from, int64_t count);
+  void (*fold_rows)(std::byte* to, Places places, Range owned, const std::byte* from, int64_t step,
+                    int64_t count, int64_t length);
   void (*fold_at)(std::byte* to, Places places, Range owned, const std::byte* from, int64_t step,
                   int64_t count);
 };
@@ -51,10 +52,22 @@ void copy(std::byte* to, const std::byte* from, int64_t step, int64_t count) {
 }
 
 template <typename T, typename Fold>
-void fold_row(std::byte* to, const std::byte* from, int64_t count) {
-  T* row = reinterpret_cast<T*>(to);
+void fold_rows(std::byte* to, Places places, Range owned, const std::byte* from, int64_t step,
+               int64_t count, int64_t length) {
+  // The worker's own rows are picked out without a branch.
+  std::array<std::pair<int64_t, int64_t>, kBatch> own;
+  size_t found = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t at = places[i];
+    own[found] = {at, i * step};
+    found += static_cast<uint64_t>(at - owned.begin) < static_cast<uint64_t>(owned.size());
+  }
+  for (const auto& [at, source] : std::span(own).first(found)) {
+    T* row = reinterpret_cast<T*>(to) + at;
+    const T* update = reinterpret_cast<const T*>(from) + source;
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) row[i] = Fold()(row[i], reinterpret_cast<const T*>(from)[i]);
+    for (int64_t i = 0; i < length; ++i) row[i] = Fold()(row[i], update[i]);
+  }
 }
 
 template <typename T, typename Fold>
@@ -84,7 +97,7 @@ void fold_at(std::byte* to, Places places, Range owned, const std::byte* from, i
 Loops loops_for(DType dtype, std::optional<ScalarOp> combine) {
   return with_element_type(dtype, [&]<typename T>(T) {
     const auto loops = []<typename Fold>(Fold) {
-      return Loops{copy<T>, fold_row<T, Fold>, fold_at<T, Fold>};
+      return Loops{copy<T>, fold_rows<T, Fold>, fold_at<T, Fold>};
     };
     return combine ? with_fold<T>(*combine, loops) : loops([](T, T update) { return update; });
   });
@@ -114,8 +127,18 @@ class ScatterStep final : public Step {
       }
       if (result_.type.shape[divided_] == 1) divided_ = axis;
     }
-    cycles =
-        numel(result_.type.shape) / 2 + numel(operands_[1].type.shape) * (is_by_rows() ? 1 : 4);
+    const Shape& updates = operands_[1].type.shape;
+    by_rows_ =
+        updates.size() > 1 && placement_.back() == 1 && operands_[1].strides.value().back() == 1 &&
+        std::ranges::all_of(indexed_, [](const IndexedAxis& axis) { return axis.step == 0; });
+    for (size_t i = 0; by_rows_ && i < indexed_.size(); ++i)
+      indexed_[i].step = operands_[kFirstIndex + i].strides.value().end()[-2];
+    const int64_t copying = kernel.in_place ? 0 : numel(result_.type.shape) / 2,
+                  updating = numel(updates) * (by_rows_ ? 1 : 4);
+    cycles = copying + updating;
+    // Each worker would look at every element, and mispredict whose it is.
+    if (!by_rows_ && !axes_.empty() && axes_[divided_] == op::kIndexed && 2 * updating > copying)
+      most_shares = 1;
   }
 
   void run(const Worker& worker) const override {
@@ -126,15 +149,11 @@ class ScatterStep final : public Step {
     // The result is contiguous, so a worker's part is one stretch of it.
     const int64_t part = shape.empty() ? 1 : numel(shape) / shape[divided_];
     const Range owned{mine.begin * part, mine.end * part};
-    copy_base(worker.slots[0], result, owned);
+    if (worker.slots[0] != result) copy_base(worker.slots[0], result, owned);
     apply_updates(worker, result, mine, owned);
   }
 
  private:
-  bool is_by_rows() const {
-    return std::ranges::all_of(indexed_, [](const IndexedAxis& axis) { return axis.step == 0; });
-  }
-
   void copy_base(const std::byte* base, std::byte* result, Range owned) const {
     const Shape& shape = result_.type.shape;
     const Strides& strides = operands_[0].strides.value();
@@ -165,9 +184,10 @@ class ScatterStep final : public Step {
       if (shape[axis] <= 0) return;
       for (size_t i = 0; i < strides.size(); ++i) starts[i] = mine.begin * strides[i][axis];
     }
-    const int64_t length = std::exchange(shape.back(), 1), out_step = placement_.back(),
-                  in_step = strides[1].back();
-    const bool by_rows = is_by_rows() && out_step == 1 && in_step == 1;
+    const int64_t row_length = by_rows_ ? std::exchange(shape.back(), 1) : 1;
+    const size_t along = shape.size() - (by_rows_ ? 2 : 1);
+    const int64_t length = std::exchange(shape[along], 1), out_step = placement_[along],
+                  in_step = strides[1][along];
     const Lines lines(shape, strides);
     lines.for_each({0, lines.count()}, [&](const int64_t* offsets) {
       const std::byte* updates = worker.slots[1] + (starts[1] + offsets[1]) * size_;
@@ -190,16 +210,15 @@ class ScatterStep final : public Step {
         }
         return Places{start, out_step, sums.data(), {std::numeric_limits<int64_t>::max(), 1, 1}};
       };
-      if (by_rows) {
-        const int64_t at = find_places(0, 1)[0];
-        if (at >= owned.begin && at < owned.end)
-          loops_.fold_row(result + at * size_, updates, length);
-        return;
-      }
       for (int64_t first = 0; first < length; first += kBatch) {
         const int64_t count = std::min(kBatch, length - first);
-        loops_.fold_at(result, find_places(first, count), owned, updates + first * in_step * size_,
-                       in_step, count);
+        const Places places = find_places(first, count);
+        const std::byte* from = updates + first * in_step * size_;
+        if (by_rows_) {
+          loops_.fold_rows(result, places, owned, from, in_step, count, row_length);
+        } else {
+          loops_.fold_at(result, places, owned, from, in_step, count);
+        }
       }
     });
   }
@@ -211,7 +230,8 @@ class ScatterStep final : public Step {
   Loops loops_;
   Strides placement_;  // How far each axis of the updates moves in the result.
   std::vector<IndexedAxis> indexed_;
-  size_t divided_ = 0;  // The result's first axis longer than 1.
+  bool by_rows_ = false;  // A line is then of whole rows, each of which has one place.
+  size_t divided_ = 0;    // The result's first axis longer than 1.
 };
 
 }  // namespace

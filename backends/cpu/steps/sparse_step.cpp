@@ -33,7 +33,7 @@ class SparseStep final : public Step {
         element_bytes_(size_of(kernel.operands[0].type.dtype)),
         vectors_(ceil_div(shape_.rows, lanes_)),
         tiles_(ceil_div(vectors_, kSparseVectors)),
-        padding_(kernel.anchor.value().is<op::Conv>() ? element_bytes_ * shape_.depth : 0),
+        padding_(kernel.anchor.value().is<op::Conv>() ? element_bytes_ * cut_.depth : 0),
         turn_rows_(transpose_function(context.jit, {kernel.operands[0].type.dtype, true})),
         turn_sums_(transpose_function(context.jit, {DType::F32, false})),
         epilogue_(context, kernel.body, DType::F32, shape_.columns) {

@@ -27,14 +27,14 @@ class StridedStep final : public Step {
  public:
   StridedStep(const Kernel& kernel, const StepContext& context, Geometry geometry)
       : shape_(std::move(geometry)),
-        strided_{has_transposed_rows(kernel), true},
+        form_{has_transposed_rows(kernel), true},
         row_stride_(byte_stride(kernel.operands[0], -2)),
-        depth_stride_(strided_.a ? byte_stride(kernel.operands[0], -1) : 4),
+        depth_stride_(form_.strided_a ? byte_stride(kernel.operands[0], -1) : 4),
         panel_(context.jit.target.panel(DType::F32)),
         panels_(ceil_div(shape_.columns, panel_)),
         row_bytes_(context.jit.target.panel_bytes()),
         tiles_{shape_.rows},
-        finish_(context, kernel.body, DType::F32, tiles_, shape_.columns, shape_.depth, strided_) {
+        finish_(context, kernel.body, DType::F32, tiles_, shape_.columns, shape_.depth, form_) {
     const Target& target = context.jit.target;
     const bool streamed = streams(shape_, target);
     in_place_ = !shape_.packer || streamed ||
@@ -93,7 +93,7 @@ class StridedStep final : public Step {
   Region region_of_a(const Part& part) const {
     const Range rows{tiles_[part.tiles.begin].begin, tiles_[part.tiles.end - 1].end};
     const std::byte* start = element_of_a(part, rows.begin);
-    if (strided_.a) return {start, part.depth.size(), 4 * rows.size(), depth_stride_};
+    if (form_.strided_a) return {start, part.depth.size(), 4 * rows.size(), depth_stride_};
     return {start, rows.size(), 4 * part.depth.size(), row_stride_};
   }
 
@@ -165,7 +165,7 @@ class StridedStep final : public Step {
   }
 
   Geometry shape_;
-  Strided strided_;
+  TileForm form_;
   int64_t row_stride_, depth_stride_;  // A's.
   int64_t panel_, panels_, row_bytes_;
   RowTiles tiles_;
@@ -178,7 +178,7 @@ class StridedStep final : public Step {
 }  // namespace
 
 bool suits_strided_step(const Kernel& kernel, const Geometry& shape, const Target& target) {
-  if (!kernel.anchor.value().is<op::MatMul>()) return false;
+  if (!kernel.anchor.value().is<op::MatMul>() || shape.form.bf16_pairs) return false;
   if (pays_to_pair(kernel, shape, target)) return false;
   return has_transposed_rows(kernel) || streams(shape, target) ||
          (shape.packer && !kernel.operands[1].is_weight && !suits_dot_step(shape, target));

@@ -47,13 +47,13 @@ std::pair<Range, Range> grid_share(const Worker& worker, int64_t tiles, int64_t 
 }
 
 TileProduct::TileProduct(Jit& jit, DType weights, int64_t rows,
-                         const std::optional<BodySpec>& epilogue, Strided strided, bool halved)
+                         const std::optional<BodySpec>& epilogue, TileForm form, bool halved)
     : together_(std::clamp<int64_t>(
           std::bit_floor<uint64_t>((jit.target.vector_registers - 4) / (2 * rows)), 1,
           halved ? 1 : 4)),
       panel_(jit.target.panel(sum_type(weights))),
       panel_bytes_(jit.target.panel_bytes()) {
-  TileSpec spec{weights, static_cast<int>(rows), 1, epilogue, strided, halved};
+  TileSpec spec{weights, static_cast<int>(rows), 1, epilogue, form, halved};
   single_ = tile_function(jit, spec);
   spec.panels = static_cast<int>(together_);
   if (together_ > 1) several_ = tile_function(jit, spec);
@@ -71,9 +71,9 @@ void TileProduct::in_two_parts(TileArguments& arguments, int64_t panels) const {
   single_(arguments);
 }
 
-TileProducts::TileProducts(Jit& jit, DType weights, RowTiles tiles, Strided strided, bool halved) {
+TileProducts::TileProducts(Jit& jit, DType weights, RowTiles tiles, TileForm form, bool halved) {
   for (int64_t rows : {tiles[0].size(), tiles[tiles.count() - 1].size()}) {
-    by_rows_[rows - 1] = TileProduct(jit, weights, rows, std::nullopt, strided, halved);
+    by_rows_[rows - 1] = TileProduct(jit, weights, rows, std::nullopt, form, halved);
   }
 }
 
@@ -90,8 +90,8 @@ Epilogue::Epilogue(const StepContext& context, const Body& body, DType sums, int
 }
 
 TileFinisher::TileFinisher(const StepContext& context, const Body& body, DType weights,
-                           RowTiles tiles, int64_t columns, int64_t depth, Strided strided)
-    : products(context.jit, weights, tiles, strided,
+                           RowTiles tiles, int64_t columns, int64_t depth, TileForm form)
+    : products(context.jit, weights, tiles, form,
                weights != DType::I32 && columns <= context.jit.target.lanes(sum_type(weights))),
       epilogue_(context, body, sum_type(weights), columns),
       panel_(context.jit.target.panel(sum_type(weights))),
@@ -103,7 +103,7 @@ TileFinisher::TileFinisher(const StepContext& context, const Body& body, DType w
   // Only for heights that many tiles have.
   for (int64_t tile : {tiles.count() / 4, tiles.count() * 3 / 4}) {
     const int64_t height = tiles.height(tile);
-    fused_[height - 1] = TileProduct(context.jit, weights, height, epilogue_.spec(), strided);
+    fused_[height - 1] = TileProduct(context.jit, weights, height, epilogue_.spec(), form);
   }
 }
 

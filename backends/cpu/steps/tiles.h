@@ -53,7 +53,7 @@ class TileProduct {
  public:
   TileProduct() = default;
   TileProduct(Jit& jit, DType weights, int64_t rows,
-              const std::optional<BodySpec>& epilogue = std::nullopt, Strided strided = {},
+              const std::optional<BodySpec>& epilogue = std::nullopt, TileForm form = {},
               bool halved = false);
 
   // Sets `tiles`, and may move `b`, `sums` and `column` on.
@@ -74,7 +74,7 @@ class TileProduct {
 // A TileProduct for each height that the tiles have.
 class TileProducts {
  public:
-  TileProducts(Jit& jit, DType weights, RowTiles tiles, Strided strided = {}, bool halved = false);
+  TileProducts(Jit& jit, DType weights, RowTiles tiles, TileForm form = {}, bool halved = false);
   const TileProduct& operator[](int64_t rows) const { return by_rows_[rows - 1]; }
 
  private:
@@ -105,7 +105,7 @@ class TileFinisher {
  public:
   // `depth` is that of all blocks.
   TileFinisher(const StepContext& context, const Body& body, DType weights, RowTiles tiles,
-               int64_t columns, int64_t depth, Strided strided = {});
+               int64_t columns, int64_t depth, TileForm form = {});
 
   // The arguments have their `bindings` and their `row`.
   void operator()(TileArguments& arguments, int64_t rows, Range columns) const;

@@ -25,28 +25,40 @@ Returns embedding_bag(const Site& call) {
   decline_unless(indices.rank() == 1 && offsets.rank() == 1 && is_integer(offsets.dtype()),
                  "expected vectors of indices and offsets");
   const Bags bags(offsets.to(DType::I64), call.flag("include_last_offset"), indices.extent(0));
-  Value rows = cast(rows_of(call), compute_type(dtype));
-  if (const std::optional<Ref> weights = call.optional_tensor("per_sample_weights")) {
-    decline_unless(mode == Sum && weights->dtype() == dtype && weights->shape() == indices.shape(),
-                   "expected a sum, and one weight for each index");
-    rows = rows * unsqueeze(weights->computed(), 1);
+  const std::optional<Ref> weights = call.optional_tensor("per_sample_weights");
+  decline_unless(
+      !weights || (mode == Sum && weights->dtype() == dtype && weights->shape() == indices.shape()),
+      "expected a sum, and one weight for each index");
+  // For the internal forms, a negative index means that there is no padding.
+  const bool has_padding =
+      call.has("padding_idx") && (call.op() == "embedding_bag" || call.integer("padding_idx") >= 0);
+  const auto returned = [&](Value result) -> Returns {
+    return {call.fresh(result, dtype), call.withheld(), call.withheld(), call.withheld()};
+  };
+  // A table that is computed is better computed for the chosen rows alone.
+  if (mode != Greatest && !has_padding && !bags.are_even() && dtype != DType::F64 &&
+      table.rank() == 2 && !table.empty() && table.value().node().is<op::Input>()) {
+    std::vector operands{table.value(), checked_index(indices, table.extent(0)), bags.starts()};
+    if (weights) operands.push_back(weights->computed());
+    const Value sums = call.builder().add(op::BagSum{}, operands);
+    return returned(
+        mode == Sum ? sums : sums / unsqueeze(maximum(cast(bags.sizes(), sums.dtype()), 1), 1));
   }
+
+  Value rows = cast(rows_of(call), compute_type(dtype));
+  if (weights) rows = rows * unsqueeze(weights->computed(), 1);
   const ScalarOp combine = mode == Greatest ? Max : Add;
   Value counted = call.builder().fill(true, DType::Bool, {indices.extent(0), 1});
-  // For the internal forms, a negative index means that there is no padding.
-  if (call.has("padding_idx") &&
-      (call.op() == "embedding_bag" || call.integer("padding_idx") >= 0)) {
+  if (has_padding) {
     const int64_t padding = call.integer("padding_idx"), height = table.extent(0);
     decline_unless(padding >= -height && padding < height, "the padding index is out of range");
     counted = unsqueeze(ne(indices.to(DType::I64), padding < 0 ? padding + height : padding), 1);
     rows = where(counted, rows, neutral(combine, rows.dtype()));
   }
-  Value result = bags.fold(combine, rows);
-  if (mode != Sum) {
-    const Value sizes = bags.fold(Add, cast(counted, rows.dtype()));
-    result = mode == Mean ? result / maximum(sizes, 1) : where(eq(sizes, 0), 0, result);
-  }
-  return {call.fresh(result, dtype), call.withheld(), call.withheld(), call.withheld()};
+  const Value result = bags.fold(combine, rows);
+  if (mode == Sum) return returned(result);
+  const Value sizes = bags.fold(Add, cast(counted, rows.dtype()));
+  return returned(mode == Mean ? result / maximum(sizes, 1) : where(eq(sizes, 0), 0, result));
 }
 
 Returns table_gradient(const Site& call) {

@@ -1,0 +1,113 @@
+// Contractions whose shapes or dtypes take other ways than the usual tiles.
+#include "tests/cpp/cpu_harness.h"
+
+namespace glow::testing {
+namespace {
+
+struct Convolution {
+  Shape input, filters;
+  int64_t stride = 1, padding = 0;
+};
+
+TEST(CpuThin, FewFiltersShareTheRowsOfAPlanarImage) {
+  const std::vector<Convolution> cases{
+      {{1, 1, 9, 77}, {1, 1, 1, 7, 7}, 1, 3},      {{2, 1, 6, 40}, {1, 7, 1, 3, 3}, 1, 1},
+      {{1, 5, 7, 70}, {1, 3, 5, 3, 3}, 1, 1},      {{1, 65, 4, 35}, {1, 5, 65, 3, 3}, 1, 1},
+      {{1, 64, 4, 35}, {1, 4, 64, 3, 3}, 1, 1},    {{1, 500, 3, 34}, {1, 2, 500, 3, 3}},
+      {{2, 12, 5, 50}, {3, 13, 4, 3, 3}, 1, 1},    {{1, 6, 15, 37}, {6, 1, 1, 13, 13}, 1, 6},
+      {{1, 3, 4, 5, 33}, {1, 2, 3, 3, 3, 3}, 1, 1}};
+  for (const Convolution& test : cases) {
+    for (DType dtype : {DType::F32, DType::F16}) {
+      Builder b;
+      const Value x = add_input(b, {dtype, test.input});
+      const Value filters = add_input(b, {dtype, test.filters}, Binding::Live);
+      EXPECT_TRUE(cpu_agrees({maximum(conv(x, filters, test.stride, test.padding), -1)}))
+          << Listed{test.filters} << dtype;
+    }
+  }
+}
+
+TEST(CpuThin, IntegerProductsShareTheirRightOperand) {
+  for (const int64_t rows : {2, 7, 25}) {
+    Builder b;
+    const Value left = add_input(b, {DType::I64, {rows, 19, 1}});
+    EXPECT_TRUE(
+        cpu_agrees({reduce(ScalarOp::Add, left * add_input(b, {DType::I64, {19, 45}}), {1})}));
+  }
+}
+
+TEST(CpuThin, BatchesOfTinyMatrices) {
+  Builder b;
+  EXPECT_TRUE(cpu_agrees({matmul(floats(b, {101, 3, 3}), floats(b, {101, 3, 3})),
+                          matmul(floats(b, {2, 50, 4}), floats(b, {2, 4, 2}))}));
+}
+
+TEST(CpuThin, AFewRowsGoThroughAMatrixTogether) {
+  for (DType dtype : {DType::F64, DType::F16}) {
+    Builder b;
+    EXPECT_TRUE(
+        cpu_agrees({matmul(add_input(b, {dtype, {5, 600}}), add_input(b, {dtype, {600, 301}}))}));
+  }
+}
+
+TEST(CpuThin, RowsNarrowerThanAPanelAreReadInPlace) {
+  for (const int64_t columns : {2, 11, 45}) {
+    Builder b;
+    EXPECT_TRUE(cpu_agrees_in(1, {matmul(floats(b, {2, 9, 530}), floats(b, {2, 530, columns}))}));
+  }
+}
+
+TEST(CpuThin, AFewQueriesReadKeysAndValuesInPlace) {
+  for (const Shape& size :
+       {Shape{1, 601, 80}, Shape{3, 5, 64}, Shape{6, 33, 17}, Shape{2, 1, 16}}) {
+    for (const bool causal : {false, true}) {
+      Builder b;
+      const auto heads = [&](int64_t count, int64_t length) {
+        return transpose(floats(b, {2, length, count, size[2]}), 1, 2);
+      };
+      const std::vector operands{heads(3, size[0]), heads(1, size[1]), heads(3, size[1]),
+                                 floats(b, {2, 1, 1, size[1]})};
+      EXPECT_TRUE(cpu_agrees_in(1, {b.add(op::Attention{0.3, causal}, operands)})) << Listed{size};
+    }
+  }
+}
+
+TEST(CpuBfloat16, MatMulsOfAnyDepth) {
+  for (const Shape& size :
+       {Shape{1, 64, 128}, Shape{2, 1, 9}, Shape{5, 2, 33}, Shape{13, 3, 16}, Shape{7, 1701, 33},
+        Shape{9, 1702, 35}, Shape{1, 166, 70}, Shape{61, 130, 200}, Shape{55, 700, 45}}) {
+    for (const Binding binding : {Binding::Frozen, Binding::Activation}) {
+      Builder b;
+      const auto input = [&](Shape shape) { return add_input(b, {DType::BF16, shape}, binding); };
+      const Value x = cast(floats(b, {2, size[0], size[1]}), DType::BF16);
+      EXPECT_TRUE(cpu_agrees({matmul(x, input({2, size[1], size[2]})) + 1,
+                              matmul(x, transpose(input({size[2], size[1]}), 0, 1))}))
+          << Listed{size};
+    }
+  }
+}
+
+TEST(CpuBfloat16, ConvolutionsOfAnyChannels) {
+  const std::vector<Convolution> cases{
+      {{2, 3, 23, 29}, {1, 20, 3, 7, 7}, 2, 3}, {{1, 40, 9, 11}, {1, 35, 40, 3, 3}, 1, 1},
+      {{1, 33, 9, 11}, {1, 35, 33, 3, 3}},      {{2, 24, 9, 9}, {1, 17, 24, 1, 1}, 2},
+      {{1, 12, 8, 9}, {2, 5, 6, 3, 2}, 1, 2},   {{1, 15, 8, 9}, {3, 7, 5, 3, 3}, 1, 1},
+      {{1, 32, 8, 9}, {8, 4, 4, 3, 3}, 1, 1},   {{3, 1, 50}, {1, 19, 1, 5}, 3},
+      {{1, 2, 5, 6}, {1, 9, 2, 1, 1}},          {{1, 9, 5, 6, 7}, {1, 8, 9, 3, 3, 3}, 1, 1}};
+  for (const Convolution& test : cases) {
+    Builder b;
+    const Value x = add_input(b, {DType::BF16, test.input});
+    const Value filters = add_input(b, {DType::BF16, test.filters}, Binding::Frozen);
+    EXPECT_TRUE(cpu_agrees({conv(x, filters, test.stride, test.padding)})) << Listed{test.filters};
+  }
+}
+
+TEST(CpuThin, NarrowElementsArePadded) {
+  for (DType dtype : {DType::Bool, DType::U8, DType::BF16}) {
+    Builder b;
+    EXPECT_TRUE(cpu_agrees({pad(add_input(b, {dtype, {5, 171}}), {1, 3}, {2, 2}, 1.0)})) << dtype;
+  }
+}
+
+}  // namespace
+}  // namespace glow::testing
