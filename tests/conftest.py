@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import torch_glow
+from tests.ways_in import WAYS
 
 BACKENDS = ("Interpreter", "CPU", "CUDA")
 EMULATOR = Path(__file__).resolve().parents[1] / "build" / "libglow_emulator.so"
@@ -94,3 +95,18 @@ def fresh_dynamo():
     """Dynamo keeps what it compiled with the code, where the next test would find it."""
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture(params=WAYS)
+def way(request, fresh_dynamo):
+    """Each way in, in turn, with gradients off."""
+    with torch.no_grad():
+        yield WAYS[request.param]
+
+
+@pytest.fixture
+def debug_folder(tmp_path, monkeypatch):
+    """Where the debugging switches write. It does not exist yet."""
+    folder = tmp_path / "d\u00e9bug files"
+    monkeypatch.setenv("TORCH_GLOW_DEBUG_DIR", str(folder))
+    return folder

@@ -54,6 +54,10 @@ Comparison compare(const at::Tensor& ours, const at::Tensor& theirs, const Toler
   const at::Tensor near = errors.le(allowed).logical_and_(allowed.gt(0));
   result.differing = result.elements - near.logical_or(same).sum().item<int64_t>();
   result.agrees = result.differing == 0;
+  if (result.agrees && result.largest_error == 0) {
+    result.summary = "it is equal";
+    return result;
+  }
   result.summary = result.agrees ? "it agrees, within "
                                  : text(result.differing, " of ", result.elements,
                                         " elements differ, by up to ");

@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/frontend/error_report.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
+#include "fusion/saved/graphs.h"
 #include "fusion/script/program.h"
 #include "fusion/translation.h"
 #include "torch_glow/ir/error.h"
@@ -60,8 +61,7 @@ class ForwardWriter {
     std::vector<jit::Value*> values;
     for (const int32_t id : results) values.push_back(tensor(id));
     graph_->registerOutput(graph_->insertNode(graph_->createTuple(values))->output());
-    const c10::QualifiedName name(module_.type()->name().value(), "forward");
-    module_.type()->addMethod(module_._ivalue()->compilation_unit()->create_function(name, graph_));
+    add_method(module_, "forward", graph_);
   }
 
   std::vector<IValue> arguments;

@@ -3,7 +3,6 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
-#include <atomic>
 #include <iomanip>
 
 #include "torch_glow/ir/error.h"
@@ -13,9 +12,9 @@
 namespace glow::fusion {
 namespace {
 
-// For one process. One fault often shows in many groups.
+// For the folder, and so for all processes. One fault often shows in many groups.
 constexpr int64_t kMostReproducers = 8, kMostReproducerBytes = 1 << 30;
-std::atomic<int64_t> reproducers = 0, reproducer_bytes = 0;
+constexpr std::string_view kReproducerPrefix = "difference-";
 
 constexpr std::string_view kProgramStart =
     R"("""Runs a part of a model with PyTorch and with torch_glow, and fails while the two differ."""
@@ -76,6 +75,22 @@ std::string facts_of(const Culprit& culprit, const Operator& node, const Setting
   return out.str();
 }
 
+// What `folder` holds now does not count, since it is replaced.
+void expect_room(const std::filesystem::path& folder, int64_t bytes) {
+  int64_t count = 1;
+  std::error_code is_missing;
+  for (const auto& other : std::filesystem::directory_iterator(folder.parent_path(), is_missing)) {
+    if (other.path() == folder || !other.path().filename().string().starts_with(kReproducerPrefix))
+      continue;
+    ++count;
+    for (const auto& file : std::filesystem::directory_iterator(other, is_missing))
+      bytes += file.is_regular_file() ? static_cast<int64_t>(file.file_size()) : 0;
+  }
+  decline_unless(count <= kMostReproducers && bytes <= kMostReproducerBytes,
+                 folder.parent_path().string(), " holds at most ", kMostReproducers,
+                 " of them and ", kMostReproducerBytes >> 30, " GiB");
+}
+
 }  // namespace
 
 Settings settings_to_reproduce(const Settings& settings) {
@@ -90,15 +105,13 @@ Settings settings_to_reproduce(const Settings& settings) {
 std::filesystem::path write_reproducer(const Culprit& culprit, const Operator& node,
                                        const Settings& settings) {
   const int64_t bytes = culprit.excerpt.bytes();
-  decline_unless(reproducer_bytes + bytes <= kMostReproducerBytes, "its tensors take ",
-                 scaled(static_cast<double>(bytes), "B"), ", and a process writes at most 1 GiB");
-  decline_unless(++reproducers <= kMostReproducers, "a process writes at most ", kMostReproducers);
-  reproducer_bytes += bytes;
   // Named for the node, so that a program which is run again replaces what it wrote.
   const std::string facts = facts_of(culprit, node, settings);
   const size_t mark = std::hash<std::string>()(text(facts, culprit.origin, ' ', bytes));
   const std::filesystem::path folder =
-      debug_folder() / text("difference-", std::hex, std::setw(8), std::setfill('0'), mark >> 32);
+      debug_folder() /
+      text(kReproducerPrefix, std::hex, std::setw(8), std::setfill('0'), mark >> 32);
+  expect_room(folder, bytes);
   culprit.excerpt.save(folder / "model.pt", folder / "inputs.pt");
   write_file(folder / "reproduce.py", text(kProgramStart, facts, kProgramEnd));
   return folder / "reproduce.py";

@@ -9,7 +9,7 @@ namespace glow::fusion {
 Settings settings_to_reproduce(const Settings& settings);
 
 // Writes a Python program that shows the difference, and beside it the tensors that it reads.
-// Returns its path. Throws if it cannot, or if this process has written its share.
+// Returns its path. Throws if it cannot, or if the debug folder has enough of them.
 std::filesystem::path write_reproducer(const Culprit& culprit, const Operator& node,
                                        const Settings& settings);
 

@@ -5,6 +5,22 @@
 
 namespace glow::fusion {
 
+namespace {
+
+// PyTorch's traces do not escape a name, and drop one that is not ASCII. So it is spelt as in a
+// URL.
+std::string event_name(const ReportedKernel& kernel) {
+  std::string name = "glow::";
+  for (const char letter : label_of(kernel)) {
+    const int code = letter & 0xff;
+    const bool is_plain = code < 0x80 && letter != '"' && letter != '\\';
+    name += is_plain ? std::string(1, letter) : text('%', std::hex, std::uppercase, code);
+  }
+  return name;
+}
+
+}  // namespace
+
 NamedSteps::NamedSteps(const Executable& executable, const std::vector<Operator>& operators) {
   std::vector<KernelInfo> steps;
   std::vector<int64_t> sizes;
@@ -22,12 +38,7 @@ NamedSteps::NamedSteps(const Executable& executable, const std::vector<Operator>
     if (sizes[i] > 1) steps[i].method += text(" and ", sizes[i] - 1, " more");
   }
   kernels = reported_kernels(steps, operators);
-  for (const ReportedKernel& kernel : kernels) {
-    // PyTorch writes names into its traces without escaping them.
-    std::string& name = events.emplace_back("glow::" + label_of(kernel));
-    std::ranges::replace(name, '"', '\'');
-    std::ranges::replace(name, '\\', '/');
-  }
+  for (const ReportedKernel& kernel : kernels) events.push_back(event_name(kernel));
 }
 
 Stopwatch::Stopwatch(int64_t group, Inputs inputs, Namer namer)

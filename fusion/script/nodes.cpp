@@ -47,6 +47,11 @@ bool is_library_file(std::string_view path) {
   return has("-packages/torch/") || has("/pytorch/torch/") || has("/torch_glow/_");
 }
 
+// A loaded node's range is in the file's own code, which knows what it was printed from.
+jit::SourceRange as_written(const jit::SourceRange& range) {
+  return range.findSourceRangeThatGenerated().value_or(range);
+}
+
 bool is_keyable_type(const c10::Type& type) {
   using Kind = c10::TypeKind;
   switch (type.kind()) {
@@ -193,11 +198,7 @@ std::vector<std::string> operator_names() {
 }
 
 std::string source_line(const jit::Node* node) {
-  // A loaded node's own source is the code in its file.
-  const auto original = [](const jit::SourceRange& range) {
-    return range.findSourceRangeThatGenerated().value_or(range);
-  };
-  const jit::SourceRange range = original(node->sourceRange());
+  const jit::SourceRange range = as_written(node->sourceRange());
   if (!range.source()) return {};
   // A traced node's source is the Python stack, innermost first, as lines of "file(line): name".
   std::istringstream frames(range.text().str());
@@ -212,7 +213,7 @@ std::string source_line(const jit::Node* node) {
   std::vector<jit::SourceRange> ranges;
   if (const auto calls = node->callstack()) {
     for (const auto& call : (*calls)->vec())
-      ranges.push_back(original(std::get<jit::SourceRange>(call)));
+      ranges.push_back(as_written(std::get<jit::SourceRange>(call)));
   }
   ranges.push_back(range);
   std::string line;

@@ -8,6 +8,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(_native MODULE ${sources})
 target_link_libraries(_native PRIVATE torch_glow glow_libtorch torch_python Python::Module)
+target_compile_definitions(_native PRIVATE GLOW_VERSION="${PROJECT_VERSION}")
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 # Importing torch first loads its libraries, so the module needs no path to them.

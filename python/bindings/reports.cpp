@@ -53,6 +53,7 @@ void bind_reports(py::module_& module) {
     if (const auto& state = torch::jit::tracer::getTracingState())
       state->graph->set_current_scope(fusion::scope_of_module(path));
   });
+  module.attr("VERSION") = GLOW_VERSION;
   module.def("backend_details", fusion::backend_details);
   module.def("cache_folder", [] { return py::bytes(DiskCache().folder().string()); });
 }

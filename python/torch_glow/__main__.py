@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.metadata
 import os
 import platform
 from collections.abc import Iterator
@@ -14,18 +13,15 @@ import torch_glow
 from torch_glow import _native
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("torch_glow")
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
 def _backend(name: str) -> str:
     if name not in _native.built_backends():
         return "not built"
-    obstacle, details = _native.backend_obstacle(name), _native.backend_details(name)
-    return "; ".join(filter(None, [f"cannot run: {obstacle}" if obstacle else "ready", details]))
+    try:
+        _native.check_backend(name)
+        state = "ready"
+    except ValueError as error:
+        state = str(error).removeprefix(f"The {name} backend ").removesuffix(".")
+    return "; ".join(filter(None, [state, _native.backend_details(name)]))
 
 
 def _cache() -> str:
@@ -38,11 +34,12 @@ def _cache() -> str:
             # Another process may be trimming it.
             with contextlib.suppress(OSError):
                 sizes.append(entry.stat().st_size)
-    return f"{folder} ({sum(sizes) / 2**20:.1f} MiB in {len(sizes)} files)"
+    plural = "" if len(sizes) == 1 else "s"
+    return f"{folder} ({sum(sizes) / 2**20:.1f} MiB in {len(sizes)} file{plural})"
 
 
 def _rows() -> Iterator[tuple[str, str]]:
-    yield "torch_glow", f"{_version()} in {Path(torch_glow.__file__).parent}"
+    yield "torch_glow", f"{_native.VERSION} in {Path(torch_glow.__file__).parent}"
     yield "PyTorch", f"{torch.__version__}, {torch.get_num_threads()} threads"
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
     for backend in torch_glow.Backend:

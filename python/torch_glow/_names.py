@@ -14,6 +14,14 @@ def as_text(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
+def report_whole_call(module: nn.Module, reason: str) -> None:
+    """Tells `explain` that PyTorch runs all of this module's `forward`."""
+    code = getattr(module.forward, "__code__", None)
+    source = f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+    kind = f"{type(module).__name__}.forward"
+    _native.FxLeftovers([(as_text(kind), as_text(reason), as_text(source), "")]).report()
+
+
 class ModuleMarker:
     """Makes each traced node remember its module. It is given the events of `sys.setprofile`."""
 

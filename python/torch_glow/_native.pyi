@@ -8,6 +8,7 @@ from torch_glow._settings import Settings
 _T = TypeVar("_T")
 
 GUARD_FAILED: str
+VERSION: str
 MOST_GROUP_NODES: int
 
 def get_settings() -> dict[str, Any]: ...

@@ -14,6 +14,7 @@ from torch_glow import _native
 from torch_glow._capture import Capture, CaptureError, History, lent_tensors
 from torch_glow._locks import new_lock
 from torch_glow._methods import Attributes
+from torch_glow._names import report_whole_call
 from torch_glow._outcome import Arguments
 from torch_glow._saving.captures import draft_of
 from torch_glow._saving.embedded import has_sites, without_callbacks
@@ -215,7 +216,7 @@ class CaptureRunner:
                     self._refusals[part] = str(error)
                     warnings.warn(f"{error}. PyTorch runs it.", stacklevel=2)
             reason = self._refusals[part]
-        self._fall_back(reason)
+        self._fall_back(part, reason)
         return part(*args, **kwargs)
 
     def _note_writes(self) -> None:
@@ -248,14 +249,15 @@ class CaptureRunner:
                 self._captures = [entry, *self._captures[: _MAX_CAPTURES - 1]]
                 return result, self._shortcut(capture)
             # The guard is on a random number, or on one that compiled code rounds differently.
-            self._fall_back(_native.GUARD_FAILED)
+            self._fall_back(call.part, _native.GUARD_FAILED)
             with torch.no_grad():
                 return call.part(*call.arguments[0], **call.arguments[1]), None
 
-    def _fall_back(self, reason: str) -> None:
+    def _fall_back(self, part: nn.Module, reason: str) -> None:
         if self.settings.strict or get_settings().strict:
             raise RuntimeError(f"torch_glow is in strict mode, and {reason}")
         _native.count_fallback()
+        report_whole_call(part, reason)
 
     def _try(
         self, entries: list[_Entry], key: object, call: _Call

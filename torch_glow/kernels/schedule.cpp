@@ -222,6 +222,7 @@ class Scheduler {
     const int64_t points = trip_count(kernel.body.outer) * trip_count(kernel.body.inner);
     kernel.info = describe_work(graph_, computed, group.root, points);
     kernel.info.name = text(name, " -> ", graph_[group.root].type);
+    if (checks_.contains(group.root)) kernel.info.method = "check";
     describe_memory(kernel, group.anchor, points);
     bind_slots(kernel);
     const auto is_plain = [](const Kernel& each) {
@@ -355,6 +356,7 @@ class Scheduler {
   const Graph& graph_;
   Grouping grouping_;
   Memory memory_;
+  std::set<NodeId> checks_{graph_.checks.begin(), graph_.checks.end()};
   Schedule schedule_;
 };
 

@@ -47,7 +47,9 @@ Graph fold_batch_norm(const Graph& graph, const PassOptions&) {
         filters[0] = weights.extent(0);
         filters[1] = weights.extent(1);
         const Value scaled = weights * reshape(*scale, filters);
+        builder.origin = graph[source].origin;
         const Value folded = builder.add(graph[source].op, {conv.operand(0), scaled});
+        builder.origin = node.origin;
         return folded + per_channel(*shift, folded.rank());
       });
 }

@@ -9,8 +9,8 @@ namespace glow {
 namespace {
 
 constexpr std::string_view kHeader = R"(digraph torch_glow {
-graph [fontname="Helvetica", fontsize=13, labelloc=t, compound=true, nodesep=0.3, ranksep=0.22];
-node [fontname="Helvetica", fontsize=11, shape=box, style="rounded,filled", color="#8a94a0", margin="0.12,0.05", height=0.2];
+graph [fontname="Helvetica", fontsize=13, labelloc=t, compound=true, nodesep=0.3, ranksep=0.18];
+node [fontname="Helvetica", fontsize=11, shape=box, style="rounded,filled", color="#8a94a0", margin="0.12,0.04", height=0.2];
 edge [color="#5c6670", arrowsize=0.6];
 )";
 
@@ -68,9 +68,10 @@ void draw(std::ostream& out, const Outline::Section& section, const std::string&
       boxes[first + i] = text(name, '_', first + i % length);
     for (size_t i = first; i < first + length; ++i) {
       const ReportedKernel& kernel = section.kernels[i];
+      const std::string place = place_of(kernel);
       out << boxes[i] << " ["
-          << label({bold(operators_of(kernel)), escaped(kernel.method + " → " + kernel.result),
-                    faint(place_of(kernel))})
+          << label({bold(operators_of(kernel)) + faint(place.empty() ? "" : "   " + place),
+                    escaped(kernel.method + " → " + kernel.result)})
           << ", fillcolor=\"" << colour_of(kernel) << "\"];\n";
     }
     if (repeats > 1) out << "}\n";

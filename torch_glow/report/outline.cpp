@@ -20,21 +20,40 @@ class Numbering {
   std::unordered_map<std::string, size_t> numbers_;
 };
 
+// Where a last turn is cut short, the turns can as well start later. They then start where the path
+// of the module changes most, which is between two layers.
+size_t best_start(const Outline::Stretch& stretch, size_t slack,
+                  const std::vector<ReportedKernel>& kernels) {
+  const auto shared_letters = [&](size_t start) {
+    const std::string& last = kernels[start + stretch.length - 1].module;
+    return std::ranges::mismatch(last, kernels[start + stretch.length].module).in1 - last.begin();
+  };
+  size_t best = stretch.first;
+  for (size_t start = best + 1; start <= stretch.first + slack; ++start) {
+    if (shared_letters(start) < shared_letters(best)) best = start;
+  }
+  return best;
+}
+
 // At each place, takes the repetition that hides the most.
-std::vector<Outline::Stretch> find_stretches(const std::vector<size_t>& items) {
+std::vector<Outline::Stretch> find_stretches(const std::vector<size_t>& items,
+                                             const std::vector<ReportedKernel>& kernels) {
   const auto hidden = [](const Outline::Stretch& each) { return each.length * (each.repeats - 1); };
   std::vector<Outline::Stretch> stretches;
-  for (auto start = items.begin(); start != items.end();) {
-    const size_t first = start - items.begin();
+  for (size_t first = 0; first < items.size();) {
+    const std::span rest = std::span(items).subspan(first);
     Outline::Stretch best{first};
-    for (size_t length = 1; length <= std::min(kLongestTurn, (items.size() - first) / 2);
-         ++length) {
-      const auto end = std::mismatch(start + length, items.end(), start).first;
-      const Outline::Stretch stretch{first, length, (end - start) / length};
-      if (hidden(stretch) > hidden(best)) best = stretch;
+    size_t slack = 0;
+    for (size_t length = 1; length <= std::min(kLongestTurn, rest.size() / 2); ++length) {
+      const size_t reach = std::ranges::mismatch(rest.subspan(length), rest).in1 - rest.begin();
+      const Outline::Stretch stretch{first, length, reach / length};
+      if (hidden(stretch) > hidden(best))
+        std::tie(best, slack) = std::pair(stretch, reach % length);
     }
+    best.first = best_start(best, slack, kernels);
+    while (first < best.first) stretches.push_back({first++});
     stretches.push_back(best);
-    start += best.length * best.repeats;
+    first += best.length * best.repeats;
   }
   return stretches;
 }
@@ -54,7 +73,7 @@ Outline::Section section_of(const Report& report, const std::vector<size_t>& mem
                             const std::vector<size_t>& likenesses) {
   const CompiledGroup& group = report.groups[members[0]];
   Outline::Section section{text("Group ", members[0] + 1), totals_of(group), group.kernels,
-                           find_stretches(likenesses)};
+                           find_stretches(likenesses, group.kernels)};
   if (members.size() > 1) section.title += text(" and ", members.size() - 1, " like it");
   section.title += ", on " + group.backend;
   if (group.calls > 1) section.title += text(", called ", group.calls, " times");

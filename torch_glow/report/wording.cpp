@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::string_view kDigits = "0123456789";
 // With more, a kernel's line would not fit a terminal.
-constexpr size_t kMostOperatorsWidth = 40;
+constexpr size_t kMostOperatorsWidth = 48;
 
 // The bytes of the character that `rest` starts with, or 0 if it is invalid or is not for showing.
 size_t printable_length(std::string_view rest) {
@@ -97,12 +97,13 @@ std::string operators_of(const ReportedKernel& kernel) {
     if (std::ranges::count(kinds, short_kind(kind)) == 0) kinds.push_back(short_kind(kind));
   }
   if (kinds.empty()) return kernel.method;
+  // The one that does most of the work is nearly always the first or the last.
   std::string words(kinds[0]);
-  for (size_t i = 1; i < kinds.size(); ++i) {
-    if (i + 1 < kinds.size() && words.size() + kinds[i].size() + 9 > kMostOperatorsWidth)
-      return text(words, " + ", kinds.size() - i, " more");
-    words += text(" + ", kinds[i]);
-  }
+  size_t width = 0;
+  for (const std::string_view kind : kinds) width += kind.size() + 3;
+  if (width > kMostOperatorsWidth && kinds.size() > 3)
+    return text(words, " + ", kinds.size() - 2, " more + ", kinds.back());
+  for (const std::string_view kind : std::span(kinds).subspan(1)) words += text(" + ", kind);
   return words;
 }
 
