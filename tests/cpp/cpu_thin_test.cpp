@@ -102,6 +102,23 @@ TEST(CpuBfloat16, ConvolutionsOfAnyChannels) {
   }
 }
 
+TEST(CpuThin, TheBestFewOfShortLinesKeepTheirOrderInTies) {
+  for (const Shape& size : {Shape{1, 1}, Shape{3, 3}, Shape{8, 2}, Shape{40, 3}}) {
+    for (DType dtype : {DType::I64, DType::F32, DType::Bool}) {
+      Builder b;
+      const Value x = add_input(b, {dtype, {50, size[0]}});
+      EXPECT_TRUE(cpu_agrees(
+          {b.add(op::ArgSort{1, size[1], false}, {x}), b.add(op::ArgSort{1, size[1], true}, {x})}));
+    }
+  }
+}
+
+TEST(CpuThin, GroupsOfChannelsThatLieLastAreSummedInParts) {
+  Builder b;
+  const Value x = permute(floats(b, {2, 65, 67, 5, 8}), {0, 3, 4, 1, 2});
+  EXPECT_TRUE(cpu_agrees({normalize(x, {2, 3, 4}, 1e-5)}));
+}
+
 TEST(CpuThin, NarrowElementsArePadded) {
   for (DType dtype : {DType::Bool, DType::U8, DType::BF16}) {
     Builder b;

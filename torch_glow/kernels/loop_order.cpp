@@ -14,6 +14,8 @@ using Kind = Instr::Kind;
 constexpr int64_t kNear = 4;
 // What it costs to start the vector loop.
 constexpr double kLoopCost = 6;
+// The processor overlaps the sums of neighbouring windows of up to so many taps.
+constexpr int64_t kSmallWindow = 9;
 
 // The access that reaches the most elements sets the order; a store wins a tie.
 void sort_loops(const Body& body, std::vector<Loop>& loops) {
@@ -155,18 +157,22 @@ bool choose_partner_loop(Body& body) {
 
 bool choose_sharing_loop(Body& body) {
   const std::vector<bool> vectors = varies_with(body, {body.outer.back()});
-  for (auto loop = body.outer.end() - 1; loop-- != body.outer.begin();) {
-    const std::vector<bool> moves = varies_with(body, {*loop});
-    const auto shares = [&](const Instr& instr) {
-      if (instr.kind != Kind::Reduce) return true;
-      const Instr& term = body[instr.operands[0]];
-      if (!term.is_apply(ScalarOp::Mul)) return false;
-      const InstrId a = term.operands[0], b = term.operands[1];
-      return vectors[a] != vectors[b] && !moves[vectors[a] ? a : b];
-    };
-    if (std::ranges::all_of(body.instrs, shares)) {
-      std::rotate(loop, loop + 1, body.outer.end() - 1);
-      return true;
+  // Sharing the scalar saves few loads, but a large window's one chain of additions needs company.
+  const bool is_large_window = body.inner.size() > 1 && trip_count(body.inner) > kSmallWindow;
+  for (const bool wants_vector : {true, false}) {
+    for (auto loop = body.outer.end() - 1; loop-- != body.outer.begin();) {
+      const std::vector<bool> moves = varies_with(body, {*loop});
+      const auto shares = [&](const Instr& instr) {
+        if (instr.kind != Kind::Reduce) return true;
+        const Instr& term = body[instr.operands[0]];
+        if (!term.is_apply(ScalarOp::Mul)) return false;
+        const InstrId a = term.operands[0], b = term.operands[1];
+        return vectors[a] != vectors[b] && !moves[vectors[a] == wants_vector ? a : b];
+      };
+      if ((wants_vector || is_large_window) && std::ranges::all_of(body.instrs, shares)) {
+        std::rotate(loop, loop + 1, body.outer.end() - 1);
+        return true;
+      }
     }
   }
   return false;

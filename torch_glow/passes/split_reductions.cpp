@@ -17,7 +17,7 @@ constexpr int64_t kEnoughRows = 16, kPartElements = 1 << 13;
 // A kernel that sums columns reads this many rows side by side, and prefetchers follow them all.
 constexpr int64_t kRowsAtOnce = 16;
 // Columns that stay in the second-level cache can be read in any order.
-constexpr int64_t kCachedElements = 1 << 17;
+constexpr int64_t kCachedElements = 1 << 17, kMostJoinedColumns = 512;
 // On a GPU a block takes a row, or a few dozen columns, and it takes over a hundred to fill one.
 constexpr int64_t kGpuRows = 128, kGpuColumns = 1 << 14, kGpuPartLength = 256, kMostGpuParts = 1024;
 
@@ -48,13 +48,20 @@ std::optional<Split> choose_split(const Shape& shape, const Strides& strides, co
   std::erase_if(order, [&](int64_t axis) { return shape[axis] == 1; });
   const auto is_folded = [&](int64_t axis) { return std::ranges::count(folded, axis) > 0; };
 
+  // Short axes that lie innermost are one run of columns, such as a group norm's channels.
+  int64_t columns = shape[order.back()];
+  if (order.size() > 1 && !is_folded(order.end()[-2]) &&
+      columns * shape[order.end()[-2]] <= kMostJoinedColumns) {
+    columns *= shape[order.end()[-2]];
+  }
+
   int64_t part_length = 0;
   if (is_folded(order.back())) {
     if (results < (for_gpu ? kGpuRows : kEnoughRows)) part_length = kPartElements;
   } else if (for_gpu) {
     if (results < kGpuColumns) part_length = std::max(kGpuPartLength, length / kMostGpuParts);
-  } else if (length * shape[order.back()] >= kCachedElements) {
-    part_length = std::max(kRowsAtOnce, kPartElements / shape[order.back()]);
+  } else if (length * columns >= kCachedElements) {
+    part_length = std::max(kRowsAtOnce, kPartElements / columns);
   }
   if (part_length == 0 || length < 4 * part_length) return std::nullopt;
 

@@ -29,10 +29,14 @@ class TileGenerator {
       sums_.clear();
       // The registers then hold sums of 16 bits.
       const bool in_memory = !is_float(dtype_) && f_.target.integer_dot == IntegerDot::Pairs;
+      odd_sums_.clear();
       for (int i = 0; i < spec_.rows * vectors_; ++i) {
         sums_.push_back(f_.zeroed(f_.vector(dtype_, lanes_), in_memory));
+        if (spec_.halved) odd_sums_.push_back(f_.zeroed(f_.vector(dtype_, lanes_)));
       }
       multiply(tile);
+      for (size_t i = 0; i < odd_sums_.size(); ++i)
+        sums_[i].set(f_.ir.CreateFAdd(sums_[i].get(), odd_sums_[i].get()));
       // Adding the earlier blocks' sums last keeps each chain of roundings as short as a block.
       f_.when(f_.ir.CreateIsNotNull(integer(offsetof(TileArguments, resume))), [&] {
         for_each_stored_sum(first_column, [&](const Variable& sum, Val place) {
@@ -84,6 +88,7 @@ class TileGenerator {
         for (int u = 0; u < kUnroll; ++u) {
           if (u % prefetch_rows_ == 0 && !spec_.form.strided_b) prefetch(ahead, panel_stride);
           step(rows, f_.add(k, f_.number(u)), b, panel_stride);
+          if (spec_.halved) std::swap(sums_, odd_sums_);
         }
       });
       if (is_float(dtype_))
@@ -160,6 +165,8 @@ class TileGenerator {
   int lanes_, vectors_;
   int prefetch_rows_;  // Rows of codes are so short that every other prefetch would repeat a line.
   std::vector<Variable> sums_;
+  // A halved tile has too few sums to cover their latency, so every other step adds to these.
+  std::vector<Variable> odd_sums_;
   std::optional<Variable> column_of_a_;  // Where a strided A has got to.
 };
 

@@ -12,6 +12,8 @@ constexpr int64_t kShortLine = 64;
 // When at most one element in this many is wanted, a heap of the best so far rejects most at a
 // glance.
 constexpr int64_t kFewWanted = 16;
+// So few of a short line are found one by one.
+constexpr int64_t kMostSelected = 3;
 
 template <typename Key>
 struct Entry {
@@ -75,6 +77,23 @@ std::span<Entry<Key>> counting_sort(std::span<const Entry<Key>> entries,
   return sorted;
 }
 
+// The first entries of a stable sort of a short line, one pass for each, and without branches.
+template <typename Key>
+std::span<Entry<Key>> select_least(std::span<Entry<Key>> entries, std::span<Entry<Key>> least) {
+  for (Entry<Key>& next : least) {
+    size_t best = 0;
+    Key lowest = entries[0].key;
+    for (size_t i = 1; i < entries.size(); ++i) {
+      best = entries[i].key < lowest ? i : best;
+      lowest = std::min(lowest, entries[i].key);
+    }
+    next = entries[best];
+    for (size_t i = 0; i + 1 < entries.size(); ++i) entries[i] = entries[i + (i >= best)];
+    entries = entries.first(entries.size() - 1);
+  }
+  return least;
+}
+
 template <typename T, typename Key>
 class SortStep final : public Step {
  public:
@@ -114,6 +133,8 @@ class SortStep final : public Step {
     for (int64_t i = 0; i < held; ++i) entries[i] = entry(i);
     if (held == length) {
       const std::span<Entry<Key>> spare(scratch + length, length);
+      if (length <= kShortLine && sort_.count <= kMostSelected)
+        return select_least(entries, spare.first(sort_.count));
       return length <= kShortLine ? counting_sort<Key>(entries, spare) : radix_sort(entries, spare);
     }
     std::ranges::make_heap(entries, std::less<>());
