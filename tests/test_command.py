@@ -1,6 +1,7 @@
 """glow-run, as a user calls it."""
 
 import json
+import platform
 import re
 import shlex
 import shutil
@@ -197,3 +198,16 @@ def test_errors(arguments, code, words, run):
 def test_an_exported_program_is_named(files, run):
     torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)), files / "relu.pt2")
     assert "torch.export" in run("relu.pt2", 3).stderr
+
+
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86 processors")
+@pytest.mark.parametrize("processor", ["Nehalem", "Haswell"])
+def test_a_saved_model_runs_on_another_processor(processor, files, report, tmp_path):
+    """They have neither AVX-512 nor, the first, AVX. The cache holds this processor's code."""
+    report("lowered.pt --inputs x.pt")
+    arguments = ["lowered.pt", "--inputs", "x.pt", "--output", tmp_path / "y.pt", "--json"]
+    command = ["qemu-x86_64", "-cpu", processor, PROGRAM, *arguments]
+    stats = json.loads(subprocess.check_output(command, cwd=files))["stats"]
+    assert stats["kernels_compiled"] > 0 and stats["compiled_runs"] > 0 == stats["fallback_runs"]
+    torch.testing.assert_close(torch.load(tmp_path / "y.pt"), torch.load(files / "expected.pt"))

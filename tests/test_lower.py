@@ -314,3 +314,18 @@ def test_explain():
         assert torch_glow.explain(form(mlp()), X).fused_fraction == 1
     declined = torch_glow.explain(nn.Tanh(), X * 1j)
     assert declined.fused_fraction == 0 and "complex" in declined.leftovers[0].reason
+
+
+def doubled(module, args, kwargs, result):
+    return 2 * result
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_keeps_the_lowered_modules_own_hooks(duplicate, cpu_backend):
+    x = torch.randn(4)
+    fast = torch_glow.lower(nn.ReLU(), x)
+    fast.register_forward_hook(doubled, with_kwargs=True)
+    twin = duplicate(fast)
+    for _ in range(3):
+        with compiled():
+            torch.testing.assert_close(twin(x), 2 * x.relu())

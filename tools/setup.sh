@@ -48,7 +48,7 @@ install_with_apt() {
   local packages=("llvm-$llvm-dev" libzstd-dev zlib1g-dev libxxhash-dev libgtest-dev
     libcli11-dev nlohmann-json3-dev g++ cmake ninja-build ccache mold python3-venv python3-dev)
   [[ $purpose != lint ]] || packages+=("clang-format-$llvm" "clang-tidy-$llvm" "libomp-$llvm-dev")
-  [[ $purpose != test ]] || packages+=(graphviz)
+  [[ $purpose != test ]] || packages+=(graphviz qemu-user)
   [[ $purpose != accuracy ]] || packages+=(dataset-fashion-mnist)
   for package in "${packages[@]}"; do
     is_installed "$package" || missing+=("$package")

@@ -138,7 +138,8 @@ class LoweredModule(_native.FastCall, nn.Module):
         return str(getattr(source, "original_name", type(source).__name__))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load, (Format(), self._runner, self._types, self._other_methods())
+        hooks = {name: x for name, x in vars(self).items() if name.startswith("_forward_") and x}
+        return _load, (Format(), self._runner, self._types, self._other_methods()), hooks or None
 
     def __prepare_scriptable__(self) -> "LoweredModule":
         if self._types is None:
