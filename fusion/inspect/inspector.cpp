@@ -27,8 +27,8 @@ void try_to_write(const char* what, const std::function<void()>& write) {
     write();
   } catch (const std::runtime_error& error) {
     const size_t fault = std::hash<std::string>()(error.what());
-    if (last_fault.exchange(fault) != fault)
-      TORCH_WARN("torch_glow could not write ", what, ": ", printable(error.what()));
+    if (last_fault.exchange(fault) == fault) return;
+    TORCH_WARN("torch_glow could not write ", what, ": ", printable(error.what()));
   }
 }
 

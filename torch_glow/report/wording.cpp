@@ -72,8 +72,11 @@ std::string rounded(double number) {
 std::string scaled(double number, std::string_view unit) {
   if (number < 1000) return text(std::llround(number), ' ', unit);
   std::string_view prefixes = "kMGTP";
-  for (number /= 1000; number >= 999.5 && prefixes.size() > 1; number /= 1000)
+  number /= 1000;
+  while (number >= 999.5 && prefixes.size() > 1) {
+    number /= 1000;
     prefixes.remove_prefix(1);
+  }
   return text(rounded(number), ' ', prefixes[0], unit);
 }
 
