@@ -6,32 +6,15 @@ fast convolution algorithm can pass 100%.
 """
 
 import argparse
-import dataclasses
-import json
-import os
 import sys
 from pathlib import Path
 
-from tools.bench.case import Case
 from tools.bench.chart import draw
+from tools.bench.command import add_method_options, chosen_workloads, finish, measure
 from tools.bench.engines import ENGINES, OURS, PEERS, READ_ONNX
 from tools.bench.peak import peak_flops
-from tools.bench.report import Result, Row, Table
+from tools.bench.report import Table
 from tools.bench.worker import Worker
-
-
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
-def add_method_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("-t", "--threads", type=count, default=len(os.sched_getaffinity(0)))
-    add("--rounds", type=count, default=5)
-    add("--seconds", type=float, default=0.2, help="the length of one engine's round")
-    add("--json", type=Path, help="also write every measurement to this file")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -61,41 +44,12 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def measure(case: Case, workers: list[Worker], rounds: int, seconds: float) -> dict[str, Result]:
-    results = {worker.engine: Result() for worker in workers}
-    for step in range(rounds + 1):
-        # Rotating the order gives no engine the same place in every round.
-        shift = step % len(workers)
-        for worker in workers[shift:] + workers[:shift]:
-            result = results[worker.engine]
-            try:
-                if step == 0:
-                    result.first_result, result.distance = worker.load(case)
-                elif not result.failure:
-                    result.rounds.append(worker.time(seconds))
-            except Exception as error:  # One engine's failure leaves the rest of the table valid.
-                result.failure = f"{type(error).__name__}: {error}"
-    return results
-
-
-def report_failures(rows: list[Row]) -> set[str]:
-    """Prints them, and returns the engines that failed."""
-    failed = [(row, e) for row in rows for e, result in row.results.items() if result.failure]
-    for row, engine in failed:
-        print(f"\n{engine} on {row.workload}: {row.results[engine].failure}", file=sys.stderr)
-    return {engine for _, engine in failed}
-
-
 def main() -> int:
-    # Each worker imports this module again, and not all of them want PyTorch.
-    from tools.bench import catalog
+    from tools.bench import catalog  # The workers do not all want PyTorch.
 
     parser = make_parser()
     options = parser.parse_args()
-    try:
-        workloads = catalog.select(options.workloads)
-    except ValueError as error:
-        parser.error(str(error))
+    workloads = chosen_workloads(parser, options.workloads)
     engines = list(dict.fromkeys(options.engines))
     if options.chart and not (OURS.keys() & engines and PEERS.keys() & engines):
         parser.error("--chart needs one of our engines and a peer")
@@ -105,25 +59,20 @@ def main() -> int:
     peak = peak_flops(options.threads)
     print(f"{options.threads} threads; fp32 peak {peak / 1e9:.0f} GFLOP/s\n")
     table = Table([case.name for case in cases], engines, peak)
-    os.environ.pop("OMP_WAIT_POLICY", None)  # A passive one would slow the engines that use OpenMP.
     workers = [Worker(engine) for engine in engines]
     rows = []
     for workload, case in zip(workloads, cases, strict=True):
-        results = measure(case, workers, options.rounds, options.seconds)
-        rows.append(Row(case.name, workload.suite, case.reference().flops, results))
+        rows.append(measure(case, workers, options, workload.suite))
         table.add(rows[-1])
     for worker in workers:
         worker.close()
     for suite in dict.fromkeys(row.suite for row in rows):
         table.add_geomean(suite, [row for row in rows if row.suite == suite])
 
+    failed = finish(rows, options, peak_flops=peak)
     if options.chart:
         draw(rows, table.ours, options.chart)
-    if options.json:
-        measured = [dataclasses.asdict(row) for row in rows]
-        summary = {"threads": options.threads, "peak_flops": peak, "rows": measured}
-        options.json.write_text(json.dumps(summary, indent=1))
-    return int(not report_failures(rows).isdisjoint(OURS))
+    return int(not failed.isdisjoint(OURS))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,12 @@ from pathlib import Path
 
 from tools.bench.report import Row
 
-LABELS = {"lower": "lower", "pass": "the pass, with live weights", "loaded": "the pass, loaded"}
+LABELS = {
+    "lower": "lower",
+    "pass": "the pass, with live weights",
+    "compile": "torch.compile",
+    "loaded": "the pass, loaded",
+}
 
 
 def draw(rows: list[Row], engines: list[str], path: Path) -> None:

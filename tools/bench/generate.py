@@ -7,7 +7,6 @@ it makes its first long generation, whose tokens must be eager's. Then the engin
 import argparse
 import gc
 import json
-import os
 import statistics
 import sys
 import time
@@ -15,11 +14,11 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tools.bench import engines
-from tools.bench.__main__ import count
+from tools.bench.command import add_method_options
+from tools.bench.report import Markdown
 from tools.bench.worker import Worker, wait_until_idle
 
 PROMPTS = [
@@ -144,10 +143,6 @@ def measure(task: Task, names: list[str], threads: int, rounds: int) -> dict[str
     return rates
 
 
-def print_cells(first: str, *rest: str) -> None:
-    print(f"| {first:18} |", *(f"{text:>15} |" for text in rest), flush=True)
-
-
 def cell(rates: list[float]) -> str:
     return f"{statistics.median(rates[1:]):.1f} ({rates[0]:.1f})" if rates else "failed"
 
@@ -157,20 +152,16 @@ def main() -> int:
     add = parser.add_argument
     add("-w", "--workloads", nargs="+", choices=TASKS, default=["distilgpt2", "distilgpt2_long"])
     add("-e", "--engines", nargs="+", choices=ENGINES, default=[*ENGINES])
-    add("-t", "--threads", type=count, default=len(os.sched_getaffinity(0)))
-    add("--rounds", type=count, default=3)
-    add("--json", type=Path, help="also write every measurement to this file")
+    add_method_options(parser, rounds=3, seconds=None)
     options = parser.parse_args()
     names = list(dict.fromkeys(["eager", *options.engines]))
 
-    os.environ.pop("OMP_WAIT_POLICY", None)  # A passive one would slow the engines that use OpenMP.
     print(f"{options.threads} threads; tokens per second, and in brackets on the first time\n")
-    print_cells("workload", *names)
-    print_cells("-" * 18, *["-" * 15] * len(names))
+    printed = Markdown(["workload", *names], 18, 15)
     table = {}
     for name in options.workloads:
         table[name] = measure(TASKS[name], names, options.threads, options.rounds)
-        print_cells(name, *map(cell, table[name].values()))
+        printed.add(name, *map(cell, table[name].values()))
     if options.json:
         options.json.write_text(json.dumps({"threads": options.threads, "rates": table}, indent=1))
     return int(any(not row[name] for row in table.values() for name in OURS & row.keys()))

@@ -13,12 +13,12 @@ import multiprocessing
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from fnmatch import fnmatch
 from pathlib import Path
 
 from tools.bench import gpu_worker
+from tools.bench.command import chosen_workloads, count
 from tools.bench.gpu_worker import ENGINES, PEERS, WORKLOADS, Job
-from tools.bench.report import Result, duration, ratio
+from tools.bench.report import Markdown, Result, duration, ratio
 
 FIRST_RESULTS = ("resnet50", "bert_base")
 
@@ -35,7 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("-e", "--engines", nargs="+", choices=ENGINES, default=ENGINES)
     add("-p", "--precisions", nargs="+", choices=("fp32", "fp16"), default=["fp32", "fp16"])
-    add("-j", "--jobs", type=int, default=12, help="processes that compile at once")
+    add("-j", "--jobs", type=count, default=12, help="processes that compile at once")
     add("--tensors", choices=("cuda", "cpu"), default="cuda", help="where the tensors are")
     add("--first-result", action="store_true", help="only time that, with an empty cache")
     add("--json", type=Path, help="also write every measurement to this file, row by row")
@@ -77,15 +77,11 @@ def seconds_of(result: Result) -> float | None:
     return None if result.failure else statistics.median(result.rounds)
 
 
-def print_row(cells: list[str]) -> None:
-    print(f"| {cells[0]:30} |", " | ".join(f"{cell:>12}" for cell in cells[1:]), "|", flush=True)
-
-
 def compare(jobs: list[Job], options: argparse.Namespace) -> int:
     with new_process() as process:
         machine, bandwidth = process.submit(gpu_worker.describe, options.tensors).result()
     print(f"{machine}; a copy moves {bandwidth / 1e9:.0f} GB/s\n")
-    print_row(["workload", *options.engines, "lower gain", "of copy"])
+    table = Markdown(["workload", *options.engines, "lower gain", "of copy"], 30, 12)
     gains, rows, failures = {}, [], []
     for job, results, moved in measurements(jobs, options.jobs):
         times = {engine: seconds_of(result) for engine, result in results.items()}
@@ -95,7 +91,7 @@ def compare(jobs: list[Job], options: argparse.Namespace) -> int:
         gains.setdefault(f"{suite} {job.precision}", []).append(gain)
         share = f"{moved / ours / bandwidth:.0%}" if ours and suite == "huge" else "-"
         cells = [duration(times[engine]) if engine in times else "-" for engine in options.engines]
-        print_row([f"{job.name} {job.precision}", *cells, ratio(gain), share])
+        table.add(f"{job.name} {job.precision}", *cells, ratio(gain), share)
         failures += [(job, engine, r.failure) for engine, r in results.items() if r.failure]
         plain = {engine: dataclasses.asdict(result) for engine, result in results.items()}
         rows.append({"workload": job.name, "precision": job.precision, "results": plain})
@@ -114,15 +110,7 @@ def compare(jobs: list[Job], options: argparse.Namespace) -> int:
 def main() -> int:
     parser = make_parser()
     options = parser.parse_args()
-    if options.jobs < 1:
-        parser.error("--jobs must be at least 1")
-    chosen = [
-        workload
-        for workload in WORKLOADS.values()
-        if any(name == workload.suite or fnmatch(workload.name, name) for name in options.workloads)
-    ]
-    if not chosen:
-        parser.error(f"no workload matches; there are {', '.join(WORKLOADS)}")
+    chosen = chosen_workloads(parser, options.workloads, WORKLOADS)
     if options.first_result:
         for name in [w.name for w in chosen if w.name in FIRST_RESULTS] or [chosen[0].name]:
             with new_process() as process:

@@ -7,11 +7,8 @@ length, on an input that was not calibrated with. The method is that of `python 
 
 import argparse
 import contextlib
-import dataclasses
 import hashlib
-import json
 import multiprocessing
-import os
 import shutil
 import statistics
 import sys
@@ -21,11 +18,11 @@ from functools import partial
 from pathlib import Path
 
 from tools.bench import engines
-from tools.bench.__main__ import add_method_options, measure, report_failures
 from tools.bench.case import Case
+from tools.bench.command import add_method_options, chosen_workloads, finish, measure
 from tools.bench.engines import Call
 from tools.bench.int8_engines import INT8_ENGINES, INT8_PEERS
-from tools.bench.report import Row, duration, ratio
+from tools.bench.report import Markdown, Row, duration, ratio
 from tools.bench.worker import Worker
 
 ENGINES = [*INT8_PEERS, "fp32", "int8"]
@@ -91,19 +88,12 @@ def cell(row: Row, engine: str) -> str:
     return duration(seconds) + distance
 
 
-def print_cells(first: str, *rest: str) -> None:
-    print("|", " | ".join([f"{first:20}", *(f"{text:>15}" for text in rest)]), "|", flush=True)
-
-
 def main() -> int:
     from tools.bench import catalog, pretrained  # The workers do not all want PyTorch.
 
     parser = make_parser()
     options = parser.parse_args()
-    try:
-        workloads = catalog.select(options.workloads, pretrained.WORKLOADS)
-    except ValueError as error:
-        parser.error(str(error))
+    workloads = chosen_workloads(parser, options.workloads, pretrained.WORKLOADS)
     chosen = list(dict.fromkeys(options.engines))
     onnx = any(engine in INT8_PEERS and engine != "x86" for engine in chosen)
     cases = [catalog.prepare(workload, options.threads, onnx, False) for workload in workloads]
@@ -113,24 +103,18 @@ def main() -> int:
     if options.prepare:
         return 0
 
-    os.environ.pop("OMP_WAIT_POLICY", None)  # A passive one would slow the engines that use OpenMP.
     print(f"{options.threads} threads\n")
-    print_cells("workload", *chosen, "over the peers", "over our fp32")
-    print_cells("-" * 20, *["-" * 15] * (len(chosen) + 2))
+    table = Markdown(["workload", *chosen, "over the peers", "over our fp32"], 20, 15)
     workers, rows = list(map(worker_for, chosen)), []
     for case in cases:
-        results = measure(case, workers, options.rounds, options.seconds)
-        rows.append(row := Row(case.name, "trained", case.reference().flops, results))
-        print_cells(case.name, *(cell(row, engine) for engine in chosen), *map(ratio, gains(row)))
+        rows.append(row := measure(case, workers, options, "trained"))
+        table.add(case.name, *(cell(row, engine) for engine in chosen), *map(ratio, gains(row)))
     for worker in workers:
         worker.close()
     columns = zip(*map(gains, rows), strict=True)
     means = [statistics.geometric_mean(column) if all(column) else None for column in columns]
-    print_cells("geomean", *[""] * len(chosen), *map(ratio, means))
-    if options.json:
-        summary = {"threads": options.threads, "rows": list(map(dataclasses.asdict, rows))}
-        options.json.write_text(json.dumps(summary, indent=1))
-    return int(not report_failures(rows) <= INT8_PEERS.keys())
+    table.add("geomean", *[""] * len(chosen), *map(ratio, means))
+    return int(not finish(rows, options) <= INT8_PEERS.keys())
 
 
 if __name__ == "__main__":

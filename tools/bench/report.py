@@ -46,32 +46,38 @@ def ratio(value: float | None) -> str:
     return f"{value:.2f}x" if value else "-"
 
 
+class Markdown:
+    """Prints a table a row at a time. Its first column has names up to `name_width` long."""
+
+    def __init__(self, titles: list[str], name_width: int, width: int = 8) -> None:
+        self._widths = [name_width, *(max(len(title), width) for title in titles[1:])]
+        self.add(*titles)
+        self.add(*("-" * each for each in self._widths))
+
+    def add(self, name: str, *cells: str) -> None:
+        padded = [cell.rjust(width) for cell, width in zip(cells, self._widths[1:], strict=True)]
+        print("|", " | ".join([name.ljust(self._widths[0]), *padded]), "|", flush=True)
+
+
 class Table:
-    """Prints Markdown a row at a time."""
+    """Each engine's time, our gains and our share of the peak."""
 
     def __init__(self, workloads: list[str], engines: list[str], peak: float) -> None:
         self.engines = engines
         self.ours = [engine for engine in engines if engine in OURS]
         self.peak = peak
         titles = ["workload", *engines, *(f"{engine} gain" for engine in self.ours), "of peak"]
-        self.widths = [max(len(title), 8) for title in titles]
-        self.widths[0] = max(len(name) for name in [*workloads, "geomean of operators"])
-        self._print(titles)
-        self._print(["-" * width for width in self.widths])
+        self._table = Markdown(titles, max(map(len, [*workloads, "geomean of operators"])))
 
     def add(self, row: Row) -> None:
         best = row.best(OURS)
         share = row.flops / best / self.peak if best else 0
         times = [duration(row.seconds(engine)) for engine in self.engines]
         gains = [ratio(row.speedup(engine)) for engine in self.ours]
-        self._print([row.workload, *times, *gains, f"{share:.0%}" if share else "-"])
+        self._table.add(row.workload, *times, *gains, f"{share:.0%}" if share else "-")
 
     def add_geomean(self, suite: str, rows: list[Row]) -> None:
         """An engine that failed on one of the rows gets no mean."""
         columns = [[row.speedup(engine) for row in rows] for engine in self.ours]
         means = [statistics.geometric_mean(column) if all(column) else None for column in columns]
-        self._print([f"geomean of {suite}", *[""] * len(self.engines), *map(ratio, means), ""])
-
-    def _print(self, cells: list[str]) -> None:
-        padded = [cell.rjust(width) for cell, width in zip(cells, self.widths, strict=True)]
-        print("|", " | ".join([cells[0].ljust(self.widths[0]), *padded[1:]]), "|", flush=True)
+        self._table.add(f"geomean of {suite}", *[""] * len(self.engines), *map(ratio, means), "")

@@ -24,6 +24,7 @@ from torch import Tensor
 
 import torch_glow
 from tools.bench.catalog import ALL, folder_of
+from tools.bench.command import count
 
 WAYS = ("lower", "pass", "module")
 SEEN_LENGTHS = (16, 23, 40, 9, 57)
@@ -216,10 +217,8 @@ def main() -> None:
     add("-m", "--measures", nargs="+", choices=TABLES, default=list(TABLES))
     add("-w", "--workloads", nargs="+", choices=ALL, metavar="NAME", help="vision or text models")
     add("-e", "--ways", nargs="+", choices=WAYS, default=WAYS)
-    add("--rounds", type=int, default=3, help="of the first result, whose median is printed")
+    add("--rounds", type=count, default=3, help="of the first result, whose median is printed")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
     for measure in options.measures:
         workloads, columns = TABLES[measure]
         print("| Workload | Way in |", " | ".join(columns), "|")

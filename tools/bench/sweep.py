@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_glow
 from tools.bench import awkward, catalog, odd, operators
-from tools.bench.__main__ import count
+from tools.bench.command import chosen_workloads, count
 from tools.bench.report import duration, ratio
 from tools.bench.worker import WARM_UP_CALLS, median_time
 from tools.bench.workloads import Built, Workload
@@ -169,10 +169,7 @@ def make_parser() -> argparse.ArgumentParser:
 def main() -> int:
     parser = make_parser()
     options = parser.parse_args()
-    try:
-        workloads = catalog.select(options.workloads, catalog.ALL | SWEPT)
-    except ValueError as error:
-        parser.error(str(error))
+    workloads = chosen_workloads(parser, options.workloads, catalog.ALL | SWEPT)
     warnings.simplefilter("ignore")
     torch.set_num_threads(options.threads)
     torch_glow.setGlowBackend(options.backend)

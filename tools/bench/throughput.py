@@ -6,8 +6,6 @@ that of `python -m tools.bench`.
 
 import argparse
 import dataclasses
-import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -16,10 +14,10 @@ from functools import partial
 from typing import Any
 
 from tools.bench import engines
-from tools.bench.__main__ import add_method_options, measure, report_failures
 from tools.bench.case import Case
+from tools.bench.command import add_method_options, chosen_workloads, finish, measure
 from tools.bench.engines import Call
-from tools.bench.report import Row, ratio
+from tools.bench.report import Markdown, Row, ratio
 from tools.bench.worker import Worker, loaded_call, wait_until_idle
 
 
@@ -122,15 +120,11 @@ class Server(Worker):
         return self.ask(_time, seconds)
 
 
-def print_cells(workload: str, *rest: str) -> None:
-    print(f"| {workload:16} |", *(f"{text:>14} |" for text in rest), flush=True)
-
-
-def print_row(row: Row) -> None:
+def print_row(table: Markdown, row: Row) -> None:
     rates = [f"{1 / seconds:.4g}" if seconds else "failed" for seconds in map(row.seconds, ENGINES)]
     ours = row.seconds("lower")
     others = row.seconds("one_thread"), row.best(PEERS)
-    print_cells(row.workload, *rates, *(ratio(ours and other and other / ours) for other in others))
+    table.add(row.workload, *rates, *(ratio(ours and other and other / ours) for other in others))
 
 
 def main() -> int:
@@ -139,31 +133,20 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.bench.throughput", description=__doc__)
     choices = "suites, workloads, or patterns"
     parser.add_argument("-w", "--workloads", nargs="+", default=["minilm"], help=choices)
-    add_method_options(parser)
-    parser.set_defaults(seconds=0.5)
+    add_method_options(parser, seconds=0.5)
     options = parser.parse_args()
-    try:
-        workloads = catalog.select(options.workloads)
-    except ValueError as error:
-        parser.error(str(error))
+    workloads = chosen_workloads(parser, options.workloads)
 
-    os.environ.pop("OMP_WAIT_POLICY", None)  # A passive one would slow our threads.
-    titles = [*ENGINES, "over 1 thread", "over the peers"]
-    print_cells("calls a second", *titles)
-    print_cells("-" * 16, *["-" * 14] * len(titles))
+    table = Markdown(["calls a second", *ENGINES, "over 1 thread", "over the peers"], 16, 14)
     servers: list[Worker] = [Server(engine, make) for engine, make in ENGINES.items()]
     rows = []
     for workload in workloads:
         case = catalog.prepare(workload, options.threads, onnx=True, mapped=False)
-        results = measure(case, servers, options.rounds, options.seconds)
-        rows.append(Row(case.name, workload.suite, case.reference().flops, results))
-        print_row(rows[-1])
+        rows.append(measure(case, servers, options, workload.suite))
+        print_row(table, rows[-1])
     for server in servers:
         server.close()
-    if options.json:
-        summary = {"threads": options.threads, "rows": list(map(dataclasses.asdict, rows))}
-        options.json.write_text(json.dumps(summary, indent=1))
-    return int(not report_failures(rows) <= PEERS.keys())
+    return int(not finish(rows, options) <= PEERS.keys())
 
 
 if __name__ == "__main__":

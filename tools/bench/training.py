@@ -6,10 +6,7 @@ The first losses are checked against eager's. The method is that of `python -m t
 """
 
 import argparse
-import dataclasses
 import itertools
-import json
-import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -22,10 +19,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from tools.bench import engines, workloads
-from tools.bench.__main__ import add_method_options, measure, report_failures
 from tools.bench.case import CACHE, Case, Reference, as_arrays
+from tools.bench.command import add_method_options, finish, measure
 from tools.bench.peak import peak_flops
-from tools.bench.report import Row, Table
+from tools.bench.report import Table
 from tools.bench.worker import WARM_UP_CALLS, Worker
 
 BATCHES = 8
@@ -157,22 +154,16 @@ def main() -> int:
     print(f"{options.threads} threads; fp32 peak {peak / 1e9:.0f} GFLOP/s\n")
     names = list(dict.fromkeys(options.engines))
     table = Table(options.workloads, names, peak)
-    os.environ.pop("OMP_WAIT_POLICY", None)  # A passive one would slow the engines that use OpenMP.
     rows = []
     for case in cases:
         # A process's allocator is tuned by what it has run, so each workload gets new ones.
         workers = [Worker(name, *ENGINES[name]) for name in names]
-        results = measure(case, workers, options.rounds, options.seconds)
+        rows.append(measure(case, workers, options, "training"))
         for worker in workers:
             worker.close()
-        rows.append(Row(case.name, "training", case.reference().flops, results))
         table.add(rows[-1])
     table.add_geomean("training", rows)
-    if options.json:
-        measured = [dataclasses.asdict(row) for row in rows]
-        summary = {"threads": options.threads, "peak_flops": peak, "rows": measured}
-        options.json.write_text(json.dumps(summary, indent=1))
-    return int("compile" in report_failures(rows))
+    return int("compile" in finish(rows, options, peak_flops=peak))
 
 
 if __name__ == "__main__":

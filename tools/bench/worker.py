@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import multiprocessing
+import os
 import statistics
 import time
 import warnings
@@ -29,6 +30,7 @@ class Worker:
     ) -> None:
         self.engine, self._make, self._tolerance = engine, make or ENGINES[engine], tolerance
         self._pool: ProcessPoolExecutor | None = None
+        os.environ.pop("OMP_WAIT_POLICY", None)  # A passive one would slow the engines with OpenMP.
 
     def load(self, case: Case) -> tuple[float, float]:
         """Compiles the case. Returns the seconds to its first result, and its error."""

@@ -69,6 +69,8 @@ def main() -> int:
                 elif outcome.verdict == "declined":
                     reasons[f"{call.op}: {re.sub(r'-?[0-9]+', 'N', outcome.reason)}"] += 1
 
+    if not counts:
+        parser.error(f"no entry of op_db with a rule matches {options.pattern!r}")
     for reason, count in sorted(reasons.items()):
         print(f"declined {count:5} {reason}")
     print(f"\n{'':14}" + "".join(f"{verdict:>10}" for verdict in VERDICTS))
@@ -79,4 +81,5 @@ def main() -> int:
     return 0 if enough and not any(count["wrong"] for count in counts.values()) else 1
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())
