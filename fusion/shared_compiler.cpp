@@ -39,13 +39,20 @@ class SharedCompiler final : public Compiler {
   std::unique_ptr<Compiler> compiler_;
 };
 
+struct SharedCompilers {
+  Mutex mutex;
+  std::vector<std::weak_ptr<SharedCompiler>> known;
+};
+
+// Made on loading, since a child of fork would wait for ever for a half-made local static.
+SharedCompilers& shared_compilers = *new SharedCompilers;
+
 }  // namespace
 
 std::shared_ptr<Compiler> shared_compiler(const Settings& settings,
                                           std::span<const at::Tensor* const> weights) {
   if (weights.empty()) return make_compiler(settings);
-  static Mutex& mutex = *new Mutex;
-  static auto& known = *new std::vector<std::weak_ptr<SharedCompiler>>;
+  auto& [mutex, known] = shared_compilers;
   // Freeing a tensor may take the GIL, so no compiler is let go while the lock is held.
   std::vector<std::shared_ptr<SharedCompiler>> alive;
   const std::scoped_lock lock(mutex);

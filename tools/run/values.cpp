@@ -20,7 +20,7 @@ Difference compare_leaf(const std::string& name, const IValue& ours, const IValu
     return {name, left == right, 0, left == right ? "equal" : left + ", and PyTorch has " + right};
   }
   const auto tensor = [](const IValue& value) {
-    return value.isTensor() ? value.toTensor() : at::scalar_tensor(value.toDouble());
+    return value.isTensor() ? value.toTensor() : at::scalar_tensor(value.toDouble(), at::kDouble);
   };
   const fusion::Comparison found = fusion::compare(tensor(ours), tensor(theirs), tolerance);
   return {name, found.agrees, found.largest_error, found.summary};

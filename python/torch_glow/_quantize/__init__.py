@@ -172,9 +172,8 @@ def _probe_output_projection(model: nn.Module, layers: list[Layer]) -> dict[Laye
             with contextlib.suppress(Exception):  # Not every model runs on its own example.
                 head = owner.get_output_embeddings()  # type: ignore[operator]
                 if chosen := [layer for layer in layers if layer.module is head]:
-                    return _calibrate(owner, chosen, Dataflow(owner, [head]), [owner.dummy_inputs])[
-                        0
-                    ]
+                    flow = Dataflow(owner, [head])
+                    return _calibrate(owner, chosen, flow, [owner.dummy_inputs])[0]
     return {}
 
 
