@@ -257,6 +257,15 @@ def test_dropping_it_frees_the_snapshot(backend, form):
     assert weight() is None
 
 
+def test_a_hook_that_holds_it_does_not_keep_it_alive():
+    fast = torch_glow.lower(mlp(), X, "Interpreter")
+    fast.register_forward_hook(lambda module, args, result, held=fast: None)
+    dropped = weakref.ref(fast)
+    del fast
+    gc.collect()
+    assert dropped() is None
+
+
 def wide():
     """Its weights are large enough to be copied in bulk, and two layers share one."""
     model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256), nn.Linear(256, 200)).eval()

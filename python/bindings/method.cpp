@@ -174,19 +174,32 @@ PyObject* new_fast_call(PyTypeObject* type, PyObject* /*args*/, PyObject* /*kwar
 
 void delete_fast_call(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
+  PyObject_GC_UnTrack(self);
   std::destroy_at(&reinterpret_cast<FastCall*>(self)->shortcut);
   type->tp_free(self);
   Py_DECREF(type);
+}
+
+// A hook may hold its module, and the collector must see that the shortcut holds the hook.
+int visit_fast_call(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  const Shortcut* shortcut = reinterpret_cast<FastCall*>(self)->shortcut.get();
+  if (shortcut == nullptr) return 0;
+  Py_VISIT(shortcut->function.ptr());
+  Py_VISIT(shortcut->rebuild.ptr());
+  for (const py::dict& table : shortcut->hooks) Py_VISIT(table.ptr());
+  return 0;
 }
 
 // A base for an nn.Module. Python calls its slot directly, where a method would cost a frame.
 py::object make_fast_call_type() {
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_fast_call)},
                                 {Py_tp_dealloc, reinterpret_cast<void*>(delete_fast_call)},
+                                {Py_tp_traverse, reinterpret_cast<void*>(visit_fast_call)},
                                 {Py_tp_call, reinterpret_cast<void*>(fast_call)},
                                 {0, nullptr}};
   static PyType_Spec spec = {"torch_glow._native.FastCall", sizeof(FastCall), 0,
-                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
   PyObject* type = PyType_FromSpec(&spec);
   if (!type) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(type);
