@@ -208,7 +208,8 @@ def test_a_write_happens_once_whichever_branch_follows(backend):
     fast = torch_glow.lower(Function(bump), x, backend)
     assert x.tolist() == [0, 0]
     y = torch.tensor([0.0, -1.0])
-    assert (fast(y).tolist(), y.tolist()) == ([3, 0], [1, 0])
+    with compiled():
+        assert (fast(y).tolist(), y.tolist()) == ([3, 0], [1, 0])
 
 
 class Stateful(nn.Module):
@@ -451,7 +452,9 @@ def test_a_parameter_that_forward_writes_is_written_once_per_call(backend, size,
             return x * double(self.scale)
 
     fast = torch_glow.lower(Doubling(), torch.ones(size), backend=backend)
-    assert [fast(torch.ones(size))[0].item() for _ in range(3)] == [2, 4, 8]
+    with counting() as growth:
+        assert [fast(torch.ones(size))[0].item() for _ in range(3)] == [2, 4, 8]
+    assert growth["compiled_runs"] >= 3
 
 
 def test_a_long_chain_of_scalars_is_captured(backend):
@@ -460,7 +463,8 @@ def test_a_long_chain_of_scalars_is_captured(backend):
             return sum(x[i] for i in range(1200))
 
     fast = torch_glow.lower(Total(), torch.zeros(1200), backend=backend)
-    assert fast(torch.ones(1200)).item() == 1200
+    with compiled():
+        assert fast(torch.ones(1200)).item() == 1200
 
 
 def halve_and_count(tensor):

@@ -200,6 +200,32 @@ def test_a_frozen_module_does_not_follow_its_original(backend):
     with compiled():
         assert_close(frozen(x), expected)
         assert_close(frozen(x[:3]), expected[:3])
+        # The executor shows the pass a new graph for another rank.
+        assert_close(frozen(x[None]), expected[None])
+
+
+class Sliced(torch.nn.Module):
+    """Freezing leaves a list of weights, and a view with gaps."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(16, 16)
+        self.weight = torch.nn.Parameter(torch.randn(16, 32))
+
+    def forward(self, x):
+        return self.lstm(x * self.weight[:3, :16])[0]
+
+
+@pytest.mark.parametrize("is_lowered", [False, True])
+def test_a_frozen_module_owns_its_lists_and_views(backend, is_lowered):
+    model, x = Sliced().eval(), torch.randn(2, 3, 16)
+    frozen, expected = torch_glow.jit.freeze(torch_glow.jit.script(model)), model(x)
+    frozen = torch_glow.lower(frozen, x, backend) if is_lowered else frozen
+    frozen(x)
+    for weight in model.parameters():
+        weight.data.add_(1)
+    with compiled():
+        assert_close(frozen(x), expected)
 
 
 def noise(x, training: bool):

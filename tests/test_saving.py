@@ -94,7 +94,8 @@ def test_a_function_keeps_its_defaults_and_its_python_numbers(backend):
         return {"y": x * scale}
 
     loaded = reloaded(lower(jit.script(scaled), X))
-    assert_close((loaded(X), loaded(scale=3, x=X)), (scaled(X), scaled(X, 3)))
+    with compiled():
+        assert_close((loaded(X), loaded(scale=3, x=X)), (scaled(X), scaled(X, 3)))
 
     def promoting(x):
         return (

@@ -7,6 +7,7 @@
 #include "fusion/saved/archive.h"
 #include "fusion/saved/assemble.h"
 #include "fusion/saved/settings.h"
+#include "fusion/script/constants.h"
 
 namespace glow::fusion {
 namespace {
@@ -51,13 +52,7 @@ jit::Module lower(const jit::Module& module, const Settings& settings, const std
   const c10::FunctionSchema& schema = twin.get_method(method).function().getSchema();
   const std::shared_ptr<jit::Graph> graph = twin.get_method(method).graph()->copy();
   jit::Inline(*graph);
-  for_each_node(graph->block(), [](jit::Node* node) {
-    if (node->kind() != c10::prim::Constant || !is_tensor(node->output())) return;
-    const at::Tensor& shared = node->t(c10::attr::value);
-    if (!shared.defined() || shared.unsafeGetTensorImpl()->is_wrapped_number()) return;
-    const LastingMode lasting;
-    node->t_(c10::attr::value, shared.clone());
-  });
+  own_constants(*graph);
   return assemble(
       {{.name = method,
         .parameters = {schema.arguments().begin() + 1, schema.arguments().end()},

@@ -1,6 +1,6 @@
 #include "fusion/saved/variant.h"
 
-#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
 
@@ -37,23 +37,31 @@ class Checkpoint {
       tensors_.emplace_back(tensor, tensor.clone());
     }
     if (!draws) return;
-    at::Generator generator = at::detail::getDefaultCPUGenerator();
-    const std::scoped_lock lock(generator.mutex());
-    generator_ = generator.get_state();
+    keep_generator(at::kCPU);
+    for (const IValue& input : inputs) {
+      if (input.isTensor() && input.toTensor().is_cuda()) keep_generator(input.toTensor().device());
+    }
   }
 
   void restore() const {
     const at::NoGradGuard no_gradients;
     for (const auto& [tensor, elements] : tensors_) tensor.copy_(elements);
-    if (!generator_.defined()) return;
-    at::Generator generator = at::detail::getDefaultCPUGenerator();
-    const std::scoped_lock lock(generator.mutex());
-    generator.set_state(generator_);
+    for (const auto& [device, state] : generators_) {
+      at::Generator generator = at::globalContext().defaultGenerator(device);
+      const std::scoped_lock lock(generator.mutex());
+      generator.set_state(state);
+    }
   }
 
  private:
+  void keep_generator(c10::Device device) {
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    const std::scoped_lock lock(generator.mutex());
+    generators_.emplace_back(device, generator.get_state());
+  }
+
   std::vector<std::pair<at::Tensor, at::Tensor>> tensors_;
-  at::Tensor generator_;
+  std::vector<std::pair<c10::Device, at::Tensor>> generators_;
 };
 
 }  // namespace

@@ -17,7 +17,7 @@ namespace glow::fusion {
 //   shapes         If present, it only serves calls whose tensors have these sizes and dtypes.
 //   pattern        If absent, the graph takes the method's own arguments, whatever they are.
 //   written        The inputs to put back after a failure, and
-//   draws          whether to do so with the random generator.
+//   draws          whether to do so with the random generators of the CPU and the inputs.
 //   no_autocast    Whether autocast around a call has no effect.
 // Any number of threads may use it, none of them holding the GIL.
 class Variant {

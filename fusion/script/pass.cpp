@@ -8,6 +8,7 @@
 
 #include "fusion/modes.h"
 #include "fusion/packed.h"
+#include "fusion/script/constants.h"
 #include "fusion/script/partition.h"
 
 namespace glow::fusion {
@@ -143,18 +144,6 @@ void upload_constants(jit::Graph& graph) {
   });
 }
 
-// Freezing shares the weights with the model that it was given. After a change to that model, the
-// weights that were packed would be old and the others new.
-void own_constant(jit::Node* constant) {
-  if (!is_tensor(constant->output())) return;
-  const at::Tensor& tensor = constant->t(c10::attr::value);
-  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested() ||
-      tensor.unsafeGetTensorImpl()->is_wrapped_number() || !tensor.is_non_overlapping_and_dense()) {
-    return;
-  }
-  constant->t_(c10::attr::value, lasting_copy(tensor, tensor.device()));
-}
-
 // A group sees only its own nodes, so the whole graph's knowledge is left on the constants.
 void flag_constants(jit::Graph& graph, const Effects& effects, const FuseOptions& options) {
   for_each_node(graph.block(), [&](jit::Node* node) {
@@ -165,7 +154,7 @@ void flag_constants(jit::Graph& graph, const Effects& effects, const FuseOptions
     const bool is_weight = holds_tensor(type) || (options.pinned && holds_packed(type));
     if (!is_weight || effects.is_written(node->output())) return;
     node->i_(options.frozen ? kFrozen : kReadOnly, 1);
-    if (options.frozen && !options.pinned) own_constant(node);
+    if (options.frozen && !options.pinned) own_frozen_constant(node);
   });
 }
 

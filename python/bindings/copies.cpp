@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "fusion/host.h"
+#include "fusion/script/constants.h"
 #include "torch_glow/runtime/pages.h"
 #include "torch_glow/runtime/tasks.h"
 
@@ -203,6 +204,9 @@ class Backup {
 void bind_copies(pybind11::module_& module) {
   module.def("clone_bulk", clone_bulk);
   module.def("clone_script", clone_script);
+  module.def("own_constants", [](torch::jit::Graph& graph, const std::vector<at::Tensor>& owned) {
+    fusion::own_constants(graph, owned);
+  });
   module.def("remember_attributes", [](const torch::jit::Module& script) {
     return pybind11::cpp_function(remember_attributes(script));
   });

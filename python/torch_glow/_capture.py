@@ -2,29 +2,26 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.jit._trace import TracerWarning
-from torch.nn.parameter import is_lazy
 
 from torch_glow import _native
+from torch_glow._errors import CaptureError
 from torch_glow._example import Example
+from torch_glow._memory import Ledger
 from torch_glow._outcome import Arguments, Trial
 from torch_glow._reads import Reads, tracing_paused
+from torch_glow._rehearsal import Draws, layout_of, refusing_rebinding, rehearsal
 from torch_glow._settings import Settings
 from torch_glow._sizes import are_sizes, departs_from_python
-from torch_glow._snapshot import (
-    held_objects,
-    held_tensors,
-    own_constants,
-    storages_of,
-    tensor_constants,
-)
-from torch_glow._structure import Counters, Structure
+from torch_glow._snapshot import held_objects, held_tensors
+from torch_glow._structure import Counters, Structure, is_subclass
+from torch_glow._variables import Variables, integers_of, refusing_tests_of
 
 _C: Any = torch._C
 _DISAGREEMENT = (
@@ -33,84 +30,30 @@ _DISAGREEMENT = (
 )
 
 
-class CaptureError(RuntimeError):
-    """No graph can stand for the model, so `lower` refuses it."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"torch_glow.lower cannot capture this model: {cause}")
-
-
-def _differs(tensor: Tensor, earlier: Tensor | None) -> bool:
-    if earlier is None or not _is_dense(tensor) or tensor.is_meta or torch.equal(tensor, earlier):
-        return False
-    return tensor.is_quantized or not torch.allclose(tensor, earlier, 0, 0, equal_nan=True)
-
-
-@contextlib.contextmanager
-def _watching(tensors: Sequence[Tensor]) -> Iterator[list[tuple[Tensor, Tensor | None]]]:
-    """Afterwards, lists those that were written, with their earlier elements if these are known."""
-    versions = [tensor._version for tensor in tensors]
-    backup = _native.Backup(tensors)
-    written: list[tuple[Tensor, Tensor | None]] = []
-    try:
-        yield written
-    finally:
-        for tensor, version, earlier in zip(tensors, versions, backup.finish(), strict=True):
-            # A write through `.data` leaves the version as it was.
-            if tensor._version != version or _differs(tensor, earlier):
-                written.append((tensor, earlier))
-
-
-@contextlib.contextmanager
-def rehearsal(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Undoes what the block does to these tensors and to the random generator."""
-    gpus = sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda})
-    written: list[tuple[Tensor, Tensor | None]] = []
-    try:
-        with torch.random.fork_rng(devices=gpus), _watching(tensors) as written:
-            yield
-    finally:
-        for tensor, earlier in written:
-            if earlier is not None:
-                tensor.copy_(earlier)
-    if any(earlier is None for _, earlier in written):
-        raise CaptureError("it writes to a tensor from another thread, or by no operator")
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or is_lazy(tensor))
-
-
-def _memory(tensor: Tensor, with_layout: bool) -> object:
-    return storages_of([tensor]), tensor.dtype, with_layout and _layout([tensor])
-
-
-@contextlib.contextmanager
-def _refusing_rebinding(named: Iterable[tuple[str, Tensor]], with_layout: bool) -> Iterator[None]:
-    """The tracer cannot follow a tensor to other memory. One that was moved is put back."""
-    before = [(name, tensor, tensor.data) for name, tensor in named if _is_dense(tensor)]
-    moved = []
-    try:
-        yield
-    finally:
-        for name, tensor, data in before:
-            if _memory(tensor, with_layout) != _memory(data, with_layout):
-                tensor.data = data
-                moved.append(name)
-    if moved:
-        raise CaptureError(
-            f"it gives {moved[0]} other memory or another shape, as assigning to `.data` does. "
-            "Write to it in place instead, for example with `copy_`"
-        )
-
-
 def lent_tensors(structure: Structure) -> list[Tensor]:
     """The weights of modules that are passed as arguments. They are the caller's, and so live."""
     return [tensor for module in structure.modules() for _, tensor in held_tensors(module)]
 
 
-def _layout(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
-    return [(t.shape, t.stride(), t.storage_offset()) for t in tensors]
+def _reachable(model: nn.Module, structure: Structure) -> list[Tensor]:
+    """The model's tensors and the lent ones, each once."""
+    tensors = (*(tensor for _, tensor in held_tensors(model)), *lent_tensors(structure))
+    return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def _tensor_constants(graph: Any) -> list[Tensor]:
+    """All but the Python numbers that PyTorch wrapped, which Python must not get hold of."""
+    nodes = graph.findAllNodes("prim::Constant")
+    return [node.t("value") for node in nodes if _native.is_tensor_constant(node)]
+
+
+def _subclass_of(result: Tensor) -> type[Tensor] | None:
+    """A graph gives a plain tensor for one whose class only overrides functions."""
+    if not is_subclass(result) or torch._C._dispatch_keys(result).has(_C.DispatchKey.Python):
+        return None
+    if vars(result):
+        raise CaptureError(f"it returns a {type(result).__name__} that has attributes")
+    return type(result)
 
 
 def _agree(ours: Tensor, eager: Tensor) -> bool:
@@ -175,7 +118,7 @@ class Capture:
     ) -> None:
         """`part` is what is called: the model, or one of its submodules."""
         self._part, self._history = part, history
-        self.owner = owner = _script_owner(model)
+        self.owner = _script_owner(model)
         with (
             torch.inference_mode(False),
             torch.no_grad(),
@@ -184,24 +127,23 @@ class Capture:
             tracing_paused(),
         ):
             inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]
-            self.graph = self._graph_of(model, structure, inputs, owner)
-            own_constants(self.graph, model)
+            self._capture_graph(model, structure, inputs)
             self.example = Example.of(structure, inputs)
-        self.layout = _layout(tensors) if self._reads_layout else None
-        self.method = _native.Method(self.graph, None, owner, settings)
+        self.layout = layout_of(tensors) if self._reads_layout else None
+        self.method = _native.Method(self.graph, None, self.owner, settings)
 
     def __call__(self, tensors: Sequence[Tensor], arguments: Arguments) -> Any:
         """Raises if a guard fails, and has then changed nothing."""
-        if self.layout is not None and self.layout != _layout(tensors):
+        if self.layout is not None and self.layout != layout_of(tensors):
             raise RuntimeError("the model reads strides that differ from the traced ones")
         operands = [*tensors, *self.state]
         saved = [(operands[i], operands[i].clone()) for i in self.written]
-        generator = torch.get_rng_state() if self.draws else None
+        draws = Draws(self._generators) if self._generators else None
         try:
             results = self.method(*operands)
         except Exception:
-            if generator is not None:
-                torch.set_rng_state(generator)
+            if draws is not None:
+                draws.undo()
             with torch.no_grad():
                 for tensor, elements in saved:
                     tensor.copy_(elements)
@@ -209,54 +151,71 @@ class Capture:
         return self.rebuild(results, arguments) if self.rebuild else results
 
     @property
+    def draws(self) -> bool:
+        return bool(self._generators)
+
+    @property
     def is_direct(self) -> bool:
         """Whether calling `method` and then `rebuild` is all there is to do."""
         return self.layout is None and not (self.state or self.written or self.draws)
 
-    def _graph_of(
-        self, model: nn.Module, structure: Structure, inputs: list[Tensor], owner: Any
-    ) -> torch.Graph:
-        """A trace for all sizes if one can be trusted, and otherwise an exact one."""
-        held = [*(t for _, t in held_tensors(model)), *lent_tensors(structure)]
-        mutable = inputs + held
-        with rehearsal(mutable):
+    def _capture_graph(self, model: nn.Module, structure: Structure, inputs: list[Tensor]) -> None:
+        variables = Variables(model)
+        with variables.recording():
             expected = self._run_eagerly(model, structure, inputs)
+        self.watch, integers = variables.watch, integers_of(model)
+        for owner in structure.owners():
+            variables.add(owner)
+        self.graph, ledger = self._best_trace(model, structure, inputs, expected, variables.tensors)
+        _native.own_constants(self.graph, [tensor for _, tensor in held_tensors(model)])
+        self.watch.add_tensors(ledger.foreign_tensors())
+        # What a second run changes again is the model's own state, and no guard.
+        changed = [*self.watch.drop_changed(), *integers.drop_changed()]
+        if counters := [slot for slot in changed if type(slot.get()) is int]:
+            with refusing_tests_of(counters):
+                self._run_eagerly(model, structure, inputs)
+
+    def _best_trace(
+        self,
+        model: nn.Module,
+        structure: Structure,
+        inputs: list[Tensor],
+        expected: Trial,
+        outside: list[Tensor],
+    ) -> tuple[torch.Graph, Ledger]:
+        """A trace for all sizes if one can be trusted, and otherwise an exact one."""
+        mutable = inputs + _reachable(model, structure)
         # The model has just run, so an exception is the tracer's doing.
         with rehearsal(mutable), contextlib.suppress(Exception):
-            return self._trace(model, structure, inputs, expected, owner, exact=False)
+            return self._trace(model, structure, inputs, expected, outside, exact=False)
+        _require_agreement(self._run_eagerly(model, structure, inputs).tensors, expected.tensors)
         with rehearsal(mutable):
-            _require_agreement(
-                self._run_eagerly(model, structure, inputs).tensors, expected.tensors
-            )
-        with rehearsal(mutable):
-            return self._trace(model, structure, inputs, expected, owner, exact=True)
+            return self._trace(model, structure, inputs, expected, outside, exact=True)
 
     def _run_eagerly(self, model: nn.Module, structure: Structure, inputs: list[Tensor]) -> Trial:
         """Raises the user's own errors, finds what the model writes, and returns its results."""
-        inputs = [t.detach() for t in inputs]
-        lent = {id(t): t for t in lent_tensors(structure)}
-        held = list(({id(t): t for _, t in held_tensors(model)} | lent).values())
-        generator = torch.get_rng_state()
+        held, own = _reachable(model, structure), [t.detach() for t in inputs]
         named = [(f"`{p}`", t) for m in (model, *structure.modules()) for p, t in held_tensors(m)]
-        with (
-            _watching([*inputs, *held]) as writes,
-            _refusing_rebinding(named, with_layout=True),
-            _refusing_rebinding((("an input", t) for t in inputs), with_layout=False),
-        ):
-            trial = Trial(self._part, structure, inputs)
-        self.draws = not torch.equal(generator, torch.get_rng_state())
-        if not trial.can_be_repeated():
-            raise CaptureError(
-                "it changes an argument in something other than a list, a set, a dict or an "
-                "ordinary attribute"
-            )
+        with rehearsal(inputs + held) as changed:
+            draws = Draws()
+            with (
+                refusing_rebinding(named, with_layout=True),
+                refusing_rebinding((("an input", t) for t in own), with_layout=False),
+            ):
+                trial = Trial(self._part, structure, own)
+            self._generators = draws.used()
+            if not trial.can_be_repeated():
+                raise CaptureError(
+                    "it changes an argument in something other than a list, a set, a dict or an "
+                    "ordinary attribute"
+                )
+            trial.tensors = [result.clone() for result in trial.tensors]
         self._history.counters |= trial.counters
         # Written buffers become inputs, because the tracer drops a write to a constant.
-        written, changed = self._history.written, {id(t) for t, _ in writes}
+        written, lent = self._history.written, set(map(id, lent_tensors(structure)))
         written.update({id(t): t for t in held if id(t) in changed})
         self.state = [t for t in held if id(t) in written or id(t) in lent]
         self.written = [i for i, t in enumerate((*inputs, *self.state)) if id(t) in changed]
-        trial.tensors = [result.clone() for result in trial.tensors]
         return trial
 
     def _trace(
@@ -265,18 +224,22 @@ class Capture:
         structure: Structure,
         inputs: list[Tensor],
         expected: Trial,
-        owner: Any,
+        outside: list[Tensor],
         exact: bool,
-    ) -> torch.Graph:
-        computed = storages_of(inputs)
+    ) -> tuple[torch.Graph, Ledger]:
+        ledger = Ledger(inputs, _reachable(model, structure))
 
         def flat_forward(*tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
-            reads = Reads(model, exact)
+            reads = Reads(model, exact, ledger)
+            ledger.make(tensors)
+            for weight in outside:
+                reads.admit(weight)
             trial = reads.watch(lambda: Trial(self._part, structure, tensors))
             if not exact and (reads.missed_size or departs_from_python(reads.graph)):
                 raise CaptureError("it uses a size in a way that the tracer cannot follow")
             self._reads_layout = reads.saw_layout
-            computed.update(reads.computed)
+            with tracing_paused():
+                ledger.close(trial.tensors)
             return self._flatten_output(trial, expected)
 
         before = dict(held_tensors(model))
@@ -284,13 +247,12 @@ class Capture:
             warnings.simplefilter("ignore", TracerWarning)
             # Unlike torch.jit.trace, this registers no function that would outlive the capture.
             graph: torch.Graph = _C._create_graph_by_tracing(
-                flat_forward, [*inputs, *self.state], lambda _: "", True, False, owner, []
+                flat_forward, [*inputs, *self.state], lambda _: "", True, False, self.owner, []
             )[0]
-        constants = [tensor for _, tensor in tensor_constants(graph)]
-        if storages_of(constants) & computed:
-            raise CaptureError("it computes a tensor in a way that the tracer cannot follow")
+        constants = _tensor_constants(graph)
+        ledger.check_constants(constants)
         self._refuse_assigned_state(before, dict(held_tensors(model)), set(map(id, constants)))
-        return graph
+        return graph, ledger
 
     def _refuse_assigned_state(
         self, before: dict[str, Tensor], after: dict[str, Tensor], constants: set[int]
@@ -313,12 +275,20 @@ class Capture:
             if not trial.counts_like(expected):
                 raise CaptureError(_DISAGREEMENT)
 
+        classes = {
+            i: kind for i, t in enumerate(tensors) if not sizes[i] and (kind := _subclass_of(t))
+        }
+
         def rebuild(results: tuple[Tensor, ...], arguments: Arguments | None = None) -> Any:
-            pairs = zip(results, sizes, strict=True)
-            return outcome.repeat([r.item() if size else r for r, size in pairs], arguments)
+            values: list[Any] = [
+                r.item() if size else r for r, size in zip(results, sizes, strict=True)
+            ]
+            for place, kind in classes.items():
+                values[place] = values[place].as_subclass(kind)
+            return outcome.repeat(values, arguments)
 
         is_flat = type(output) is tuple and list(map(id, output)) == list(map(id, tensors))
         is_plain = is_flat or isinstance(output, Tensor)
-        as_is = is_plain and not any(sizes) and not outcome.edits_arguments
+        as_is = is_plain and not (any(sizes) or classes or outcome.edits_arguments)
         self.rebuild = None if as_is else rebuild
         return output if as_is and isinstance(output, Tensor) else tuple(tensors)

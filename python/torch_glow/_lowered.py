@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from torch_glow import _native
-from torch_glow._capture import rehearsal
 from torch_glow._embedding import CallTypes, record_call, scriptable_forward
 from torch_glow._example import Example
 from torch_glow._methods import diverted
+from torch_glow._rehearsal import rehearsal
 from torch_glow._runners import CaptureRunner, Runner, ScriptRunner, Shortcut
 from torch_glow._saving.embedded import assembled
 from torch_glow._saving.format import Format
 from torch_glow._saving.methods import Method
 from torch_glow._saving.values import SaveError, flat
 from torch_glow._snapshot import held_tensors, snapshot
-from torch_glow._structure import split
+from torch_glow._structure import is_subclass, split
 
 
 class LoweredModule(_native.FastCall, nn.Module):
@@ -85,22 +85,34 @@ class LoweredModule(_native.FastCall, nn.Module):
                 raise
         runner = self._runner
         value = getattr(runner.source, name)
-        if isinstance(runner, CaptureRunner) and inspect.ismethod(value):
-            return diverted(runner.source, value, runner.run_for_method)
+        if isinstance(runner, CaptureRunner):
+            if inspect.ismethod(value):
+                return diverted(runner.source, value, runner.run_for_method)
+            runner.expose(name, value)
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Hugging Face's `generate` reads it from the copy.
-        if name == "generation_config":
-            setattr(self._runner.source, name, value)
-        else:
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if is_own or isinstance(value, LoweredModule) or not hasattr(self._runner.source, name):
             super().__setattr__(name, value)
+        elif isinstance(self._runner, CaptureRunner):
+            self._runner.assign(name, value)
+        else:
+            raise AttributeError(
+                f"`{name}` is compiled into this module. Set it on the model, and lower that again."
+            )
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return self._weights().named_parameters(*args, **kwargs)
+        return self._exposed(self._weights().named_parameters(*args, **kwargs))
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-        return self._weights().named_buffers(*args, **kwargs)
+        return self._exposed(self._weights().named_buffers(*args, **kwargs))
+
+    def _exposed(self, named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        for name, tensor in named:
+            if isinstance(self._runner, CaptureRunner):
+                self._runner.expose(name, tensor)
+            yield name, tensor
 
     def _weights(self) -> nn.Module:
         source = self._runner.source
@@ -112,7 +124,7 @@ class LoweredModule(_native.FastCall, nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to`, `cuda`, `half` and the like call."""
-        weights = (*self.parameters(), *self.buffers())
+        weights = (*self._weights().parameters(), *self._weights().buffers())
         kinds = {(t.dtype, t.device) for t in weights if not t.is_quantized}
         probes = [torch.empty(0, dtype=dtype, device=device) for dtype, device in kinds]
         if all((fn(t).dtype, fn(t).device) == (t.dtype, t.device) for t in probes):
@@ -173,8 +185,8 @@ class LoweredModule(_native.FastCall, nn.Module):
         example = self._types.example if self._types else None
         if example is None:
             return self._runner.saved(flat)
-        # A copy has no captures before its first call.
-        if getattr(self._runner, "capture_count", None) == 0:
+        # A copy has no captures before its first call, nor has a module that was just changed.
+        if isinstance(self._runner, CaptureRunner) and not self._runner.drafts():
             self._compile_ahead(example, (1, 0))
         return self._runner.saved(flat).with_examples(example.structure.fill(example.tensors()))
 
@@ -211,6 +223,10 @@ def _class_like(model: nn.Module) -> type[LoweredModule]:
 
 def _are_distinct_tensors(args: tuple[Any, ...]) -> bool:
     are_tensors = all(
-        isinstance(t, Tensor) and t.layout == torch.strided and not t.is_nested for t in args
+        isinstance(t, Tensor)
+        and not is_subclass(t)
+        and t.layout == torch.strided
+        and not t.is_nested
+        for t in args
     )
     return are_tensors and len(set(map(id, args))) == len(args)

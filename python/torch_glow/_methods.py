@@ -9,15 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
-
-from torch_glow._outcome import can_change
+from torch import nn
 
 Diversion = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_UNREAD = set(vars(nn.Module())) - {"_parameters", "_buffers", "_modules", *_HOOKS}
-_MAX_NESTING = 3  # Reaches a configuration's own tables, but not all that a tokenizer holds.
 
 
 class _Current(threading.local):
@@ -59,35 +53,3 @@ def diverted(model: nn.Module, method: Callable[..., Any], target: Diversion) ->
             return method(*args, **kwargs)
 
     return diverted_method
-
-
-class Attributes:
-    """What a model's Python code could read at one time. A method may change it before a call."""
-
-    def __init__(self, model: nn.Module) -> None:
-        found: dict[int, Any] = {}
-        for module in model.modules():
-            found[id(module)] = vars(module)
-            for name, value in vars(module).items():
-                if name not in _UNREAD:
-                    _find_tables(value, found, _MAX_NESTING)
-        self._tables = list(found.values())
-        self._copies = [dict(t) if isinstance(t, dict) else t.copy() for t in self._tables]
-
-    def are_unchanged(self) -> bool:
-        try:
-            return self._tables == self._copies
-        except (RuntimeError, ValueError):
-            # Two tensors or arrays were compared, so one has been replaced.
-            return False
-
-
-def _find_tables(value: object, found: dict[int, Any], depth: int) -> None:
-    if depth == 0 or id(value) in found or callable(value) or isinstance(value, Tensor):
-        return
-    if not isinstance(value, tuple):
-        if not can_change(value):
-            return
-        value = found[id(value)] = value if isinstance(value, list | set | dict) else vars(value)
-    for item in value.values() if isinstance(value, dict) else value:
-        _find_tables(item, found, depth - 1)

@@ -13,23 +13,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from torch_glow import _native
+from torch_glow._errors import CaptureError
+from torch_glow._frames import attributes_taken, names_in_arguments, profiling, runs_users_code
+from torch_glow._memory import Ledger
 from torch_glow._names import ModuleMarker
 from torch_glow._sizes import are_sizes
-from torch_glow._snapshot import storages_of
 
 _C: Any = torch._C
 _TRACER = _C._parse_dispatch_key("Tracer")
 
 # These methods look at a tensor without going through the dispatcher.
-_READS_ELEMENTS = {"tolist", "numpy", "data_ptr", "__dlpack__"}
+_READS_ELEMENTS = {"tolist", "numpy", "data_ptr", "untyped_storage", "__dlpack__"}
 _READS_LAYOUT = {"stride", "is_contiguous", "storage_offset"}
 _READS_SIZES = {"size", "shape", "numel", "nelement", "nbytes", "dim_order"}
+_SEEDS = {"manual_seed", "seed", "set_state"}
+_READS = _READS_ELEMENTS | _READS_LAYOUT
+_WATCHED = _READS | _SEEDS
 _TO_NUMBER = {"aten::Int", "aten::ScalarImplicit", "aten::Float"}
 _SQUEEZES = {"aten::squeeze", "aten::squeeze_"}
 
@@ -63,6 +67,15 @@ def _site(frame: FrameType) -> _Site:
     return frame, frame.f_lasti
 
 
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_globals.get("__package__") == __package__
+
+
+def _is_size(value: object) -> bool:
+    is_number = isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad
+    return is_number and are_sizes([value])[0]  # type: ignore[list-item]
+
+
 def _is_passed_on(guard: torch.Node) -> bool:
     """Whether an operator that was recorded after the guard takes the guarded value as a number."""
     for use in reversed(guard.inputsAt(0).uses()):
@@ -76,14 +89,15 @@ def _is_passed_on(guard: torch.Node) -> bool:
 class Reads(TorchDispatchMode):
     """Active inside a trace. A torch function mode would turn off PyTorch's own fast paths."""
 
-    def __init__(self, model: torch.nn.Module, exact: bool) -> None:
+    def __init__(self, model: torch.nn.Module, exact: bool, ledger: Ledger) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._exact = exact
+        self._exact, self._ledger = exact, ledger
         self._marker = ModuleMarker(model)
         self.missed_size = False  # Python used a size in a way that only an exact trace can follow.
         self.graph: Any = _C._get_tracing_state().graph()
         self.saw_layout = False
-        self.computed: set[StorageWeakRef] = set()
+        self._seeds = False
+        self._admitted: dict[int, Tensor] = {}
         self._recent: list[tuple[_Site, torch.Node]] = []
         self._failure: Exception | None = None
 
@@ -93,11 +107,10 @@ class Reads(TorchDispatchMode):
         return False
 
     def watch(self, action: Callable[[], Any]) -> Any:
-        profiler: Any = sys.getprofile()
         state = _C._get_tracing_state()
-        sys.setprofile(self._on_event)
+        sizes = _PlainSizes(self) if self._exact else contextlib.nullcontext()
         try:
-            with self, _PlainSizes(self) if self._exact else contextlib.nullcontext():
+            with profiling(self._on_event), self, sizes:
                 result = _native.watch_items(self._on_item, action)
         except IndexError:
             # PyTorch sets a traced index aside before it checks the bounds. Unless a `select` takes
@@ -106,12 +119,11 @@ class Reads(TorchDispatchMode):
             torch.zeros(1).select(0, 0)
             raise
         finally:
-            sys.setprofile(profiler if callable(profiler) else None)
-            if hasattr(profiler, "enable"):
-                profiler.enable()
             self._recent.clear()
         if self._failure:
             raise self._failure
+        if self._seeds and any(node.isNondeterministic() for node in self.graph.nodes()):
+            raise CaptureError("it seeds a random generator. Draw once, and keep that in a buffer")
         self._guard_counts()
         return result
 
@@ -127,15 +139,18 @@ class Reads(TorchDispatchMode):
         # as a convolution, it records the parts, and a handler would hide those from it.
         is_recorded = _C._get_tracing_state() is None
         has_parts = not is_recorded and any("Tensor" in str(r.type) for r in func._schema.returns)
+        if name == "aten::lift_fresh":
+            self._ledger.add_constants(args)
+        self._ledger.use([*args, *kwargs.values()] if kwargs else args)
+        if func._schema.is_mutable:
+            self._note_writes(func._schema, args, kwargs or {})
         with (
             _tracer_included()
             if has_parts and name != "aten::lift_fresh"
             else contextlib.nullcontext()
         ):
             result = func(*args, **(kwargs or {}))
-        if all(item.alias_info is None for item in func._schema.returns):
-            results = result if isinstance(result, tuple | list) else [result]
-            self.computed |= storages_of(item for item in results if type(item) is Tensor)
+        self._ledger.make(result)
         if is_recorded:
             self._excuse_arguments(_site(sys._getframe(1)))
         elif name == "aten::lift_fresh":
@@ -143,6 +158,12 @@ class Reads(TorchDispatchMode):
         elif isinstance(result, bool | int | float) and name != "aten::_local_scalar_dense":
             self._guard_answer(name, map(self._value_of, args), result)
         return result
+
+    def _note_writes(self, schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = dict(zip((formal.name for formal in schema.arguments), args, strict=False)) | kwargs
+        written = [given.get(formal.name) for formal in schema.arguments if formal.is_write]
+        with _unobserved():
+            self._ledger.write(written)
 
     def _on_item(self, tensor: Tensor) -> None:
         try:
@@ -155,6 +176,7 @@ class Reads(TorchDispatchMode):
         """`torch.tensor([1, 2])` becomes a constant, which the model must not write or return."""
         with _unobserved():
             fresh = literal.clone()
+        self._ledger.make(fresh)
         _C._set_value_trace(fresh, self.graph.insert("aten::clone", [self._value_of(literal)]))
         return fresh
 
@@ -175,25 +197,58 @@ class Reads(TorchDispatchMode):
         if event != "c_call":
             return
         self.missed_size |= function is torch.numel
-        name = getattr(function, "__name__", None)
-        if name not in _READS_ELEMENTS and name not in _READS_LAYOUT:
+        if function is isinstance and not self._exact:
+            self._on_isinstance(frame)
+        name = getattr(function, "__name__", "")
+        if name not in _WATCHED or _C._get_tracing_state() is None or _is_ours(frame):
             return
-        tensor = getattr(function, "__self__", None)
-        if isinstance(tensor, Tensor) and _C._get_tracing_state() is not None:
-            if name in _READS_LAYOUT:
-                self.saw_layout = True
-            else:
-                self._guard_elements(tensor)
+        owner = getattr(function, "__self__", None)
+        if isinstance(owner, Tensor):
+            self.on_method(owner, name)
+        self._seeds |= name in _SEEDS and isinstance(owner, torch.Generator)
+
+    def on_method(self, tensor: Tensor, name: str) -> None:
+        self.saw_layout |= name in _READS_LAYOUT or name == "untyped_storage"
+        if name in _READS_ELEMENTS:
+            guard: Any = self._guard_elements(tensor)
+            if name != "tolist":
+                self._ledger.lend(tensor, guard.inputsAt(1).toIValue())
+
+    def _on_isinstance(self, frame: FrameType) -> None:
+        """Under the tracer a size is no `int`. Libraries know that, and branch on it."""
+        if "int" not in frame.f_code.co_names or not runs_users_code(frame):
+            return
+        names = names_in_arguments(frame, "isinstance")
+        if "int" in names and _C._get_tracing_state() is not None:
+            values = [value for name, value in frame.f_locals.items() if name in names]
+            self.missed_size |= bool(names & _READS_SIZES) or any(
+                map(_is_size, tree_leaves(values))
+            )
 
     def _on_call(self, frame: FrameType) -> None:
         if frame.f_code is Tensor.__hash__.__code__:
             # A tensor is hashed by identity, so a size is never found in a set or a dict.
-            key = frame.f_locals["self"]
             if not self._exact and _C._get_tracing_state() is not None:
-                self.missed_size |= key.dim() == 0 and not key.requires_grad and are_sizes([key])[0]
+                self.missed_size |= _is_size(frame.f_locals["self"])
         elif "nbytes" in frame.f_code.co_names:
             # Reading a property gives no event.
             self.missed_size = True
+        elif not _READS.isdisjoint(frame.f_code.co_names):
+            # Nor does a method that C code calls, as in `map(Tensor.tolist, xs)`.
+            self.missed_size |= not _READS.isdisjoint(attributes_taken(frame.f_code, "Tensor"))
+
+    def admit(self, weight: Tensor) -> None:
+        """The tracer refuses a constant that needs gradients, having printed all its elements."""
+        if (
+            not weight.requires_grad
+            or self._ledger.has_made(weight)
+            or id(weight) in self._admitted
+        ):
+            return
+        self._admitted[id(weight)] = weight
+        with _unobserved():
+            constant = weight.detach()
+        _C._set_value_trace(weight, _C._get_value_trace(constant))
 
     def guard_shape(self, tensor: Tensor) -> None:
         with tracing_paused():
@@ -226,6 +281,7 @@ class Reads(TorchDispatchMode):
         self._guard(self.graph.insert("prim::NumToTensor", [actual]), expected)
 
     def _guard(self, actual: Any, expected: Tensor) -> torch.Node:
+        self._ledger.add_constants([expected])
         operands = [actual, self.graph.insertConstant(expected)]
         node: torch.Node = self.graph.create("glow::traced_guard", operands, 0)
         self.graph.insertNode(node)
@@ -235,7 +291,7 @@ class Reads(TorchDispatchMode):
 
 
 class _PlainSizes(TorchFunctionMode):
-    """Makes a trace exact. It also lets the tracer take outside weights that need gradients."""
+    """Makes a trace exact. It also admits the outside weights that no variable led to."""
 
     def __init__(self, reads: Reads) -> None:
         super().__init__()
@@ -248,22 +304,15 @@ class _PlainSizes(TorchFunctionMode):
         tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
         for tensor in tensors:
             if tensor.requires_grad and not tensor._is_view():
-                self._admit(tensor)
+                self._reads.admit(tensor)
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name == "__deepcopy__":  # It would copy the storage, which the tracer cannot follow.
+            return tensors[0].clone()
+        if name in _READS and not _is_ours(sys._getframe(1)):
+            self._reads.on_method(tensors[0], name)
         if name not in _READS_SIZES:
             return func(*args, **kwargs)
         self._reads.guard_shape(tensors[0])
         self._reads.saw_layout |= name == "dim_order"
         with tracing_paused():
             return func(*args, **kwargs)
-
-    def _admit(self, weight: Tensor) -> None:
-        state = _C._get_tracing_state()
-        try:
-            _C._get_value_trace(weight)
-        except RuntimeError:
-            # The tracer stops when it refuses a tensor.
-            _C._set_tracing_state(state)
-            with _unobserved():
-                constant = weight.detach()
-            _C._set_value_trace(weight, _C._get_value_trace(constant))

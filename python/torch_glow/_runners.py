@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from torch_glow import _native
-from torch_glow._capture import Capture, CaptureError, History, lent_tensors
+from torch_glow._capture import Capture, History, lent_tensors
+from torch_glow._errors import CaptureError
+from torch_glow._exposure import Exposure
 from torch_glow._locks import new_lock
-from torch_glow._methods import Attributes
 from torch_glow._names import report_whole_call
 from torch_glow._outcome import Arguments
 from torch_glow._saving.captures import draft_of
@@ -31,8 +32,8 @@ from torch_glow._saving.pinned import Pinned
 from torch_glow._saving.scripts import ScriptPickle, load_script
 from torch_glow._saving.values import insert
 from torch_glow._settings import Settings, get_settings
-from torch_glow._snapshot import held_tensors, own_constants, snapshot
-from torch_glow._structure import Structure, split, split_counting
+from torch_glow._snapshot import held_tensors, snapshot
+from torch_glow._structure import Structure, is_subclass, split, split_counting
 
 _MAX_CAPTURES = 16
 
@@ -76,7 +77,7 @@ def owned_graph(graph: torch.Graph) -> torch.Graph:
     """An inlined copy that shares no tensor constant with the user."""
     graph = graph.copy()
     torch._C._jit_pass_inline(graph)
-    own_constants(graph, None)
+    _native.own_constants(graph, [])
     return graph
 
 
@@ -165,15 +166,33 @@ class _Call(NamedTuple):
         modes = [part.training for module in self.structure.modules() for part in module.modules()]
         lent = lent_tensors(self.structure)
         kinds = [(t.dtype, t.dim(), t.device, t.layout, t.is_nested) for t in self.tensors + lent]
+        classes = [is_subclass(t) and (type(t), split(vars(t))[0]) for t in self.tensors]
+        ids = list(map(id, lent))
         # A method may have put the model into a state that other calls must not see.
-        return self.part, self.is_from_method, self.structure, kinds, modes, list(map(id, lent))
+        return self.part, self.is_from_method, self.structure, kinds, classes, modes, ids
 
 
 class _Entry(NamedTuple):
     key: object
     capture: Capture
-    attributes: Attributes
     is_from_method: bool
+
+
+@dataclass(frozen=True)
+class _Watched:
+    """A shortcut's function, for a capture that depends on Python's values."""
+
+    capture: Capture
+    exposure: Exposure
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        if not (self.capture.watch.holds() and self.exposure.watch.holds()):
+            raise RuntimeError("a value that the model reads has changed")
+        return self.capture.method(*tensors)
+
+
+def _versions_of(model: nn.Module) -> list[tuple[Tensor, int]]:
+    return [(t, t._version) for _, t in held_tensors(model) if not t.is_inference()]
 
 
 class CaptureRunner:
@@ -185,12 +204,40 @@ class CaptureRunner:
         self._lock = new_lock()
         self._history = History()
         self._veto: dict[int, Any] = {}
-        self._versions = [(t, t._version) for _, t in held_tensors(source) if not t.is_inference()]
+        self._versions = _versions_of(source)
+        self._exposure = Exposure()
         self._refusals: dict[nn.Module, str] = {}
         self.capture_count = 0
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]:
+        self._follow_exposed()
         return self._run(self._call_of(self.source, (args, kwargs), is_from_method=False))
+
+    def expose(self, name: str, value: object) -> None:
+        """The user gets a part of the copy, and later calls see what is done to it."""
+        if not self._exposure.is_new(name, value):
+            return
+        with self._lock:
+            self._follow_exposed()
+            self._exposure.add(name, value, self._history.written)
+            self._end_shortcuts()
+
+    def assign(self, name: str, value: object) -> None:
+        with self._lock:
+            self._note_writes()
+            setattr(self.source, name, snapshot(value) if isinstance(value, nn.Module) else value)
+            self._versions = _versions_of(self.source)
+            self._keep_captures([])
+            self.expose(name, getattr(self.source, name))
+
+    def _follow_exposed(self) -> None:
+        if self._exposure.watch.holds():
+            return
+        with self._lock:
+            self._note_writes()
+            # Those of methods check all the attributes themselves.
+            self._keep_captures([entry for entry in self._captures if entry.is_from_method])
+            self._exposure.renew(self._history.written)
 
     def _call_of(self, part: nn.Module, arguments: Arguments, is_from_method: bool) -> _Call:
         if counters := self._history.counters:
@@ -220,7 +267,7 @@ class CaptureRunner:
         return part(*args, **kwargs)
 
     def _note_writes(self) -> None:
-        """A tensor that a method has written is a constant no longer."""
+        """A tensor that a method or the user has written is a constant no longer."""
         written = self._history.written
         if new := {id(t): t for t, old in self._versions if t._version != old}:
             with self._lock:
@@ -245,7 +292,11 @@ class CaptureRunner:
                 if _native.GUARD_FAILED not in str(error):
                     raise
             else:
-                entry = _Entry(key, capture, Attributes(self.source), call.is_from_method)
+                if call.is_from_method:
+                    capture.watch.add_contents(self.source)
+                else:
+                    self._exposure.renew(self._history.written)
+                entry = _Entry(key, capture, call.is_from_method)
                 self._captures = [entry, *self._captures[: _MAX_CAPTURES - 1]]
                 return result, self._shortcut(capture)
             # The guard is on a random number, or on one that compiled code rounds differently.
@@ -263,7 +314,7 @@ class CaptureRunner:
         self, entries: list[_Entry], key: object, call: _Call
     ) -> tuple[Any, Shortcut | None] | None:
         for entry in entries:
-            if entry.key != key or (call.is_from_method and not entry.attributes.are_unchanged()):
+            if entry.key != key or not entry.capture.watch.holds():
                 continue
             try:
                 result = entry.capture(call.tensors, call.arguments)
@@ -288,20 +339,29 @@ class CaptureRunner:
     def _drop_captures_unless(self, they_hold: bool) -> None:
         """They do not if they took for a constant what has since been written."""
         if not they_hold:
-            self._veto.update(self._history.written)
-            self._captures, self._veto = [], {}
+            self._keep_captures([])
+
+    def _keep_captures(self, kept: list[_Entry]) -> None:
+        self._captures = kept
+        self._end_shortcuts()
+
+    def _end_shortcuts(self) -> None:
+        self._veto[id(self)] = None
+        self._veto = {}
 
     def _shortcut(self, capture: Capture) -> Shortcut | None:
         if not capture.is_direct:
             return None
-        return Shortcut(capture.method, capture.rebuild, retry=True, veto=self._veto)
+        is_watched = capture.watch or self._exposure.watch
+        function = _Watched(capture, self._exposure) if is_watched else capture.method
+        return Shortcut(function, capture.rebuild, retry=True, veto=self._veto)
 
     def _count_capture(self) -> None:
         self.capture_count += 1
         if self.capture_count == 2 * _MAX_CAPTURES:
             warnings.warn(
                 f"torch_glow has captured {type(self.source).__name__} {self.capture_count} times, "
-                "because its Python code reads sizes, elements or arguments that keep changing. "
+                "because its Python code reads sizes, elements or variables that keep changing. "
                 "Pass changing numbers as tensors, or lower the scripted model.",
                 stacklevel=2,
             )
@@ -316,7 +376,9 @@ class CaptureRunner:
             return ANY_CALL
 
     def drafts(self) -> list[Callable[[], Draft]]:
-        captures = [entry.capture for entry in self._captures if not entry.is_from_method]
+        self._follow_exposed()
+        direct = (entry.capture for entry in self._captures if not entry.is_from_method)
+        captures = [capture for capture in direct if capture.watch.holds()]
         return [functools.partial(draft_of, capture, self.settings) for capture in captures]
 
     def __reduce__(self) -> tuple[Any, ...]:

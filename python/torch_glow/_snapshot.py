@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torch_glow import _native
+from torch_glow._closures import Closures
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _BUILT_IN = set(vars(nn.Module()))
@@ -23,6 +24,13 @@ def held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for table in (module._parameters, module._buffers, plain):
             for name, value in table.items():
                 yield from _tensors_in(value, f"{path}.{name}".lstrip("."), _MAX_NESTING)
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """Those of a module or a container."""
+    if isinstance(value, nn.Module):
+        return (tensor for _, tensor in held_tensors(value))
+    return (tensor for _, tensor in _tensors_in(value, "", _MAX_NESTING))
 
 
 def held_objects(model: nn.Module) -> Iterator[torch.ScriptObject]:
@@ -48,6 +56,8 @@ def snapshot(model: _Module) -> _Module:
         held = {id(tensor): tensor for _, tensor in held_tensors(model)}
         memo = {key: tensor.clone() for key, tensor in held.items() if not tensor.is_leaf}
         memo |= _bulk_copies(model, held.values())
+        closures = Closures(model, held.keys())
+        memo |= closures.twins
         shared: dict[int, Any] = {}
         try:
             twin = copy.deepcopy(model, copies := dict(memo))
@@ -55,6 +65,7 @@ def snapshot(model: _Module) -> _Module:
             shared = _uncopyable_attributes(model, memo)
             twin = copy.deepcopy(model, copies := memo | shared)
         _copy_graph_hooks(model, copies)
+        closures.fill(copies)
         # A ScriptModule copies its weights without telling the memo.
         for tensor in [*copies.values(), *(tensor for _, tensor in held_tensors(twin))]:
             if isinstance(tensor, Tensor) and tensor.requires_grad and id(tensor) not in shared:
@@ -101,18 +112,3 @@ def _uncopyable_attributes(model: nn.Module, memo: dict[int, Any]) -> dict[int, 
 def storages_of(tensors: Iterable[Tensor]) -> set[StorageWeakRef]:
     dense = (tensor for tensor in tensors if tensor.layout == torch.strided)
     return {StorageWeakRef(t.untyped_storage()) for t in dense}  # type: ignore[no-untyped-call]
-
-
-def tensor_constants(graph: Any) -> Iterator[tuple[torch.Node, Tensor]]:
-    """All but the Python numbers that PyTorch wrapped, which Python must not get hold of."""
-    for node in graph.findAllNodes("prim::Constant"):
-        if _native.is_tensor_constant(node):
-            yield node, node.t("value")
-
-
-def own_constants(graph: torch.Graph, owner: nn.Module | None) -> None:
-    """Copies the tensor constants that are not `owner`'s, since they share the user's memory."""
-    owned = storages_of(tensor for _, tensor in held_tensors(owner)) if owner is not None else set()
-    for node, tensor in tensor_constants(graph):
-        if not storages_of([tensor]) <= owned:
-            node.t_("value", tensor.clone())

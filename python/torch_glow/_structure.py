@@ -12,6 +12,7 @@ from torch import Tensor
 
 # Kept as they are, where pickling would copy them or look them up by name.
 _BY_REFERENCE = (type, types.FunctionType, types.MethodType, torch.nn.Module, torch.Generator)
+_OWNED = (types.MethodType, torch.nn.Module)
 
 Objects = Mapping[int, Any]
 """The containers and instances in a value, by numbers that all values of its structure share."""
@@ -37,10 +38,16 @@ class Structure(NamedTuple):
         filler: Any = _Filler(self, tensors, None)
         return filler.load(), filler.memo.copy()
 
+    def owners(self) -> list[object]:
+        """The modules in the value, and the objects whose methods are."""
+        return [
+            item.__self__ if isinstance(item, types.MethodType) else item
+            for item in self.references
+            if isinstance(item, _OWNED)
+        ]
+
     def modules(self) -> list[torch.nn.Module]:
-        """Those in the value, and those whose methods are."""
-        owners = (getattr(item, "__self__", item) for item in self.references)
-        return [owner for owner in owners if isinstance(owner, torch.nn.Module)]
+        return [owner for owner in self.owners() if isinstance(owner, torch.nn.Module)]
 
     def has_known_objects(self) -> bool:
         """Whether `fill` needs them."""
@@ -133,6 +140,10 @@ class _Filler(pickle.Unpickler):
                 count.__class__ = _TracedInteger
             return count
         return self.known[item.number] if type(item) is _Known else item
+
+
+def is_subclass(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter
 
 
 def split(value: object, known: Objects | None = None) -> tuple[Structure, list[Tensor]]:

@@ -1,0 +1,80 @@
+"""Ways to see which Python code a model runs, and what that code reads."""
+
+import contextlib
+import dis
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+_LIBRARIES = ("<", *(os.path.dirname(path) + os.sep for path in (os.__file__, __file__)))
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+@contextlib.contextmanager
+def profiling(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Makes it the thread's profile function, and then puts a running profiler back."""
+    profiler: Any = sys.getprofile()
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(profiler if callable(profiler) else None)
+        if hasattr(profiler, "enable"):
+            profiler.enable()
+
+
+@functools.lru_cache(maxsize=1024)
+def is_users(path: str | None) -> bool:
+    """Whether this source file is no part of Python, of this package or of an installed one."""
+    return path is not None and not (path.startswith(_LIBRARIES) or "-packages" + os.sep in path)
+
+
+def runs_users_code(frame: FrameType) -> bool:
+    """Code with no file was typed at a prompt, or else generated, as a dataclass's is."""
+    return is_users(frame.f_code.co_filename) or frame.f_globals.get("__name__") == "__main__"
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
+def outer_reads(code: CodeType) -> Iterator[tuple[str, bool, list[str]]]:
+    """Each variable that the code or its inner functions read from outside their own frames.
+
+    With it come whether it is a global, and the attributes that are taken of it in turn.
+    """
+    instructions = _instructions(code)
+    for place, each in enumerate(instructions):
+        if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            following = itertools.islice(instructions, place + 1, None)
+            chain = itertools.takewhile(lambda step: step.opname in _ATTRIBUTES, following)
+            yield each.argval, each.opname == "LOAD_GLOBAL", [step.argval for step in chain]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from outer_reads(constant)
+
+
+def attributes_taken(code: CodeType, owner: str) -> set[str]:
+    """The `b` of each `a.b` in the code where `a` is, or ends in, the name `owner`."""
+    if owner not in code.co_names:
+        return set()
+    pairs = itertools.pairwise(_instructions(code))
+    return {b.argval for a, b in pairs if a.argval == owner and b.opname in _ATTRIBUTES}
+
+
+def names_in_arguments(frame: FrameType, function: str) -> set[str]:
+    """The variables and attributes in the arguments of the call that the frame is making."""
+    names: set[str] = set()
+    for each in _instructions(frame.f_code):
+        if each.offset >= frame.f_lasti:
+            break
+        if each.argval == function:
+            names.clear()
+        elif each.opname.startswith("LOAD_") and each.opname != "LOAD_CONST":
+            # Later Pythons load two variables at once.
+            names.update(each.argval if isinstance(each.argval, tuple) else [each.argval])
+    return names

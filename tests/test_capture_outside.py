@@ -1,0 +1,272 @@
+"""What a captured model reads or does past its arguments and the tracer is followed or refused."""
+
+import copy
+import functools
+import gc
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import torch_glow
+from tests.observing import compiled
+from tests.test_capture import Function, Stateful, captures
+from torch_glow._rehearsal import Draws
+
+SCALE = 2.0
+OPTIONS = types.SimpleNamespace(shift=1, steps=0)
+TABLE = {"power": 2}
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+def read_globals(x):
+    return (x * SCALE + OPTIONS.shift) ** TABLE["power"]
+
+
+def test_globals_are_guarded(backend, monkeypatch):
+    x = torch.rand(3)
+    fast = torch_glow.lower(Function(read_globals), x, backend)
+    for change in (
+        lambda: monkeypatch.setitem(globals(), "SCALE", 3.0),
+        lambda: monkeypatch.setattr(OPTIONS, "shift", 4),
+        lambda: monkeypatch.setitem(TABLE, "power", 3),
+        lambda: monkeypatch.setattr(OPTIONS, "steps", 7),
+        monkeypatch.undo,
+    ):
+        change()
+        with compiled():
+            assert_close([fast(x), fast(x)], [read_globals(x)] * 2)
+    assert captures(fast) == 4
+
+
+def test_closures_are_guarded(backend):
+    layer, offset, factor, x = nn.Linear(64, 64), torch.zeros(64), 1, torch.rand(8, 64)
+    model = Function(lambda x: sum(layer(x) * factor for _ in range(2)) + offset)
+    fast = torch_glow.lower(model, x, backend)
+    for step in range(4):
+        factor += step == 1
+        if step > 1:
+            (layer.weight if step == 2 else offset).add_(0.5)
+        with compiled():
+            assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+    assert captures(fast) == 4
+
+
+@pytest.mark.parametrize("way", ["module", "method", "tensor"])
+def test_outside_weights_that_need_gradients_serve_all_sizes(backend, way):
+    layer = nn.Linear(4, 4)
+    weight, method = layer.weight, layer.forward
+    functions = {"module": lambda x: layer(x), "method": lambda x: method(x)}
+    model = Function(functions.get(way, lambda x: x @ weight))
+    model = nn.Sequential(model, Function(lambda x: x.view(x.size(0), -1)))
+    fast, x = torch_glow.lower(model, torch.rand(3, 4), backend), torch.rand(5, 4)
+    with compiled():
+        assert_close(fast(x), model(x))
+    assert captures(fast) == 1 and weight.requires_grad
+
+
+def test_a_list_that_a_hook_fills_is_no_guard(backend):
+    model, seen, x = nn.Tanh(), [], torch.rand(3)
+    model.register_forward_hook(lambda module, args, y: seen.append(y))
+    fast = torch_glow.lower(model, x, backend)
+    seen.clear()
+    with compiled():
+        assert_close(fast(x), x.tanh())
+    assert captures(fast) == 1
+
+
+CLOSURES = {
+    "lambda": lambda model: lambda x: model.layer(x),
+    "default": lambda model: lambda x, layer=model.layer: layer(x),
+    "list": lambda model: (lambda layers: lambda x: layers[0](x))([model.layer]),
+    "decorated": lambda model: torch.no_grad()(torch.no_grad()(model.layer.forward)),
+    "partial": lambda model: functools.partial(lambda x, n: model.layer(x), n=1),
+}
+
+
+@pytest.mark.parametrize("name", CLOSURES)
+def test_a_function_that_closes_over_the_model_is_copied_with_it(backend, name):
+    model, x = Function(None), torch.rand(3, 4)
+    model.layer = nn.Linear(4, 4)
+    model.function = CLOSURES[name](model)
+    fast, expected = torch_glow.lower(model, x, backend), model(x)
+    model.layer.weight.add_(1)
+    with compiled():
+        assert_close([fast(x), fast(x[None])[0]], [expected] * 2)
+    layer = weakref.ref(model.layer)
+    del model
+    gc.collect()
+    assert layer() is None
+
+
+def test_the_attributes_of_an_argument_are_guarded(backend):
+    layer, x = nn.LeakyReLU(0.1), -torch.rand(3)
+    fast = torch_glow.lower(Function(lambda x, f: f(x)), (x, layer), backend)
+    layer.negative_slope = 0.5
+    with compiled():
+        assert_close(fast(x, layer), layer(x))
+
+
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.options, self.scale = nn.Linear(64, 64), types.SimpleNamespace(shift=0), 1
+
+    def forward(self, x):
+        return self.layer(x) * self.scale + self.options.shift
+
+
+CHANGES = {
+    "attribute": lambda model: setattr(model, "scale", model.scale + 1),
+    "option": lambda model: setattr(model.options, "shift", model.options.shift + 1),
+    "layer": lambda model: setattr(model, "layer", nn.Tanh()),
+    "weight": lambda model: model.layer.weight.mul_(2),
+    "parameters": lambda model: [weight.mul_(2) for weight in model.parameters()],
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_to_the_lowered_module_reaches_its_calls(backend, name):
+    model, x = Shifted(), torch.rand(8, 64)
+    fast = torch_glow.lower(model, x, backend)
+    for _ in range(3):
+        CHANGES[name](model), CHANGES[name](fast)
+        with compiled():
+            assert_close([fast(x), fast(x)], [model(x)] * 2, atol=1e-4, rtol=1e-4)
+
+
+def test_a_change_to_what_was_handed_out_earlier(backend):
+    fast, x = torch_glow.lower(Shifted(), torch.rand(64), backend), torch.rand(64)
+    options = fast.options
+    before = [fast(x), fast(x)][1]
+    assert captures(fast) == 1
+    options.shift = 1
+    with compiled():
+        assert_close(fast(x), before + 1)
+
+
+def test_a_scripted_modules_attribute_cannot_be_set():
+    fast = torch_glow.lower(torch_glow.jit.script(nn.Linear(2, 2)), torch.rand(2), "Interpreter")
+    with pytest.raises(AttributeError, match="`bias` is compiled into"):
+        fast.bias = None
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("first", [Marked, torch.Tensor])
+def test_a_tensors_class_is_guarded_and_kept(backend, first):
+    model, x = Function(lambda x: x * 2 if isinstance(x, Marked) else x * 3), torch.rand(3)
+    fast = torch_glow.lower(model, x.as_subclass(first), backend)
+    for kind in (Marked, torch.Tensor) * 2:
+        with compiled():
+            result = fast(x.as_subclass(kind))
+        assert type(result) is kind
+        assert_close(result, model(x.as_subclass(kind)))
+
+
+def scale_if_number(x):
+    rows = x.size(0)
+    return x * 2 if isinstance(rows, int) and rows > 3 else x
+
+
+GUARDED = {
+    "isinstance": scale_if_number,
+    "isinstance_of_a_call": lambda x: x * 2 if isinstance(x.size(0), int) and len(x) > 3 else x,
+    "storage": lambda x: x * x.untyped_storage().size(),
+    "deepcopy": lambda x: copy.deepcopy(x) + 1,
+    "map": lambda x: x * next(map(torch.Tensor.tolist, x))[0],
+}
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_reads_that_give_no_sign_are_guarded(name):
+    function = GUARDED[name]
+    fast = torch_glow.lower(Function(function), torch.rand(3, 4), "Interpreter")
+    for x in (torch.rand(3, 4), torch.rand(5, 4)):
+        assert_close(fast(x), function(x))
+
+
+def seed(x):
+    torch.manual_seed(0)
+    return x + torch.rand(2)
+
+
+def write_through_numpy(x):
+    y = x.clone()
+    y.numpy()[0] = 0
+    return y
+
+
+def assign_data(x):
+    y = x.clone()
+    y.data = y.data.clamp(max=5)
+    return y
+
+
+def use_a_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.mul, x, 2).result() + x
+
+
+TOTAL = torch.zeros(2)
+REFUSED = {
+    "seed": (seed, "seeds a random generator"),
+    "own_generator": (
+        lambda x: x + torch.rand(2, generator=torch.Generator().manual_seed(0)),
+        "seeds a random generator",
+    ),
+    "numpy": (write_through_numpy, "through NumPy"),
+    "data": (assign_data, "gives a tensor other memory"),
+    "thread": (use_a_thread, "tracer cannot follow"),
+    "dlpack": (
+        lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x + 1)) + x,
+        "tracer cannot follow",
+    ),
+    "outside_write": (lambda x: (TOTAL.add_(1), x + 1)[1], "neither its own nor an argument"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_the_tracer_would_miss_is_refused(name):
+    function, cause = REFUSED[name]
+    with pytest.raises(RuntimeError, match=cause):
+        torch_glow.lower(Function(function), torch.ones(2), "Interpreter")
+
+
+def test_a_count_of_calls_may_be_kept_but_not_tested(backend):
+    def count(self, x):
+        self.calls += 1
+        return x + 1
+
+    def warm_up(self, x):
+        self.calls += 1
+        return x + 1 if self.calls < 10 else x
+
+    x = torch.ones(2)
+    fast = torch_glow.lower(Stateful(count), x, backend)
+    with compiled():
+        assert_close(fast(x), x + 1)
+    assert type(fast.calls) is int
+    with pytest.raises(RuntimeError, match="counts its calls"):
+        torch_glow.lower(Stateful(warm_up), x, backend)
+
+
+def test_draws_are_undone_on_every_device(monkeypatch):
+    stand_in = torch.Generator()
+    monkeypatch.setattr(torch.cuda, "default_generators", (stand_in,))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    draws, first = Draws(), torch.rand(3, generator=stand_in)
+    assert draws.used() == [stand_in]
+    draws.undo()
+    assert torch.equal(torch.rand(3, generator=stand_in), first)
