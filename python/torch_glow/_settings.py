@@ -128,7 +128,7 @@ def _typed(name: str, value: object) -> object:
         return _operator_names(value)
     if name == "available_devices":
         is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes)
-        return tuple(map(_device_name, value if is_list else [value]))  # type: ignore[arg-type]
+        return tuple(map(_device_name, value if is_list else [value]))  # type: ignore[call-overload]
     if name != "fp16" and name not in _TYPES:
         raise TypeError(
             f"There is no setting {name!r}. The settings are fp16, {', '.join(_TYPES)}."
