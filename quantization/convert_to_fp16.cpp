@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "torch_glow/ir/numbers.h"
 #include "torch_glow/ir/rewrite.h"
 
 namespace glow {
@@ -47,8 +48,8 @@ class Conversion {
       const Value source = narrow(x.operand(0));
       return narrowed_[x.id] = x.builder->add(x.node().op, {source});
     }
-    constexpr double kLargest = 65504;
-    const Value bounded = clip_ ? minimum(maximum(x, -kLargest), kLargest) : x;
+
+    const Value bounded = clip_ ? minimum(maximum(x, -kGreatestF16), kGreatestF16) : x;
     return narrowed_[x.id] = cast(bounded, DType::F16);
   }
 

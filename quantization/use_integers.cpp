@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "torch_glow/ir/numbers.h"
 #include "torch_glow/ir/quantized.h"
 #include "torch_glow/ir/rewrite.h"
 #include "torch_glow/kernels/coordinates.h"
@@ -140,12 +141,12 @@ class Conversion {
     const op::Reindex view = *windows.node().as<op::Reindex>();
     const op::Pad border = *padded.node().as<op::Pad>();
     const std::optional<Quantized> x = parts_of(padded.operand(0));
-    if (!x || !is_filled_with(padded.operand(1), -std::numeric_limits<double>::infinity()) ||
+    if (!x || !is_filled_with(padded.operand(1), -kInfinity) ||
         !sees_past_padding(view, reduce.axes, border, x->codes.shape()) || !is_ordered(*x)) {
       return std::nullopt;
     }
-    const int64_t least = is_signed(x->codes.dtype()) ? -128 : 0;
-    const Value codes = pad(x->codes, border.before, border.after, least);
+
+    const Value codes = pad(x->codes, border.before, border.after, least_code(x->codes.dtype()));
     return with_codes(*x, builder_.add(reduce, {builder_.add(view, {codes})}));
   }
 
@@ -183,8 +184,8 @@ class Conversion {
   }
 
   bool are_codes(Value zero_points, DType dtype) {
-    const int least = is_signed(dtype) ? -128 : 0;
-    return is_within(zero_points, least, least + 255);
+    return is_within(zero_points, static_cast<double>(least_code(dtype)),
+                     static_cast<double>(most_code(dtype)));
   }
 
   // What is not known now is taken to be so, and a call in which it is not is left to PyTorch.
@@ -243,9 +244,7 @@ class Conversion {
 }  // namespace
 
 Graph use_integers(const Graph& graph, FrozenInputs frozen) {
-  const auto has_codes = [](const Node& node) {
-    return node.type.dtype == DType::U8 || node.type.dtype == DType::I8;
-  };
+  const auto has_codes = [](const Node& node) { return is_code(node.type.dtype); };
   if (std::ranges::none_of(graph.nodes, has_codes)) return graph;
   std::optional<Conversion> conversion;
   return remove_dead_nodes(

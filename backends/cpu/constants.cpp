@@ -4,7 +4,6 @@
 #include <map>
 #include <set>
 
-#include "backends/cpu/byte_range.h"
 #include "backends/cpu/hash.h"
 #include "torch_glow/kernels/grouping.h"
 #include "torch_glow/kernels/layouts.h"
@@ -115,9 +114,7 @@ Constants::Constants(std::shared_ptr<ConstantStore> store,
       if (input == nullptr || input->binding != Binding::Live) continue;
       const auto [entry, fresh] = by_index.emplace(input->index, sources_.size());
       own.push_back(entry->second);
-      if (!fresh) continue;
-      const ByteRange range = byte_range(*input);
-      sources_.push_back({input->index, range.first, range.bytes});
+      if (fresh) sources_.push_back({input->index, footprint_of(*input)});
     }
   }
 }
@@ -132,10 +129,9 @@ std::shared_ptr<const ConstantView> Constants::refresh(const Host& host,
                                                        int threads) const {
   std::vector<std::span<const std::byte>> spans;
   spans.reserve(sources_.size());
-  for (const Source& source : sources_) {
-    spans.emplace_back(static_cast<const std::byte*>(inputs[source.index]) + source.first_byte,
-                       source.bytes);
-  }
+  for (const auto& [index, footprint] : sources_)
+    spans.emplace_back(static_cast<const std::byte*>(inputs[index]) - footprint.before,
+                       footprint.bytes);
   std::vector<uint64_t> hashes = hash_all(host, spans, threads);
 
   const std::lock_guard lock(store_->mutex_);

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "backends/cpu/program.h"
+#include "torch_glow/kernels/layouts.h"
 #include "torch_glow/runtime/mutex.h"
 
 namespace glow::cpu {
@@ -57,7 +58,8 @@ class Constants {
 
  private:
   struct Source {
-    int64_t index = 0, first_byte = 0, bytes = 0;
+    int64_t index = 0;
+    Footprint footprint;
   };
 
   std::shared_ptr<const ConstantView> refresh(const Host& host, std::span<const void* const> inputs,

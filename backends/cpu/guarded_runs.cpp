@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <deque>
 
-#include "backends/cpu/byte_range.h"
+#include "torch_glow/kernels/layouts.h"
 #include "torch_glow/passes/integer_panels.h"
 
 namespace glow::cpu {
@@ -25,9 +25,10 @@ GuardedRuns::GuardedRuns(const Graph& graph, const Schedule& schedule, const Ste
     switch (buffer.kind) {
       case Buffer::Kind::Input: {
         next_input = std::find_if(next_input, graph.nodes.end(), std::mem_fn(&Node::is<op::Input>));
-        const ByteRange range = byte_range(*next_input++->as<op::Input>());
-        const int64_t room = buffer.index < first_constant ? range.bytes : own_room(range.bytes);
-        region = {room, buffer.index, range.first, range.bytes};
+        const Footprint footprint = footprint_of(*next_input++->as<op::Input>());
+        const int64_t room =
+            buffer.index < first_constant ? footprint.bytes : own_room(footprint.bytes);
+        region = {room, buffer.index, -footprint.before, footprint.bytes};
         break;
       }
       case Buffer::Kind::Output:

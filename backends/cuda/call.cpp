@@ -2,21 +2,14 @@
 
 #include <algorithm>
 
+#include "torch_glow/passes/weights.h"
+
 namespace glow::cuda {
 
 std::vector<Footprint> input_footprints(const Graph& graph) {
-  std::vector<Footprint> footprints;
+  std::vector<Footprint> footprints(input_count(graph));
   for (const Node& node : graph.nodes) {
-    const auto* input = node.as<op::Input>();
-    if (input == nullptr) continue;
-    int64_t low = 0, high = 0;
-    for (size_t axis = 0; axis < input->strides.size(); ++axis) {
-      const int64_t stride = input->strides[axis];
-      (stride < 0 ? low : high) += stride * (input->type.shape[axis] - 1);
-    }
-    const int64_t size = size_of(input->type.dtype);
-    footprints.resize(std::max<size_t>(footprints.size(), input->index + 1));
-    footprints[input->index] = {-low * size, (high - low + 1) * size};
+    if (const auto* input = node.as<op::Input>()) footprints[input->index] = footprint_of(*input);
   }
   return footprints;
 }

@@ -1,16 +1,12 @@
 #pragma once
 
 #include "backends/cuda/program.h"
+#include "torch_glow/kernels/layouts.h"
 #include "torch_glow/runtime/devices.h"
 
 namespace glow::cuda {
 
 using Memory = std::shared_ptr<std::byte>;
-
-// The bytes that a tensor covers, around the address of its first element.
-struct Footprint {
-  int64_t before = 0, bytes = 0;
-};
 
 // For each input index of a graph.
 std::vector<Footprint> input_footprints(const Graph& graph);

@@ -1,28 +1,18 @@
 #include "backends/cuda/rewrites.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "backends/cuda/expand_bags.h"
 #include "backends/cuda/steps/step.h"
-#include "torch_glow/aten/layers.h"
+#include "torch_glow/ir/composites.h"
 #include "torch_glow/ir/rewrite.h"
 
 namespace glow::cuda {
 namespace {
 
 Value in_products(const op::Attention& attention, const std::vector<Value>& operands) {
-  const int64_t last = operands[0].rank() - 1;
-  Value scores = matmul(operands[0], transpose(operands[1], last - 1, last)) * attention.scale;
-  if (operands.size() > 3) scores = scores + operands[3];
-  if (attention.causal) {
-    Builder& builder = *scores.builder;
-    const int64_t queries = scores.extent(last - 1);
-    const Value seen =
-        le(builder.iota(scores.extent(last)), reshape(builder.iota(queries), {queries, 1}));
-    scores = where(seen, scores, -std::numeric_limits<double>::infinity());
-  }
-  return matmul(cast(aten::safe_softmax(scores, last), operands[2].dtype()), operands[2]);
+  const Value weights = safe_softmax(attention_scores(attention, operands), operands[0].rank() - 1);
+  return matmul(cast(weights, operands[2].dtype()), operands[2]);
 }
 
 // cuBLASLt cannot fuse the rounding that follows a half product, so its epilogue would be a kernel

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backends/interpreter/nodes.h"
+#include "torch_glow/ir/numbers.h"
 
 namespace glow::interpreter {
 namespace {
@@ -11,9 +12,9 @@ double number_at(const op::BagSum& sum, const Array& table, int64_t first) {
   for (int64_t i = 0; i < bytes.size(); ++i) bytes.copy(i, table, first + i);
   const double exact = bytes.as({sum.narrow ? DType::F16 : DType::F32, {}}).real(0);
   if (sum.narrow || !sum.rounds) return exact;
-  constexpr double kGreatest = 65504;
+
   Array half({DType::F16, {}});
-  half.set(0, sum.clips ? std::clamp(exact, -kGreatest, kGreatest) : exact);
+  half.set(0, sum.clips ? std::clamp(exact, -kGreatestF16, kGreatestF16) : exact);
   return half.real(0);
 }
 

@@ -1,8 +1,8 @@
 #include "torch_glow/aten/bags.h"
 
 #include "torch_glow/aten/indices.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/promotion.h"
 #include "torch_glow/ir/error.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "torch_glow/aten/known.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/ir/error.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {

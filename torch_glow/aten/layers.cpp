@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
 #include "torch_glow/ir/composites.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {
@@ -60,7 +60,7 @@ Value channel_affine(const Site& call, Value x) {
 }
 
 Moments moments(const Site& call, Value x, const Axes& axes) {
-  if (x.dtype() != DType::F32 || call.environment().device.type != "cpu" || numel(x.shape()) == 0) {
+  if (x.dtype() != DType::F32 || !call.on_cpu() || numel(x.shape()) == 0) {
     const Value centre = mean(x, axes), centred = x - centre;
     return {centre, mean(centred * centred, axes)};
   }
@@ -108,8 +108,10 @@ Value linear(Value x, Ref weight, const std::optional<Ref>& bias) {
   return result + broadcast(bias->computed(), result.shape());
 }
 
-Value safe_softmax(Value x, int64_t axis) {
-  return where(eq(reduce(ScalarOp::Max, x, {axis}), -kInfinity), 0, softmax(x, axis));
+bool approximates_gelu(const Site& call) {
+  const std::string form = call.string("approximate", "none");
+  decline_unless(form == "none" || form == "tanh", "there is no approximation ", form);
+  return form == "tanh";
 }
 
 }  // namespace glow::aten

@@ -34,7 +34,7 @@ Returns wanted_gradients(const Site& call, std::initializer_list<Ref> gradients)
 Value product(Value a, Value b);
 // x weight^T + bias, in the compute type.
 Value linear(Value x, Ref weight, const std::optional<Ref>& bias);
-// Softmax, but 0 along a row that is all -inf.
-Value safe_softmax(Value x, int64_t axis);
+// Whether the call asks for GELU's approximation by tanh.
+bool approximates_gelu(const Site& call);
 
 }  // namespace glow::aten

@@ -1,8 +1,9 @@
 #include "torch_glow/aten/packed.h"
 
 #include "torch_glow/aten/layers.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
+#include "torch_glow/aten/quantization.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {
@@ -26,9 +27,7 @@ PackedProduct packed_product(const Site& packed, const Op& contraction, const Qu
 }
 
 // [outputs, inputs] as the right operand of a MatMul of `rank` axes.
-Value as_columns(Value weights, int64_t rank) {
-  return regroup(transpose(weights, 0, 1), 0, 0, Shape(rank - 2, 1));
-}
+Value as_columns(Value weights, int64_t rank) { return with_rank(transpose(weights, 0, 1), rank); }
 
 void expect_rows(const Site& packed, Value x) {
   decline_unless(x.rank() >= 2 && x.extent(x.rank() - 1) == packed.tensor("weight").extent(1),
@@ -36,21 +35,15 @@ void expect_rows(const Site& packed, Value x) {
 }
 
 std::pair<Value, Value> range_of(Value x) {
-  const auto folded = [&](ScalarOp combine) {
-    return reshape(reduce(combine, x, all_axes(x.rank())), {});
-  };
-  return {folded(ScalarOp::Min), folded(ScalarOp::Max)};
+  return {fold_all(ScalarOp::Min, x), fold_all(ScalarOp::Max, x)};
 }
 
 // The codes from 0 to `most` span the range of `x`, and 0.
 Quantized quantize_over_range(Value x, int64_t most) {
-  // Eager's replacements for a scale whose reciprocal overflows, and for a small one.
-  constexpr double kFallback = 0.1;
-  constexpr float kLeastScale = 6.1e-5F;
   const auto [least, greatest] = range_of(x);
   const Value low = cast(minimum(least, 0), DType::F64);
   const Value exact = (cast(maximum(greatest, 0), DType::F64) - low) / most;
-  const Value step = where(eq(1 / cast(exact, DType::F32), kInfinity), kFallback, exact);
+  const Value step = where(eq(1 / cast(exact, DType::F32), kInfinity), kScaleOfNoRange, exact);
   const Value zero_point = cast(apply(ScalarOp::Round, -low / step), DType::I32);
   // Eager clamps at 255 even for 7 bits, where two ties can add up to one code more than `most`.
   return quantize(x, maximum(cast(step, DType::F32), kLeastScale), zero_point, 0,

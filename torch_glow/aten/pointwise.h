@@ -1,14 +1,10 @@
 // Makes the rule of a pointwise operator from its formula.
 #pragma once
 
-#include <limits>
-
 #include "torch_glow/aten/rules.h"
+#include "torch_glow/ir/numbers.h"
 
 namespace glow::aten {
-
-inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
-inline constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 // What an operator does with its operands' common dtype.
 enum class Typing : uint8_t {

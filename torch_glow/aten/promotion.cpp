@@ -7,6 +7,7 @@
 
 #include "torch_glow/aten/known.h"
 #include "torch_glow/ir/error.h"
+#include "torch_glow/ir/numbers.h"
 
 namespace glow::aten {
 namespace {
@@ -49,7 +50,7 @@ bool can_cast(DType from, DType to) { return category(from) <= category(to); }
 
 double greatest(DType dtype) {
   switch (dtype) {
-    case DType::F16: return 65504;
+    case DType::F16: return kGreatestF16;
     case DType::BF16: return 0x1.fep127;
     case DType::F32: return std::numeric_limits<float>::max();
     case DType::F64: return std::numeric_limits<double>::max();

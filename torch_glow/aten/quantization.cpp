@@ -17,10 +17,6 @@ Quantized parts_of(Ref x) {
   return {x.value(), parameters.scale.to(DType::F32), parameters.zero_point.to(DType::I32)};
 }
 
-Value centred(const Quantized& x) {
-  return cast(cast(x.codes, DType::I32) - x.zero_point, DType::F32);
-}
-
 Rounding conversion_rounding(const Site& call) {
   const auto probe = call.environment().shifts_before_rounding;
   return probe != nullptr && probe() ? Rounding::AfterShift : Rounding::ThenShift;
@@ -74,8 +70,7 @@ Value requantized(const Site& call, Value x, const Quantization& target, DType d
 
 Ref fresh_quantized(const Site& call, Value codes, const Quantization& parameters,
                     Strides strides) {
-  decline_unless(call.environment().device.type == "cpu",
-                 "quantized tensors are compiled only on the CPU");
+  decline_unless(call.on_cpu(), "quantized tensors are compiled only on the CPU");
   const Ref result = call.fresh(codes, codes.dtype(), std::move(strides));
   result.set_quantization(parameters);
   return result;

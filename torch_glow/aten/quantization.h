@@ -9,15 +9,15 @@ namespace glow::aten {
 // c10::ScalarType's numbers for the quantized types whose codes are I8 and U8.
 inline constexpr int64_t kQInt8 = 12, kQUInt8 = 13;
 
-constexpr int64_t least_code(DType dtype) { return dtype == DType::U8 ? 0 : -128; }
-constexpr int64_t most_code(DType dtype) { return least_code(dtype) + 255; }
+// Where eager derives a scale from a range, it gives no smaller one than the first, and the second
+// in place of one whose reciprocal overflows.
+inline constexpr float kLeastScale = 6.1e-5F;
+inline constexpr double kScaleOfNoRange = 0.1;
 
 // Declines a tensor that is not quantized, or is quantized per channel.
 const Quantization& per_tensor(Ref x);
 // Likewise, and also one that is empty, for which eager's operators have ways of their own.
 Quantized parts_of(Ref x);
-// The codes less the zero point, in F32.
-Value centred(const Quantized& x);
 
 // How `quantize_per_tensor` rounds.
 Rounding conversion_rounding(const Site& call);

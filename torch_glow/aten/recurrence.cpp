@@ -1,6 +1,6 @@
 #include "torch_glow/aten/recurrence.h"
 
-#include "torch_glow/aten/movement.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 

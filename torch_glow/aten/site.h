@@ -27,6 +27,7 @@ class Site {
   // The N of a name such as conv2d.
   int64_t spatial_rank() const;
   const Environment& environment() const { return environment_; }
+  bool on_cpu() const { return environment_.device.type == "cpu"; }
   const Call& whole() const { return call_; }
   // Another call among the same tensors, which must outlive the result.
   Site at(const Call& call) const { return {call, table_, environment_}; }

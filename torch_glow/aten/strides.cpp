@@ -6,18 +6,13 @@
 
 #include "torch_glow/ir/error.h"
 #include "torch_glow/kernels/coordinates.h"
+#include "torch_glow/kernels/layouts.h"
 
 namespace glow::aten {
 namespace {
 
 int64_t rank_of(MemoryFormat channels_last) {
   return channels_last == MemoryFormat::ChannelsLast ? 4 : 5;
-}
-
-Axes channels_last_order(int64_t rank) {
-  Axes order = all_axes(rank);
-  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
-  return order;
 }
 
 bool has_strides(const Geometry& x, const Strides& strides) {
@@ -81,7 +76,7 @@ Strides strides_in(MemoryFormat format, const Shape& shape) {
   if (format == MemoryFormat::Contiguous) return contiguous_strides(shape);
   decline_unless(format != MemoryFormat::Preserve && std::ssize(shape) == rank_of(format),
                  "the memory format does not suit the shape ", Listed{shape});
-  return dense_strides(shape, channels_last_order(std::ssize(shape)));
+  return dense_strides(shape, channels_last(std::ssize(shape)));
 }
 
 bool is_contiguous(const Geometry& x, MemoryFormat format) {
@@ -94,7 +89,7 @@ bool is_contiguous(const Geometry& x, MemoryFormat format) {
 MemoryFormat suggested_format(const Geometry& x) {
   const int64_t rank = std::ssize(x.shape);
   if (rank < 4 || rank > 5 || x.strides[1] == 0) return MemoryFormat::Contiguous;
-  const Axes order = channels_last_order(rank);
+  const Axes order = channels_last(rank);
   int64_t least = 0;
   for (int64_t axis : order | std::views::reverse) {
     const bool ambiguous = axis == 0 && least == x.strides[1];
@@ -110,7 +105,7 @@ Strides image_strides(Geometry x, const Shape& shape) {
     x.shape.insert(x.shape.begin() + 2, 1);
   }
   if (suggested_format(x) == MemoryFormat::Contiguous) return contiguous_strides(shape);
-  return dense_strides(shape, channels_last_order(std::ssize(shape)));
+  return dense_strides(shape, channels_last(std::ssize(shape)));
 }
 
 bool is_dense(const Geometry& x) {

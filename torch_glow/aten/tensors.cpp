@@ -4,8 +4,8 @@
 #include <map>
 
 #include "torch_glow/aten/known.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/ir/error.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {

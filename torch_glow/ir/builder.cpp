@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "torch_glow/ir/error.h"
+#include "torch_glow/ir/movement.h"
 #include "torch_glow/ir/verifier.h"
 
 namespace glow {
@@ -61,12 +62,6 @@ std::vector<Value> values_of(std::initializer_list<Operand> operands) {
   return values;
 }
 
-Value with_rank(Value x, int64_t rank) {
-  Shape shape = x.shape();
-  shape.insert(shape.begin(), rank - x.rank(), 1);
-  return reshape(x, shape);
-}
-
 }  // namespace
 
 const Node& Value::node() const { return builder->graph()[id]; }
@@ -108,8 +103,7 @@ Value Builder::fill(Scalar value, DType dtype, Shape shape) {
 Value Builder::iota(int64_t count) { return add(op::Iota{count}); }
 
 void Builder::check(Value condition) {
-  const Value all = reduce(ScalarOp::Min, condition, all_axes(condition.rank()));
-  graph_.checks.push_back(reshape(all, {}).id);
+  graph_.checks.push_back(fold_all(ScalarOp::Min, condition).id);
 }
 
 void Builder::output(Value value, Strides strides) {

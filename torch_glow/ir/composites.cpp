@@ -1,6 +1,7 @@
 #include "torch_glow/ir/composites.h"
 
-#include <numbers>
+#include "torch_glow/ir/movement.h"
+#include "torch_glow/ir/numbers.h"
 
 namespace glow {
 namespace {
@@ -15,11 +16,7 @@ Value sigmoid(Value x) { return 1 / (1 + exp(-x)); }
 Value silu(Value x) { return x / (1 + exp(-x)); }
 Value gelu(Value x) { return x * apply(ScalarOp::NormalCdf, x); }
 
-Value gelu_tanh(Value x) {
-  // (1 + tanh u) / 2 is the sigmoid of 2u.
-  constexpr double kSlope = -2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  return x / (1 + exp(x * mul_add(x * x, kSlope * 0.044715, kSlope)));
-}
+Value gelu_tanh(Value x) { return x / (1 + exp(x * mul_add(x * x, -kGeluCubic, -kGeluLinear))); }
 
 Value mean(Value x, const Axes& axes) {
   const Value sum = reduce(ScalarOp::Add, x, axes);
@@ -36,6 +33,18 @@ Value softmax(Value x, int64_t axis) {
 Value log_softmax(Value x, int64_t axis) {
   const Value shifted = below_maximum(x, axis);
   return shifted - apply(ScalarOp::Log, reduce(ScalarOp::Add, exp(shifted), {axis}));
+}
+
+Value safe_softmax(Value x, int64_t axis) {
+  return where(eq(reduce(ScalarOp::Max, x, {axis}), -kInfinity), 0, softmax(x, axis));
+}
+
+Value attention_scores(const op::Attention& attention, const std::vector<Value>& operands) {
+  const int64_t last = operands[0].rank() - 1;
+  Value x = matmul(operands[0], transpose(operands[1], last - 1, last)) * attention.scale;
+  if (operands.size() > 3) x = x + operands[3];
+  if (!attention.causal) return x;
+  return where(le(positions(x, last), positions(x, last - 1)), x, -kInfinity);
 }
 
 Normalized normalized(Value x, const Axes& axes, double epsilon) {
@@ -61,10 +70,6 @@ Value batch_norm(Value x, Value mean, Value variance, std::optional<Value> weigh
   return mul_add(x, per_channel(scale, x.rank()), per_channel(shift, x.rank()));
 }
 
-Value per_channel(Value vector, int64_t rank) {
-  Shape shape(rank, 1);
-  shape.at(1) = numel(vector.shape());
-  return reshape(vector, shape);
-}
+Value per_channel(Value vector, int64_t rank) { return along(vector, 1, rank); }
 
 }  // namespace glow

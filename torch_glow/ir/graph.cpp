@@ -2,6 +2,8 @@
 
 #include <limits>
 
+#include "torch_glow/ir/numbers.h"
+
 namespace glow {
 
 Literal identity(ScalarOp combine, DType dtype) {
@@ -9,7 +11,6 @@ Literal identity(ScalarOp combine, DType dtype) {
   if (combine == ScalarOp::Mul) return Literal::of(int64_t{1}, dtype);
   const bool greatest = combine == ScalarOp::Min;
   if (is_float(dtype)) {
-    constexpr double kInfinity = std::numeric_limits<double>::infinity();
     return Literal::of(greatest ? kInfinity : -kInfinity, dtype);
   }
   if (!is_signed(dtype)) return Literal::of(int64_t{greatest ? -1 : 0}, dtype);

@@ -3,12 +3,12 @@
 #include <limits>
 
 #include "torch_glow/ir/error.h"
+#include "torch_glow/ir/movement.h"
+#include "torch_glow/ir/numbers.h"
 
 namespace glow {
 namespace {
 
-// Adding this to a float of at most 2^22 leaves its nearest integer in the low bits.
-constexpr float kRounder = 0x1.8p23;
 constexpr int64_t kMostRounded = 1 << 21;
 
 // Sums of so many products of two differences of codes are exact in F32, and in I32.
@@ -25,12 +25,6 @@ std::optional<int64_t> filling_of(Value integers) {
 
 bool is_zero(Value integers) { return filling_of(integers) == 0; }
 
-bool is_code(DType dtype) { return dtype == DType::U8 || dtype == DType::I8; }
-
-Value centred(const Quantized& x, DType dtype) {
-  return cast(is_zero(x.zero_point) ? x.codes : cast(x.codes, DType::I32) - x.zero_point, dtype);
-}
-
 // The same numbers, with codes of the other signedness if need be.
 Quantized with_codes_of(DType dtype, const Quantized& x) {
   if (x.codes.dtype() == dtype) return x;
@@ -42,9 +36,7 @@ Quantized with_codes_of(DType dtype, const Quantized& x) {
 
 Axes depth_axes(const Op& contraction, int64_t rank) {
   if (std::holds_alternative<op::MatMul>(contraction)) return {rank - 2};
-  Axes axes = all_axes(rank);
-  axes.erase(axes.begin(), axes.begin() + 2);
-  return axes;
+  return axes_from(2, rank);
 }
 
 int64_t depth_of(const Op& contraction, const Shape& weights) {
@@ -121,7 +113,11 @@ Quantized quantize(Value x, Value scale, Value zero_point, int64_t least, int64_
   return {to_codes(x * (1 / scale), zero_point, least, most, rounding), scale, zero_point};
 }
 
-Value dequantize(const Quantized& x) { return centred(x, DType::F32) * x.scale; }
+Value centred(const Quantized& x, DType dtype) {
+  return cast(is_zero(x.zero_point) ? x.codes : cast(x.codes, DType::I32) - x.zero_point, dtype);
+}
+
+Value dequantize(const Quantized& x) { return centred(x) * x.scale; }
 
 std::optional<Quantized> as_dequantized(Value x) {
   if (x.dtype() != DType::F32 || !x.node().is_map(ScalarOp::Mul) ||
@@ -167,9 +163,7 @@ Value integer_sums(const Op& contraction, const Quantized& x, const Quantized& w
 Value along_results(const Op& contraction, Value weights) {
   for (int64_t axis : depth_axes(contraction, weights.rank())) weights = slice(weights, axis, 0, 1);
   if (std::holds_alternative<op::MatMul>(contraction)) return weights;
-  Shape shape(weights.rank() - 1, 1);
-  shape[1] = numel(weights.shape());
-  return reshape(weights, shape);
+  return along(weights, 1, weights.rank() - 1);
 }
 
 Value first_element(Value x) {

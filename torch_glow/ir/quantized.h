@@ -13,6 +13,10 @@ struct Quantized {
   Value codes, scale, zero_point;
 };
 
+constexpr bool is_code(DType dtype) { return dtype == DType::U8 || dtype == DType::I8; }
+constexpr int64_t least_code(DType dtype) { return dtype == DType::U8 ? 0 : -128; }
+constexpr int64_t most_code(DType dtype) { return least_code(dtype) + 255; }
+
 // Whether the zero point is added after rounding or before. That decides where a tie goes.
 enum class Rounding : uint8_t { ThenShift, AfterShift };
 
@@ -23,6 +27,8 @@ Value to_codes(Value steps, Value zero_point, int64_t least, int64_t most, Round
 Quantized quantize(Value x, Value scale, Value zero_point, int64_t least, int64_t most,
                    Rounding rounding);
 
+// The codes less the zero point.
+Value centred(const Quantized& x, DType dtype = DType::F32);
 Value dequantize(const Quantized& x);
 // The parts of a value that `dequantize` made, each of the value's shape.
 std::optional<Quantized> as_dequantized(Value x);

@@ -81,8 +81,7 @@ InstrId BodyBuilder::apply_to_indices(ScalarOp op, InstrId a, InstrId b) {
 
 InstrId BodyBuilder::apply(ScalarOp op, InstrId a, InstrId b, InstrId c) {
   if (const InstrId folded = apply_to_indices(op, a, b); folded != kNoInstr) return folded;
-  const DType dtype = is_comparison(op) ? DType::Bool : body[c == kNoInstr ? a : c].dtype;
-  return add({.kind = Kind::Apply, .dtype = dtype, .op = op, .operands = {a, b, c}});
+  return add(application(body, op, a, b, c));
 }
 
 InstrId BodyBuilder::convert(ScalarOp op, InstrId a, DType dtype) {
@@ -221,6 +220,11 @@ InstrId BodyBuilder::within(const Coordinates& at, const Shape& shape) {
     all = all == kNoInstr ? inside : apply(ScalarOp::And, all, inside);
   }
   return all;
+}
+
+Instr application(const Body& body, ScalarOp op, InstrId a, InstrId b, InstrId c) {
+  const DType dtype = is_comparison(op) ? DType::Bool : body[c == kNoInstr ? a : c].dtype;
+  return {.kind = Kind::Apply, .dtype = dtype, .op = op, .operands = {a, b, c}};
 }
 
 Index dot(const Coordinates& at, const Strides& strides) {

@@ -55,6 +55,8 @@ class BodyBuilder {
   std::vector<Range> ranges_;
 };
 
+// A primitive other than a Cast or a Bitcast, whose dtype follows from its operands in `body`.
+Instr application(const Body& body, ScalarOp op, InstrId a, InstrId b, InstrId c);
 // The sum of at[i] * strides[i].
 Index dot(const Coordinates& at, const Strides& strides);
 // The row-major position of a point of these loops.

@@ -118,6 +118,17 @@ Axes channels_last(int64_t rank) {
   return order;
 }
 
+Footprint footprint_of(const op::Input& input) {
+  if (numel(input.type.shape) == 0) return {};
+  int64_t low = 0, high = 0;
+  for (size_t axis = 0; axis < input.strides.size(); ++axis) {
+    const int64_t stride = input.strides[axis];
+    (stride < 0 ? low : high) += stride * (input.type.shape[axis] - 1);
+  }
+  const int64_t size = size_of(input.type.dtype);
+  return {-low * size, (high - low + 1) * size};
+}
+
 bool same_placement(const Shape& shape, const Strides& a, const Strides& b) {
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis] > 1 && a[axis] != b[axis]) return false;

@@ -36,6 +36,12 @@ std::vector<Strides> node_strides(const Graph& graph);
 // Axis 0, the spatial axes, then axis 1.
 Axes channels_last(int64_t rank);
 
+// The bytes that a tensor covers, around the address of its first element.
+struct Footprint {
+  int64_t before = 0, bytes = 0;
+};
+Footprint footprint_of(const op::Input& input);
+
 // Whether two sets of strides put every element of a shape in the same place.
 bool same_placement(const Shape& shape, const Strides& a, const Strides& b);
 

@@ -1,7 +1,6 @@
 #include "torch_glow/kernels/loop_order.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstdlib>
 #include <limits>
 
@@ -10,8 +9,6 @@ namespace {
 
 using Kind = Instr::Kind;
 
-// Up to this stride, a few whole vectors hold all the elements of one.
-constexpr int64_t kNear = 4;
 // What it costs to start the vector loop.
 constexpr double kLoopCost = 6;
 // The processor overlaps the sums of neighbouring windows of up to so many taps.
@@ -57,8 +54,7 @@ void merge_loops(Body& body, std::vector<Loop>& loops) {
 
 // The cost per point of the loops, were this one vectorised.
 double vector_cost(const Body& body, const Loop& loop, bool inner, int lanes) {
-  const auto width =
-      static_cast<double>(std::min<int64_t>(lanes, std::bit_floor<uint64_t>(loop.extent)));
+  const double width = vector_width(lanes, loop.extent);
   const std::vector<bool> varies = varies_with(body, {loop});
   const std::vector<bool> per_element = varies_with(body, body.inner);
   const double per_row = 1.0 / static_cast<double>(trip_count(body.inner));
@@ -72,7 +68,7 @@ double vector_cost(const Body& body, const Loop& loop, bool inner, int lanes) {
     const bool in_tiles = body.inner.empty() && is_affine(body, index) &&
                           std::ranges::count(index.terms, 1, &Index::Term::coefficient) > 0;
     const bool shuffled =
-        is_affine(body, index) && std::abs(index.coefficient(loop.variable)) <= kNear;
+        is_affine(body, index) && std::abs(index.coefficient(loop.variable)) <= kMostShuffledStride;
     return in_tiles || shuffled ? 1 + width / 2 : 3 * width;
   };
   for (InstrId id = 0; id < body.size(); ++id) {
@@ -144,7 +140,7 @@ bool choose_partner_loop(Body& body) {
       const auto is_shared = [&](const Index::Term& term) {
         return body[term.value].kind != Kind::Variable && varies[term.value] && !moves[term.value];
       };
-      return std::abs(index->coefficient(loop->variable)) <= kNear ||
+      return std::abs(index->coefficient(loop->variable)) <= kMostShuffledStride ||
              std::ranges::any_of(index->terms, is_shared);
     };
     if (std::ranges::all_of(scattered, gains)) {

@@ -1,10 +1,20 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <optional>
 
 #include "torch_glow/kernels/body.h"
 
 namespace glow {
+
+// Up to this stride, a few whole vectors hold all the elements of one, and are shuffled.
+inline constexpr int64_t kMostShuffledStride = 4;
+
+// The widest vector of at most `most` lanes, a power of two, that a loop can fill.
+constexpr int vector_width(int64_t most, int64_t extent) {
+  return static_cast<int>(std::min<int64_t>(most, std::bit_floor<uint64_t>(extent)));
+}
 
 // A variable, and the extent of an inner loop to cut from it, that would do away with a Quotient.
 std::optional<Loop> find_split(const Body& body);

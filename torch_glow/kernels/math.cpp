@@ -6,6 +6,9 @@
 #include <ranges>
 #include <span>
 
+#include "torch_glow/ir/numbers.h"
+#include "torch_glow/kernels/body_builder.h"
+
 // The coefficients are minimax fits, lowest power first.
 
 namespace glow {
@@ -14,11 +17,8 @@ namespace {
 using enum ScalarOp;
 using Coefficients = std::initializer_list<double>;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // ln 2, in a part that multiplies small integers exactly, and the rest.
 constexpr double kLn2High = 0.693359375, kLn2Low = std::numbers::ln2 - kLn2High;
-// Adding this leaves the nearest integer in the low bits of a float.
-constexpr double kRounder = 12582912;
 
 class Expander {
  public:
@@ -56,8 +56,7 @@ class Expander {
                        0.141818136, -0.132429853, 0.129044995, -0.0762186348});
     const InstrId small = op(MulAdd, op(Mul, f, f), series, op(Mul, n, real(kLn2Low)));
     const InstrId result = op(MulAdd, n, real(kLn2High), op(Add, f, small));
-    const InstrId edge = op(Select, op(Eq, x, real(0)), real(-kInfinity),
-                            real(std::numeric_limits<double>::quiet_NaN()));
+    const InstrId edge = op(Select, op(Eq, x, real(0)), real(-kInfinity), real(kNaN));
     return op(Select, op(Le, x, real(0)), edge, op(Select, op(Lt, x, real(kInfinity)), result, x));
   }
 
@@ -119,7 +118,7 @@ class Expander {
     const DType dtype = body_[x].dtype;
     const InstrId outside = op(Lt, x, constant(least, dtype));
     const InstrId result = op(function, op(Select, outside, constant(1.0, dtype), x));
-    return op(Select, outside, constant(std::numeric_limits<double>::quiet_NaN(), dtype), result);
+    return op(Select, outside, constant(kNaN, dtype), result);
   }
 
  private:
@@ -152,8 +151,7 @@ class Expander {
   }
 
   InstrId op(ScalarOp which, InstrId a, InstrId b = kNoInstr, InstrId c = kNoInstr) {
-    const DType dtype = is_comparison(which) ? DType::Bool : body_[c == kNoInstr ? a : c].dtype;
-    return append(body_, {Instr::Kind::Apply, dtype, which, {a, b, c}});
+    return append(body_, application(body_, which, a, b, c));
   }
   InstrId convert(ScalarOp which, InstrId x, DType dtype) {
     return append(body_, {Instr::Kind::Apply, dtype, which, {x, kNoInstr, kNoInstr}});

@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "torch_glow/kernels/loop_order.h"
+
 namespace glow {
 namespace {
 
@@ -15,8 +17,6 @@ constexpr size_t kMostSpecialised = 12;
 
 // From this plan on, a group is taken to meet ever new shapes.
 constexpr int64_t kRestlessPlans = 3;
-// Loads and stores with strides up to this are shuffles, as long as the stride is known.
-constexpr int64_t kNearStride = 4;
 
 enum class Role : uint8_t { Extent, Stride, Divisor, Constant };
 
@@ -129,7 +129,7 @@ GeneralBody NumberHistory::generalize(const Body& body, bool all_sizes) {
   std::vector<bool> likely;
   const GeneralBody form = with_parameters(body, [&](int64_t number, Role role) {
     likely.push_back(role == Role::Extent ||
-                     (role == Role::Stride && std::abs(number) > kNearStride));
+                     (role == Role::Stride && std::abs(number) > kMostShuffledStride));
     return true;
   });
   const std::vector<bool> varies = varying(key_of(form.body), form.parameters, likely);

@@ -2,6 +2,7 @@
 #include <set>
 #include <utility>
 
+#include "torch_glow/ir/movement.h"
 #include "torch_glow/ir/rewrite.h"
 #include "torch_glow/kernels/coordinates.h"
 #include "torch_glow/kernels/grouping.h"
@@ -18,12 +19,6 @@ namespace {
 constexpr int64_t kFewChannels = 8;
 // A convolution with narrow groups has code of its own for each tile that meets the padding.
 constexpr int64_t kMostSkippedPadding = 6;
-
-Axes inverse(const Axes& order) {
-  Axes result(order.size());
-  for (size_t i = 0; i < order.size(); ++i) result[order[i]] = static_cast<int64_t>(i);
-  return result;
-}
 
 Axes with_last(Axes order, int64_t axis) {
   std::erase(order, axis);

@@ -1,5 +1,6 @@
 #include <array>
 
+#include "torch_glow/ir/movement.h"
 #include "torch_glow/ir/rewrite.h"
 #include "torch_glow/kernels/coordinates.h"
 #include "torch_glow/kernels/layouts.h"
@@ -25,21 +26,13 @@ constexpr int64_t kFewRows = 6;
 // Batches of matrices with no more columns or depth than this.
 constexpr int64_t kTinyColumns = 4, kTinyDepth = 8;
 
-Value with_new_axis(Value x, int64_t axis) {
-  Shape shape = x.shape();
-  shape.insert(shape.begin() + axis, 1);
-  return reshape(x, shape);
-}
-
 // [N, G, O, positions..., C, window...], summed over the last axes.
 Value planar_conv(const op::Conv& conv, const std::vector<Value>& operands,
                   const TensorType& result) {
   Value x = cast(operands[0], result.dtype);
   const Value weights = operands[1];
   const Shape filters = weights.shape();
-  Shape before{0, 0}, after{0, 0};
-  before.insert(before.end(), conv.pad_before.begin(), conv.pad_before.end());
-  after.insert(after.end(), conv.pad_after.begin(), conv.pad_after.end());
+  const auto [before, after] = padding_of(conv);
   x = operands.size() > 2
           ? x.builder->add(op::Pad{before, after}, {x, cast(operands[2], result.dtype)})
           : pad(x, before, after, 0.0);
@@ -133,8 +126,8 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
         if (!options.for_gpu && columns >= kManyColumns &&
             (a != operands[0] || !graph[base_of(graph, node.operands[0])].is<op::Input>()))
           a = a.builder->add(op::Layout{all_axes(rank)}, {a});
-        a = with_new_axis(a, rank);
-        const Value b = with_new_axis(cast(operands[1], node.type.dtype), rank - 2);
+        a = unsqueeze(a, rank);
+        const Value b = unsqueeze(cast(operands[1], node.type.dtype), rank - 2);
         return reshape(reduce(ScalarOp::Add, a * b, {rank - 1}), node.type.shape);
       });
 }

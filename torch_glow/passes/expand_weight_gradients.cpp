@@ -1,3 +1,4 @@
+#include "torch_glow/ir/movement.h"
 #include "torch_glow/ir/rewrite.h"
 #include "torch_glow/passes/passes.h"
 
@@ -8,9 +9,7 @@ namespace {
 Value as_product(const op::WeightGradient& gradient, Value x, Value result, const Shape& shape) {
   const op::Conv& conv = gradient.conv;
   const int64_t spatial = x.rank() - 2, groups = shape[0], filters = shape[1], channels = shape[2];
-  Shape before{0, 0}, after{0, 0};
-  before.insert(before.end(), conv.pad_before.begin(), conv.pad_before.end());
-  after.insert(after.end(), conv.pad_after.begin(), conv.pad_after.end());
+  const auto [before, after] = padding_of(conv);
 
   op::Reindex taps{{groups, x.extent(0)},
                    Shape(x.rank()),

@@ -62,14 +62,11 @@ Folded fold_constants(Graph graph, const std::function<bool(const Graph&)>& keep
   // Outputs and checks are written on each call, and so is all that follows from them.
   for (const Output& output : graph.outputs) sizes[output.node].reset();
   for (NodeId check : graph.checks) sizes[check].reset();
-  Folded folded{.strides = node_strides(graph)};
+  Folded folded{.strides = node_strides(graph), .first_constant = input_count(graph)};
   for (NodeId id = 0; id < graph.size(); ++id) {
     const auto& operands = graph[id].operands;
     if (std::ranges::any_of(operands, [&](NodeId operand) { return !sizes[operand]; }))
       sizes[id].reset();
-    if (const auto* input = graph[id].as<op::Input>()) {
-      folded.first_constant = std::max(folded.first_constant, input->index + 1);
-    }
   }
   std::vector<bool> wanted(graph.size());
   std::vector<std::pair<NodeId, Graph>> taken;

@@ -86,9 +86,8 @@ Graph share_reshaped_copies(const Graph& graph, const PassOptions& options = {})
 // Adds the Layout nodes after which each anchor can read its operands in place, weights are in
 // panels, and each output is a computed node of its own that lies as the caller wants.
 //   MatMul      [..., M, K] with K innermost, and [..., panels, K, panel]
-//   Conv        channels innermost, and [G, panels, window..., C, panel], or [window..., C, G, O]
-//   for
-//               narrow groups
+//   Conv        channels innermost, and [G, panels, window..., C, panel], or for narrow groups
+//               [window..., C, G, O]
 //               In Winograd's domain the weights are [points..., panels, C, panel]
 //               The weights of either stay in place if `is_packed_as_it_goes`, and a MatMul's
 //               first operand may then have M innermost

@@ -1,3 +1,4 @@
+#include "torch_glow/ir/movement.h"
 #include "torch_glow/ir/rewrite.h"
 #include "torch_glow/passes/passes.h"
 #include "torch_glow/passes/weights.h"
@@ -35,9 +36,9 @@ Graph scale_weights(const Graph& graph, const PassOptions& options) {
         for (size_t side : {0, 1}) {
           const std::optional<Value> scale = channel_vector(product.operand(side));
           if (!scale) continue;
-          Shape along(weights.rank(), 1);
-          along[2] = channels;
-          return builder.add(conv, {product.operand(1 - side), weights * reshape(*scale, along)});
+
+          return builder.add(
+              conv, {product.operand(1 - side), weights * along(*scale, 2, weights.rank())});
         }
         return std::nullopt;
       });

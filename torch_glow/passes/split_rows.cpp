@@ -68,11 +68,7 @@ class Splitter {
   }
 
   RowPart part(int64_t first, int64_t count) const {
-    RowPart part;
-    for (const Node& node : graph_.nodes) {
-      if (const auto* input = node.as<op::Input>())
-        part.first_more_input = std::max(part.first_more_input, input->index + 1);
-    }
+    RowPart part{.first_more_input = input_count(graph_)};
     Builder builder;
     std::vector<std::map<Cut, Value>> values(graph_.size());
     for (NodeId id = 0; id < graph_.size(); ++id) {

@@ -15,6 +15,14 @@ constexpr int64_t kLeastDepth = 32;
 
 }  // namespace
 
+int64_t input_count(const Graph& graph) {
+  int64_t count = 0;
+  for (const Node& node : graph.nodes) {
+    if (const auto* input = node.as<op::Input>()) count = std::max(count, input->index + 1);
+  }
+  return count;
+}
+
 std::vector<Binding> node_bindings(const Graph& graph) {
   std::vector<Binding> bindings;
   extend_bindings(graph, bindings);

@@ -6,6 +6,9 @@
 
 namespace glow {
 
+// One more than the greatest index of an Input.
+int64_t input_count(const Graph& graph);
+
 // For each node, the most changeable binding among the inputs that it depends on; Frozen if none.
 std::vector<Binding> node_bindings(const Graph& graph);
 // The same for a graph that has grown since.

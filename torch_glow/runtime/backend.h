@@ -47,7 +47,7 @@ class Executable : public std::enable_shared_from_this<Executable> {
   virtual void prepare(std::span<const void* const> /*inputs*/, int /*threads*/) const {}
 
   // The outputs among the placement's updates that a run may be given their input's memory for,
-  // although they then overlap it. Such a run never fails.
+  // although they then overlap it. A run that fails leaves that memory as it was.
   virtual std::vector<int64_t> outputs_in_place() const { return {}; }
 
   // In the order in which a call runs them.

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/codegen/primitives.h"
 #include "torch_glow/ir/error.h"
+#include "torch_glow/ir/numbers.h"
 #include "torch_glow/ir/printer.h"
 
 namespace glow::cpu {
@@ -77,14 +78,13 @@ class BagGenerator {
                               f_.advance(row, sum_.code_bytes(spec_.row_length)));
     Val pair = emit_cast(f_, f_.ir.CreateBitCast(bytes, f_.vector(stored, 2)), stored, F32);
     if (!sum_.narrow && sum_.rounds) {
-      constexpr double kGreatest = 65504;
       const auto bound = [&](ScalarOp op, double limit) {
         const Val limits = llvm::ConstantFP::get(pair->getType(), limit);
         return emit_primitive(f_, op, std::array{pair, limits}, F32, F32);
       };
       if (sum_.clips) {
-        pair = bound(ScalarOp::Max, -kGreatest);
-        pair = bound(ScalarOp::Min, kGreatest);
+        pair = bound(ScalarOp::Max, -kGreatestF16);
+        pair = bound(ScalarOp::Min, kGreatestF16);
       }
       pair = emit_cast(f_, emit_cast(f_, pair, F32, F16), F16, F32);
     }

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/codegen/primitives.h"
 #include "torch_glow/ir/error.h"
+#include "torch_glow/kernels/loop_order.h"
 #include "torch_glow/kernels/math.h"
 #include "torch_glow/kernels/parameters.h"
 
@@ -11,9 +12,6 @@ namespace glow::cpu {
 namespace {
 
 using Kind = Instr::Kind;
-
-// Up to this stride, whole vectors are loaded and shuffled.
-constexpr int64_t kMostShuffledStride = 4;
 
 }  // namespace
 

@@ -1,11 +1,12 @@
 // Attention, one tile of queries at a time: their scores never leave the cache. A worker packs the
 // keys and values of each head that it comes to, unless there are too few queries to pay for that.
-#include <bit>
 #include <limits>
 
 #include "backends/cpu/steps/packer.h"
 #include "backends/cpu/steps/tiles.h"
+#include "torch_glow/ir/numbers.h"
 #include "torch_glow/kernels/body_builder.h"
+#include "torch_glow/kernels/loop_order.h"
 
 namespace glow::cpu {
 namespace {
@@ -28,7 +29,7 @@ Body softmax_body(const Kernel& kernel, int64_t keys, int64_t stride) {
     return Index::of(row.variable) * row_stride + Index::of(key.variable);
   };
   const InstrId zero = b.constant(0.0, dtype);
-  const InstrId lowest = b.constant(-std::numeric_limits<double>::infinity(), dtype);
+  const InstrId lowest = b.constant(-kInfinity, dtype);
 
   const InstrId scale = b.convert(Cast, b.load(kScale, DType::F64, {}), dtype);
   InstrId score = b.apply(Mul, b.load(kScores, dtype, element(stride)), scale);
@@ -102,8 +103,7 @@ class AttentionStep final : public Step {
         context.generalize(softmax_body(kernel, keys_, row_bytes_ / size_of(dtype_)), true);
     key_parameter_ = parameter_of(body.body.inner[0].extent).value();
     parameters_ = std::move(parameters);
-    width_ = std::min<int64_t>(keys_ >= 8 * panel_ ? 2 * panel_ : panel_,
-                               std::bit_floor<uint64_t>(keys_));
+    width_ = vector_width(keys_ >= 8 * panel_ ? 2 * panel_ : panel_, keys_);
     const LoopSpec spec{
         std::move(body), true, static_cast<int>(width_), 1, keys_ > kKeysPerSum * width_, true};
     softmax_ = loop_function(context.jit, spec);

@@ -1,9 +1,9 @@
 // A convolution whose groups are no wider than a vector: depthwise, or nearly so.
-#include <bit>
 
 #include "backends/cpu/steps/chain_step.h"
 #include "backends/cpu/steps/tiles.h"
 #include "backends/cpu/steps/windows.h"
+#include "torch_glow/kernels/loop_order.h"
 
 namespace glow::cpu {
 namespace {
@@ -43,18 +43,17 @@ class DepthwiseStep final : public LineStep {
     const int lanes = target.lanes(widened_type(weights.type.dtype));
     const int64_t room = std::clamp<int64_t>(target.vector_registers - along_.window - 1,
                                              kMostPixels / 2, kMostPixels);
-    DepthwiseSpec spec{
-        kernel.operands[0].type.dtype,
-        weights.type.dtype,
-        static_cast<int>(std::min<int64_t>(lanes, std::bit_floor<uint64_t>(channels_))),
-        static_cast<int>(group),
-        choose_pixels(along_.positions, room),
-        along_.window,
-        along_.stride,
-        along_.dilation,
-        0,
-        0,
-        std::move(epilogue)};
+    DepthwiseSpec spec{kernel.operands[0].type.dtype,
+                       weights.type.dtype,
+                       vector_width(lanes, channels_),
+                       static_cast<int>(group),
+                       choose_pixels(along_.positions, room),
+                       along_.window,
+                       along_.stride,
+                       along_.dilation,
+                       0,
+                       0,
+                       std::move(epilogue)};
     plan_row(context.jit, spec);
     scratch_bytes = windows_.taps() * static_cast<int64_t>(8 + sizeof(DepthwiseRow));
     cycles = lines_ * along_.positions * ceil_div(channels_, lanes) *

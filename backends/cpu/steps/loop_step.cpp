@@ -1,4 +1,3 @@
-#include <bit>
 
 #include "backends/cpu/steps/step.h"
 #include "torch_glow/kernels/in_place.h"
@@ -38,11 +37,11 @@ int choose_width(const Body& body, const Loop& loop, const Target& target) {
   }
   const int64_t lanes = target.vector_bytes / widest;
   const int64_t vectors = scattered || cost(body) > 256 ? 1 : cost(body) > 64 ? 2 : 4;
-  int64_t width = std::min({scattered ? target.lanes(DType::F32) : lanes * vectors, int64_t{64},
-                            static_cast<int64_t>(std::bit_floor<uint64_t>(loop.extent))});
+  int width = vector_width(
+      scattered ? target.lanes(DType::F32) : std::min<int64_t>(lanes * vectors, 64), loop.extent);
   while (width > lanes && 8 * round_up(loop.extent, width) > 9 * round_up(loop.extent, lanes))
     width /= 2;
-  return static_cast<int>(width);
+  return width;
 }
 
 // A cache line of floats, or fewer if that repeats too many at the end.

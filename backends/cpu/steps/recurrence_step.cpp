@@ -2,6 +2,7 @@
 // all meet once per time step.
 #include "backends/cpu/steps/tiles.h"
 #include "torch_glow/kernels/body_builder.h"
+#include "torch_glow/kernels/cells.h"
 
 namespace glow::cpu {
 namespace {
@@ -22,7 +23,6 @@ Parts parts_of(const Access& access) {
 }
 
 Body cell_body(const Kernel& kernel, int64_t padded_units, Parts previous) {
-  using enum ScalarOp;
   const Node& node = kernel.anchor.value();
   const op::Cell cell = node.as<op::Recurrence>()->cell;
   const DType dtype = node.type.dtype;
@@ -32,44 +32,18 @@ Body cell_body(const Kernel& kernel, int64_t padded_units, Parts previous) {
     return Index::of(b.body.outer[0].variable) * parts.row + Index::of(b.body.outer[1].variable) +
            part * parts.part;
   };
-  const auto input = [&](int64_t gate) {
-    return b.load(kInput, dtype, at(parts_of(kernel.operands[0]), gate));
-  };
-  const auto hidden = [&](int64_t gate) {
+  std::vector<InstrId> input, recurrent;
+  for (int64_t gate = 0; gate < gate_count(cell); ++gate) {
+    input.push_back(b.load(kInput, dtype, at(parts_of(kernel.operands[0]), gate)));
     const InstrId product =
         b.load(kProducts, dtype, at({gate_count(cell) * padded_units, padded_units}, gate));
-    return b.apply(Add, product, b.load(kBias, dtype, at(parts_of(kernel.operands[2]), gate)));
-  };
-  const auto both = [&](int64_t gate) {
-    const InstrId from_input = input(gate);
-    return b.apply(Add, from_input, hidden(gate));
-  };
-  const auto sigmoid = [&](int64_t gate) {
-    const InstrId one = b.constant(1.0, dtype);
-    return b.apply(Div, one, b.apply(Add, one, b.apply(Exp, b.apply(Neg, both(gate)))));
-  };
-  const auto state = [&](int64_t part) { return b.load(kPrevious, dtype, at(previous, part)); };
-  const auto set_state = [&](int64_t part, InstrId value) {
-    b.store(kNext, at(parts_of(kernel.result.value()), part), value);
-  };
-
-  switch (cell) {
-    case op::Cell::Tanh: set_state(0, b.apply(Tanh, both(0))); break;
-    case op::Cell::Relu: set_state(0, b.apply(Max, both(0), b.constant(0.0, dtype))); break;
-    case op::Cell::Gru: {
-      const InstrId fresh = b.apply(Tanh, b.apply(MulAdd, sigmoid(0), hidden(2), input(2)));
-      set_state(0, b.apply(MulAdd, sigmoid(1), b.apply(Sub, state(0), fresh), fresh));
-      break;
-    }
-    case op::Cell::Lstm: {
-      const InstrId added = b.apply(Mul, sigmoid(0), b.apply(Tanh, both(2)));
-      const InstrId memory = b.apply(MulAdd, sigmoid(1), state(1), added);
-      set_state(0, b.apply(Mul, sigmoid(3), b.apply(Tanh, memory)));
-      set_state(1, memory);
-      break;
-    }
+    const InstrId bias = b.load(kBias, dtype, at(parts_of(kernel.operands[2]), gate));
+    recurrent.push_back(b.apply(ScalarOp::Add, product, bias));
   }
-  return b.body;
+  const InstrId last_state = b.load(kPrevious, dtype, at(previous, state_count(cell) - 1));
+  for (int64_t part = 0; InstrId state : next_states(b, cell, input, recurrent, last_state))
+    b.store(kNext, at(parts_of(kernel.result.value()), part++), state);
+  return without_dead_instrs(b.body);
 }
 
 class RecurrenceStep final : public Step {

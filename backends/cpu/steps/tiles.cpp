@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "torch_glow/kernels/body_builder.h"
+#include "torch_glow/kernels/loop_order.h"
 
 namespace glow::cpu {
 namespace {
@@ -84,8 +85,7 @@ Epilogue::Epilogue(const StepContext& context, const Body& body, DType sums, int
   if (columns >= 2 * panel && cost(body) >= kLongChain && cost(body) < 4 * kLongChain)
     widths.push_back(2 * panel);
   if (columns >= panel) widths.push_back(panel);
-  if (columns % panel != 0)
-    widths.push_back(static_cast<int>(std::bit_floor<uint64_t>(columns % panel)));
+  if (columns % panel != 0) widths.push_back(vector_width(panel, columns % panel));
   function_ = rectangle_function(context.jit, {bound_.spec, widths});
 }
 
@@ -131,10 +131,8 @@ RowWidener::RowWidener(Jit& jit, DType dtype, int64_t depth) {
   const Index at = flatten(b.body.outer);
   b.store(1, at, b.convert(ScalarOp::Cast, b.load(0, dtype, at), DType::F32));
   GeneralBody general = generalize_sizes(b.body);
-  const int64_t width =
-      std::min<int64_t>(jit.target.panel(DType::F32), std::bit_floor<uint64_t>(depth));
-  function_ =
-      loop_function(jit, {{std::move(general.body), false}, false, static_cast<int>(width)});
+  const int width = vector_width(jit.target.panel(DType::F32), depth);
+  function_ = loop_function(jit, {{std::move(general.body), false}, false, width});
   parameters_ = std::move(general.parameters);
   steps_ = ceil_div(depth, width);
   row_bytes_ = 4 * depth;

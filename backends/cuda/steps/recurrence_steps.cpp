@@ -2,6 +2,7 @@
 // cheap.
 #include "backends/cuda/steps/bodies.h"
 #include "backends/cuda/steps/step.h"
+#include "torch_glow/kernels/cells.h"
 #include "torch_glow/kernels/coordinates.h"
 
 namespace glow::cuda {
@@ -13,33 +14,6 @@ using enum ScalarOp;
 constexpr int64_t kFewRows = 8;
 // Addresses are aligned alike after so many time steps, whose launches can then be repeated.
 constexpr int64_t kPeriod = kVectorBytes / 4;
-
-// The next h, and then any c. The gates' two shares are the input's and the state's.
-std::vector<InstrId> next_states(BodyBuilder& b, op::Cell cell, const std::vector<InstrId>& input,
-                                 const std::vector<InstrId>& recurrent, InstrId last_state) {
-  const DType dtype = b.body[last_state].dtype;
-  const auto gate = [&](size_t i) { return b.apply(Add, input[i], recurrent[i]); };
-  const auto sigmoid = [&](size_t i) {
-    const InstrId one = b.constant(1.0, dtype);
-    return b.apply(Div, one, b.apply(Add, one, b.apply(Exp, b.apply(Neg, gate(i)))));
-  };
-  switch (cell) {
-    case op::Cell::Tanh: return {b.apply(Tanh, gate(0))};
-    case op::Cell::Relu: {
-      const InstrId sum = gate(0);
-      return {b.apply(Max, sum, b.constant(0.0, dtype))};
-    }
-    case op::Cell::Gru: {
-      const InstrId fresh = b.apply(Tanh, b.apply(MulAdd, sigmoid(0), recurrent[2], input[2]));
-      const InstrId kept = sigmoid(1);
-      return {b.apply(MulAdd, kept, b.apply(Sub, last_state, fresh), fresh)};
-    }
-    case op::Cell::Lstm: break;
-  }
-  const InstrId kept = b.apply(Mul, sigmoid(1), last_state), entering = sigmoid(0);
-  const InstrId c = b.apply(MulAdd, entering, b.apply(Tanh, gate(2)), kept), leaving = sigmoid(3);
-  return {b.apply(Mul, leaving, b.apply(Tanh, c)), c};
-}
 
 class Recurrence {
  public:

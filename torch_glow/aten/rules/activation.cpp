@@ -1,4 +1,5 @@
 // Activation functions, and dropout in eval mode.
+#include "torch_glow/aten/layers.h"
 #include "torch_glow/aten/pointwise.h"
 #include "torch_glow/ir/composites.h"
 
@@ -12,9 +13,7 @@ Value parameter(const Site& call, std::string_view name) {
 }
 
 Value gelu_form(const Site& call, Value x) {
-  const std::string form = call.string("approximate", "none");
-  decline_unless(form == "none" || form == "tanh", "there is no approximation ", form);
-  return form == "none" ? gelu(x) : gelu_tanh(x);
+  return approximates_gelu(call) ? gelu_tanh(x) : gelu(x);
 }
 
 Returns hardtanh(const Site& call) {

@@ -3,18 +3,13 @@
 #include <cmath>
 
 #include "torch_glow/aten/layers.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
 #include "torch_glow/aten/views.h"
 #include "torch_glow/ir/composites.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {
-
-Value with_rank(Value x, int64_t rank) {
-  decline_unless(x.rank() <= rank, x.node().type, " has more than ", rank, " axes");
-  return regroup(x, 0, 0, Shape(rank - x.rank(), 1));
-}
 
 // The mask, to be added to scores of `shape`. Axes that it only repeats along get the extent 1.
 Value additive_mask(Ref mask, DType dtype, const Shape& shape) {
@@ -53,8 +48,7 @@ struct Attending {
   Attending(const Site& call, std::string_view mask, bool may_group);
 
   Value result() const { return reshape(operands[0].builder->add(op, operands), shape); }
-  // What the softmax is taken of.
-  Value scores() const;
+  Value scores() const { return attention_scores(op, operands); }
 
   Ref query, key, value;
   DType dtype;
@@ -105,13 +99,6 @@ Attending::Attending(const Site& call, std::string_view mask, bool may_group)
 }
 
 Value transposed(Value x) { return transpose(x, x.rank() - 2, x.rank() - 1); }
-
-Value Attending::scores() const {
-  Value x = matmul(operands[0], transposed(operands[1])) * op.scale;
-  if (operands.size() > 3) x = x + operands[3];
-  if (!op.causal) return x;
-  return where(le(positions(x, x.rank() - 1), positions(x, x.rank() - 2)), x, -kInfinity);
-}
 
 Returns scaled_dot_product_attention(const Site& call) {
   decline_unless(!call.flag("is_causal") || !call.has("attn_mask"), "it is both causal and masked");

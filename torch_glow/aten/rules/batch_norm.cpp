@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "torch_glow/aten/layers.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
 #include "torch_glow/ir/composites.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {
@@ -13,8 +13,6 @@ namespace {
 struct Statistics {
   Value mean, variance;
 };
-
-bool is_on_cpu(const Site& call) { return call.environment().device.type == "cpu"; }
 
 Ref input_of(const Site& call) {
   const Ref x = call.tensor("input");
@@ -120,13 +118,13 @@ Statistics updated(const Site& call, const Statistics& batch) {
 Returns native_batch_norm(const Site& call) {
   const DType dtype = layer_dtype(call);
   const std::vector<Ref> parameters = call.other_tensors();
-  const DType saved_type = !is_on_cpu(call)     ? compute_type(dtype)
+  const DType saved_type = !call.on_cpu()       ? compute_type(dtype)
                            : parameters.empty() ? dtype
                                                 : parameters[0].dtype();
   const bool training = call.flag("training");
   const Statistics statistics = training ? measured(call) : running(call);
   const auto saved = [&](Value vector) {
-    return call.fresh(training || !is_on_cpu(call) ? vector : slice(vector, 0, 0, 0), saved_type);
+    return call.fresh(training || !call.on_cpu() ? vector : slice(vector, 0, 0, 0), saved_type);
   };
   const Ref result =
       laid_out(call, training ? with_measured(call, statistics) : with_running(call));

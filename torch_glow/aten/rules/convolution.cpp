@@ -3,10 +3,10 @@
 #include <numeric>
 
 #include "torch_glow/aten/layers.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/rules.h"
 #include "torch_glow/aten/views.h"
 #include "torch_glow/ir/composites.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {
@@ -179,7 +179,7 @@ Value input_gradient(const Site& call, Value gradient, Value weights, const op::
 }
 
 Returns convolution_backward(const Site& call) {
-  decline_unless(call.environment().device.type == "cpu", "on a GPU it is left to cuDNN");
+  decline_unless(call.on_cpu(), "on a GPU it is left to cuDNN");
   const Ref gradient = call.tensor("grad_output"), x = call.tensor("input"),
             weight = call.tensor("weight");
   const DType dtype = expect_float(expect_same_dtype({gradient, x, weight}));

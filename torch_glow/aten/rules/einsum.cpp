@@ -4,9 +4,9 @@
 #include <map>
 
 #include "torch_glow/aten/layers.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
 #include "torch_glow/aten/views.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {
@@ -126,9 +126,8 @@ Ref contracted(const Site& call, Ref a, Ref b, Axes axes) {
   const Value result = product(matrices(a, rows, axes, columns), matrices(b, axes, columns, rows));
   for (int64_t axis : axes) shape[axis] = 1;
   const Axes order = joined({batch, rows, axes, columns});
-  Axes inverse(order.size());
-  for (int64_t i = 0; i < std::ssize(order); ++i) inverse[order[i]] = i;
-  return permuted(call.fresh(reshape(result, extents(order)), dtype), inverse);
+
+  return permuted(call.fresh(reshape(result, extents(order)), dtype), inverse(order));
 }
 
 Returns einsum(const Site& call) {

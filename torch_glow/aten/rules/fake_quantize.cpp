@@ -1,6 +1,7 @@
 // Operators that round floats to a grid of integer codes, and give floats again.
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
+#include "torch_glow/aten/quantization.h"
+#include "torch_glow/ir/movement.h"
 #include "torch_glow/ir/quantized.h"
 
 namespace glow::aten {
@@ -8,8 +9,6 @@ namespace {
 
 // Eager counts codes in float32, which is exact well past this.
 constexpr int64_t kMostCode = 1 << 20;
-// The observer of the fused operator gives no smaller scale, and the other one for no range at all.
-constexpr float kLeastObservedScale = 6.1e-5F, kScaleOfNoRange = 0.1F;
 
 struct Range {
   int64_t least, most;
@@ -99,7 +98,7 @@ Grid grid_between(Value low, Value high, Range range, bool symmetric) {
   high = maximum(high, 0);
   Value fitted = cast((wide(high) - wide(low)) / steps, DType::F32);
   fitted = where(eq(1 / fitted, kInfinity), kScaleOfNoRange, fitted);
-  const Value scale = maximum(fitted, kLeastObservedScale), stretch = scale / fitted;
+  const Value scale = maximum(fitted, kLeastScale), stretch = scale / fitted;
   const Value below = wide(low * stretch) / wide(scale), above = wide(high * stretch) / wide(scale);
   Value zero_point = where(lt(std::abs(range.least) - below, std::abs(range.most) + above),
                            range.least - below, range.most - above);

@@ -1,7 +1,7 @@
 // Reads at indices that are data.
 #include "torch_glow/aten/indices.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/rules.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {

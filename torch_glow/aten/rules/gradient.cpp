@@ -3,9 +3,9 @@
 #include <numbers>
 
 #include "torch_glow/aten/layers.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
 #include "torch_glow/ir/composites.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {
@@ -20,16 +20,13 @@ Returns threshold_gradient(const Site& call) {
 }
 
 Value gelu_gradient(const Site& call, Value g, Value x) {
-  const std::string form = call.string("approximate", "none");
-  decline_unless(form == "none" || form == "tanh", "there is no approximation ", form);
-  if (form == "none") {
+  if (!approximates_gelu(call)) {
     const Value density = exp(x * x * -0.5) * (inv_sqrtpi / sqrt2);
     return g * mul_add(x, density, apply(ScalarOp::NormalCdf, x));
   }
-  // The function is x * sigmoid(u).
-  constexpr double kLinear = 2 * sqrt2 * inv_sqrtpi, kCubic = kLinear * 0.044715;
-  const Value s = sigmoid(x * mul_add(x * x, kCubic, kLinear));
-  return g * mul_add(x * s * (1 - s), mul_add(x * x, 3 * kCubic, kLinear), s);
+
+  const Value s = sigmoid(x * mul_add(x * x, kGeluCubic, kGeluLinear));
+  return g * mul_add(x * s * (1 - s), mul_add(x * x, 3 * kGeluCubic, kGeluLinear), s);
 }
 
 Value silu_gradient(Value g, Value x) {
@@ -58,8 +55,7 @@ Returns norm_gradient(const Site& call) {
   decline_unless(gradient.shape() == input.shape() && !input.empty(),
                  "the gradient has another shape, or is empty");
   const bool centred = call.op() == "native_layer_norm_backward";
-  decline_unless(centred || call.environment().device.type != "cpu",
-                 "it is not defined on the CPU");
+  decline_unless(centred || !call.on_cpu(), "it is not defined on the CPU");
   const Axes row = normalized_axes(call), others = all_axes(row[0]);
   Shape per_row = input.shape();
   for (int64_t axis : row) per_row[axis] = 1;

@@ -1,7 +1,7 @@
 // The negative log-likelihood loss and its gradient. The other losses are pointwise work and a sum.
 #include "torch_glow/aten/layers.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {
@@ -46,11 +46,10 @@ Returns loss(const Site& call) {
     return {call.fresh(select(each, t.axis, 0), dtype),
             call.fresh(call.builder().fill(0.0, dtype), dtype)};
   }
-  const auto total = [](Value x) {
-    return reshape(reduce(ScalarOp::Add, x, all_axes(x.rank())), {});
-  };
-  const Value weight = total(where(t.counted, t.weights, 0));
-  return {call.fresh(t.reduction == kMean ? total(each) / weight : total(each), dtype),
+
+  const Value weight = fold_all(ScalarOp::Add, where(t.counted, t.weights, 0));
+  const Value total = fold_all(ScalarOp::Add, each);
+  return {call.fresh(t.reduction == kMean ? total / weight : total, dtype),
           call.fresh(weight, dtype)};
 }
 

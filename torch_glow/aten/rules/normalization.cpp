@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "torch_glow/aten/layers.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
 #include "torch_glow/ir/composites.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {
@@ -16,7 +16,7 @@ bool gives_statistics(const Site& call) {
 
 Ref statistic(const Site& call, Value value) {
   const std::vector<Ref> parameters = call.other_tensors();
-  if (call.environment().device.type != "cpu") return call.fresh(value, value.dtype());
+  if (!call.on_cpu()) return call.fresh(value, value.dtype());
   return call.fresh(value, (parameters.empty() ? call.self() : parameters[0]).dtype());
 }
 

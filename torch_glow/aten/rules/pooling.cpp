@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "torch_glow/aten/grid.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {

@@ -1,7 +1,7 @@
 // Matrix products.
 #include "torch_glow/aten/layers.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {

@@ -1,8 +1,8 @@
 // Between floats, plain integers and PyTorch's quantized tensors.
 #include <limits>
 
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/quantization.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {
@@ -64,8 +64,7 @@ Returns int_repr(const Site& call) {
 
 Returns from_codes(const Site& call) {
   const Ref x = call.self();
-  decline_unless(x.dtype() == DType::U8 || x.dtype() == DType::I8,
-                 "only quint8 and qint8 are compiled");
+  decline_unless(is_code(x.dtype()), "only quint8 and qint8 are compiled");
   return fresh_quantized(call, x.value(), requested(call, x.dtype()), x);
 }
 

@@ -1,8 +1,8 @@
 // Look-ups in row-wise quantized tables.
 #include "torch_glow/aten/bags.h"
 #include "torch_glow/aten/indices.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/rules.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {

@@ -1,6 +1,6 @@
 // Linear layers and convolutions with packed weights.
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/packed.h"
+#include "torch_glow/ir/movement.h"
 #include "torch_glow/kernels/layouts.h"
 
 namespace glow::aten {

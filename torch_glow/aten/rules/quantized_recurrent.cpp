@@ -1,9 +1,9 @@
 // The dynamically quantized LSTM and GRU.
 #include "torch_glow/aten/layers.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/packed.h"
 #include "torch_glow/aten/recurrence.h"
 #include "torch_glow/ir/composites.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {

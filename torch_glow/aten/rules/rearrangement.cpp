@@ -1,9 +1,9 @@
 // Operators that copy elements to other places: joining, repeating, shifting and padding.
 #include <algorithm>
 
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/rules.h"
 #include "torch_glow/aten/views.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {
@@ -63,7 +63,7 @@ Returns repeat(const Site& call) {
   Shape times = call.integers(call.op() == "tile" ? "dims" : "repeats");
   while (call.op() == "tile" && std::ssize(times) < x.rank()) times.insert(times.begin(), 1);
   decline_unless(std::ssize(times) >= x.rank(), "there are fewer repeats than axes");
-  Value result = regroup(x.value(), 0, 0, Shape(times.size() - x.rank(), 1));
+  Value result = with_rank(x.value(), std::ssize(times));
   for (int64_t axis = 0; axis < result.rank(); ++axis) {
     result = repeated(result, axis, times[axis], false);
   }

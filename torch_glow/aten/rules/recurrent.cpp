@@ -1,7 +1,7 @@
 // LSTM, GRU and plain RNN layers, and their cells.
 #include "torch_glow/aten/layers.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/recurrence.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {

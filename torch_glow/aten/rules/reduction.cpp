@@ -2,9 +2,9 @@
 #include <cmath>
 
 #include "torch_glow/aten/layers.h"
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/pointwise.h"
 #include "torch_glow/ir/composites.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {

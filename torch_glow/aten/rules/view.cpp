@@ -1,9 +1,9 @@
 // Operators whose results share their operand's memory, and the forms of them that copy.
 #include <algorithm>
 
-#include "torch_glow/aten/movement.h"
 #include "torch_glow/aten/rules.h"
 #include "torch_glow/aten/views.h"
+#include "torch_glow/ir/movement.h"
 
 namespace glow::aten {
 namespace {

@@ -1,8 +1,10 @@
-#include "torch_glow/aten/movement.h"
+#include "torch_glow/ir/movement.h"
 
 #include <algorithm>
 
-namespace glow::aten {
+#include "torch_glow/ir/error.h"
+
+namespace glow {
 
 Shape without_axes(const Shape& shape, const Axes& axes) {
   Shape kept;
@@ -14,6 +16,17 @@ Shape without_axes(const Shape& shape, const Axes& axes) {
 
 Axes axes_from(int64_t first, int64_t rank) {
   return without_axes(all_axes(rank), all_axes(first));
+}
+
+Axes inverse(const Axes& order) {
+  Axes result(order.size());
+  for (int64_t i = 0; i < std::ssize(order); ++i) result[order[i]] = i;
+  return result;
+}
+
+Value with_rank(Value x, int64_t rank) {
+  decline_unless(x.rank() <= rank, x.node().type, " has more than ", rank, " axes");
+  return regroup(x, 0, 0, Shape(rank - x.rank(), 1));
 }
 
 Value unsqueeze(Value x, int64_t axis) { return regroup(x, axis, 0, {1}); }
@@ -65,6 +78,16 @@ Value pad_or_crop(Value x, Shape before, Shape after, Scalar border) {
   return pad(x, std::move(before), std::move(after), border);
 }
 
+op::Pad padding_of(const op::Conv& conv) {
+  op::Pad padding{conv.pad_before, conv.pad_after};
+  for (Shape* amounts : {&padding.before, &padding.after}) amounts->insert(amounts->begin(), 2, 0);
+  return padding;
+}
+
+Value fold_all(ScalarOp combine, Value x) {
+  return reshape(reduce(combine, x, all_axes(x.rank())), {});
+}
+
 Value along(Value vector, int64_t axis, int64_t rank) {
   Shape shape(rank, 1);
   shape.at(axis) = numel(vector.shape());
@@ -94,4 +117,4 @@ Value take_along(Value x, int64_t axis, Value index) {
   return x.builder->add(op::Gather{axes}, {x, index});
 }
 
-}  // namespace glow::aten
+}  // namespace glow
