@@ -31,7 +31,7 @@ if(GLOW_HAS_MOLD)
 endif()
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
 
-# One library per layer, from the sources under `folder`. It may use only the layers that it names.
+# One library per layer, from the sources under `folder`. It is linked with the layers that it names.
 function(glow_layer name folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cpp)
   add_library(${name} STATIC ${sources})

@@ -9,7 +9,7 @@
 #include "backends/cpu/steps/chain_step.h"
 #include "torch_glow/ir/error.h"
 #include "torch_glow/ir/printer.h"
-#include "torch_glow/kernels/in_place.h"
+#include "torch_glow/runtime/in_place.h"
 #include "torch_glow/runtime/memory_plan.h"
 
 namespace glow::cpu {

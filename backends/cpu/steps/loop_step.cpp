@@ -1,8 +1,8 @@
 
 #include "backends/cpu/steps/step.h"
-#include "torch_glow/kernels/in_place.h"
 #include "torch_glow/kernels/loop_order.h"
 #include "torch_glow/kernels/row_stages.h"
+#include "torch_glow/runtime/in_place.h"
 
 namespace glow::cpu {
 namespace {

@@ -1,4 +1,4 @@
-#include "torch_glow/kernels/in_place.h"
+#include "torch_glow/runtime/in_place.h"
 
 #include <algorithm>
 #include <iterator>
