@@ -27,11 +27,15 @@ void warn_about_gradients() {
       "torch.no_grad() to get compiled code.");
 }
 
-void Group::run(Inputs inputs, Outputs& outputs, bool dry) {
+bool Group::call(Inputs inputs, Outputs& outputs, bool dry, bool may_fall_back) {
+  const auto leave = [&](const std::string& reason, bool is_error, const Fallback* pieces) {
+    if (may_fall_back) fall_back(reason, is_error, pieces, inputs, outputs);
+    return false;
+  };
   const SharedSettings settings = body_->settings();
-  if (!settings) return fall_back("fusion is off", false, nullptr, inputs, outputs);
+  if (!settings) return leave("fusion is off", false, nullptr);
   const auto give_up = [&](const std::string& reason, const Fallback* pieces = nullptr) {
-    fall_back(reason, settings->strict || current_settings()->strict, pieces, inputs, outputs);
+    return leave(reason, settings->strict || current_settings()->strict, pieces);
   };
   if (const char* obstacle = thread_obstacle()) return give_up(obstacle);
   Operands operands(body_->sources.varying, inputs);
@@ -47,7 +51,7 @@ void Group::run(Inputs inputs, Outputs& outputs, bool dry) {
   operands.key.push_back(static_cast<int64_t>(at::globalContext().qEngine()));
   const auto route = cache_for(settings, operands)->route_for(operands);
   if (route->guard_fails) throw GuardFailed();
-  if (route->wanted) return fall_back(route->reason, false, route->pieces.get(), inputs, outputs);
+  if (route->wanted) return leave(route->reason, false, route->pieces.get());
   if (!route->plan) return give_up(route->reason, route->pieces.get());
 
   const int threads = threads_per_call(*settings);
@@ -59,6 +63,7 @@ void Group::run(Inputs inputs, Outputs& outputs, bool dry) {
     return give_up(obstacle);
   }
   if (!dry) counters.compiled_runs.fetch_add(1, std::memory_order_relaxed);
+  return true;
 }
 
 void Group::fall_back(const std::string& reason, bool is_error, const Fallback* pieces,

@@ -16,13 +16,20 @@ class Group : public std::enable_shared_from_this<Group> {
   explicit Group(std::unique_ptr<const Body> body) : body_(std::move(body)) {}
 
   // If `dry`, compiled code is only made ready, and the outputs' elements are unset.
-  void run(Inputs inputs, Outputs& outputs, bool dry = false);
+  void run(Inputs inputs, Outputs& outputs, bool dry = false) { call(inputs, outputs, dry, true); }
+  // Returns false if PyTorch would have to run the call. It has then written to no input, and
+  // neither has it if a guard fails.
+  bool run_if_compiled(Inputs inputs, Outputs& outputs) {
+    return call(inputs, outputs, false, false);
+  }
 
   // Frees what all groups hold for modules that have been dropped, the weights included. It never
   // waits: what another thread is using is left for the next time.
   static void forget_dead_modules(bool thorough);
 
  private:
+  // Returns whether compiled code ran.
+  bool call(Inputs inputs, Outputs& outputs, bool dry, bool may_fall_back);
   void fall_back(const std::string& reason, bool is_error, const Fallback* pieces, Inputs inputs,
                  Outputs& outputs);
   std::shared_ptr<PlanCache> cache_for(const SharedSettings& settings, const Operands& operands);

@@ -85,7 +85,23 @@ def through_compile(function):
     return torch.compile(function, backend="glow")
 
 
-@pytest.mark.parametrize("way", [through_pass, through_compile])
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def through_lower(function):
+    return torch_glow.lower(Function(function), inputs(), torch_glow.getGlowBackendName())
+
+
+WAYS = [through_pass, through_lower, through_compile]
+
+
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     "function", [*IN_PLACE, scatter_its_own_rows, read_old_row_later, write_every_third]
 )
@@ -99,7 +115,7 @@ def test_results_and_inputs_are_eagers(backend, fresh_dynamo, function, way):
         assert_close([actual, *ours], [function(*theirs), *theirs], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("way", [through_pass, through_compile])
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("function", IN_PLACE)
 @torch.no_grad()
 def test_the_input_is_not_copied(cpu_backend, fresh_dynamo, function, way):
@@ -138,6 +154,20 @@ def test_a_later_bad_index_leaves_the_input_to_pytorch(backend, threads):
         torch.set_num_threads(before)
     assert growth["fallback_runs"] == 1
     assert cache.eq(1).all()
+
+
+@pytest.mark.parametrize("fall_back", [False, True])
+def test_a_guard_that_fails_after_a_write_does_not_repeat_it(backend, fall_back):
+    def count_and_branch(cache, new, places):
+        cache[5] += 1
+        return new * 2 if places[0] > 3 else new * 3
+
+    lowered, (cache, new, places) = through_lower(count_and_branch), inputs()
+    if fall_back:  # PyTorch runs a call whose written input overlaps another.
+        new = cache[0]
+    expected = cache[5] + 1
+    assert_close(lowered(cache, new, places.flip(0)), new * 3)
+    assert_close(cache[5], expected)
 
 
 def test_an_index_that_depends_on_the_write_is_checked_after_it(backend):

@@ -51,22 +51,38 @@ bool Program::adopt_only_group(jit::Graph& graph) {
   return true;
 }
 
-IValue Program::run(std::span<const IValue> inputs, bool dry) const {
+template <typename Call>
+IValue Program::call_group(std::span<const IValue> inputs, Call call) const {
   const at::NoGradGuard no_gradients;
-  if (code_) {
-    jit::Stack stack(inputs.begin(), inputs.end());
-    code_->run(stack);
-    return std::move(stack.front());
-  }
   c10::SmallVector<const IValue*, 16> chosen;
   for (const size_t index : group_inputs_) chosen.push_back(&inputs[index]);
   Outputs outputs;
-  group_->run({chosen.data(), chosen.size()}, outputs, dry);
+  if (!call(Inputs{chosen.data(), chosen.size()}, outputs)) return {};
   if (!returns_tuple_) return std::move(outputs[results_[0]]);
   std::vector<IValue> items;
   items.reserve(results_.size());
   for (const size_t index : results_) items.emplace_back(outputs[index]);
   return c10::ivalue::Tuple::create(std::move(items));
+}
+
+IValue Program::run(std::span<const IValue> inputs, bool dry) const {
+  if (code_) {
+    const at::NoGradGuard no_gradients;
+    jit::Stack stack(inputs.begin(), inputs.end());
+    code_->run(stack);
+    return std::move(stack.front());
+  }
+  return call_group(inputs, [&](Inputs chosen, Outputs& outputs) {
+    group_->run(chosen, outputs, dry);
+    return true;
+  });
+}
+
+IValue Program::run_if_compiled(std::span<const IValue> inputs) const {
+  if (code_) return {};
+  return call_group(inputs, [&](Inputs chosen, Outputs& outputs) {
+    return group_->run_if_compiled(chosen, outputs);
+  });
 }
 
 }  // namespace glow::fusion

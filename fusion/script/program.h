@@ -30,9 +30,14 @@ class Program {
   // Runs without recording gradients. The caller does not hold the GIL. A `dry` run of a graph that
   // is one group compiles it and packs its weights, and leaves the results' elements unset.
   IValue run(std::span<const IValue> inputs, bool dry) const;
+  // Gives None unless the graph is one group and a backend runs the call. The inputs are then as
+  // they were, as they are when a guard fails.
+  IValue run_if_compiled(std::span<const IValue> inputs) const;
 
  private:
   bool adopt_only_group(jit::Graph& graph);
+  template <typename Call>
+  IValue call_group(std::span<const IValue> inputs, Call call) const;
 
   // When the graph is one group, it is called directly, and these say which inputs it takes and
   // which of its outputs are returned.

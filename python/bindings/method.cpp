@@ -58,6 +58,19 @@ class Method {
   }
 
   py::object call_on_tensors(py::handle args) const {
+    const auto inputs = inputs_from(args);
+    return run({inputs.data(), inputs.size()});
+  }
+
+  py::object call_if_compiled(const py::args& args) const {
+    const auto inputs = inputs_from(args);
+    IValue result;
+    without_gil([&] { result = program_.run_if_compiled({inputs.data(), inputs.size()}); });
+    return to_python(std::move(result));
+  }
+
+ private:
+  c10::SmallVector<IValue, 8> inputs_from(py::handle args) const {
     c10::SmallVector<IValue, 8> inputs;
     if (self_) inputs.push_back(*self_);
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args.ptr()); ++i) {
@@ -65,10 +78,9 @@ class Method {
       TORCH_CHECK_TYPE(THPVariable_Check(argument), "argument ", i, " is not a tensor");
       inputs.emplace_back(THPVariable_Unpack(argument));
     }
-    return run({inputs.data(), inputs.size()});
+    return inputs;
   }
 
- private:
   py::object run(std::span<const IValue> inputs, bool dry = false) const {
     IValue result;
     without_gil([&] { result = program_.run(inputs, dry); });
@@ -226,6 +238,10 @@ void bind_methods(py::module_& module) {
                           [](const Method& method, const py::args& args, const py::kwargs& kwargs) {
                             return method.prepare(args, kwargs);
                           }))
+      .def("call_if_compiled",
+           torch::wrap_pybind_function([](const Method& method, const py::args& args) {
+             return method.call_if_compiled(args);
+           }))
       .def("__call__", torch::wrap_pybind_function(
                            [](const Method& method, const py::args& args,
                               const py::kwargs& kwargs) { return method.call(args, kwargs); }));

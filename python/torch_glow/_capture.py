@@ -137,10 +137,17 @@ class Capture:
         if self.layout is not None and self.layout != layout_of(tensors):
             raise RuntimeError("the model reads strides that differ from the traced ones")
         operands = [*tensors, *self.state]
+        # Compiled code writes only once all its guards have passed, so it needs no copies.
+        results = self.method.call_if_compiled(*operands) if self.written else None
+        if results is None:
+            results = self._call_or_undo(operands)
+        return self.rebuild(results, arguments) if self.rebuild else results
+
+    def _call_or_undo(self, operands: list[Tensor]) -> Any:
         saved = [(operands[i], operands[i].clone()) for i in self.written]
         draws = Draws(self._generators) if self._generators else None
         try:
-            results = self.method(*operands)
+            return self.method(*operands)
         except Exception:
             if draws is not None:
                 draws.undo()
@@ -148,7 +155,6 @@ class Capture:
                 for tensor, elements in saved:
                     tensor.copy_(elements)
             raise
-        return self.rebuild(results, arguments) if self.rebuild else results
 
     @property
     def draws(self) -> bool:
