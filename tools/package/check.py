@@ -197,8 +197,9 @@ WAYS = {
 
 
 def check(ways, scratch):
-    # With these, ccache sees the same relative paths in every build.
+    # With these, ccache sees the same compiler and relative paths as in the checkout's build.
     os.environ.update(TMPDIR=str(scratch), CCACHE_BASEDIR=str(scratch), SKBUILD_BUILD_DIR="build")
+    os.environ.setdefault("CXX", "c++")
     os.environ.pop("PYTHONPATH", None)
     for way in ways:
         source = scratch / f"{way}-source"
