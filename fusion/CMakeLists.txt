@@ -28,6 +28,8 @@ target_include_directories(glow_libtorch SYSTEM INTERFACE ${torch_root}/include)
 target_link_directories(glow_libtorch INTERFACE ${torch_root}/lib)
 target_link_libraries(glow_libtorch INTERFACE torch_cpu c10)
 target_compile_definitions(glow_libtorch INTERFACE AT_PER_OPERATOR_HEADERS)
+# TORCH_CHECK records its file. A checkout's place would end up in wheels, and defeat ccache.
+target_compile_options(glow_libtorch INTERFACE -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 
 glow_layer(glow_fusion fusion glow_core)
 glow_export(glow_fusion)
