@@ -45,7 +45,10 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture
-def run(files):
+def run(files, monkeypatch):
+    # As the launcher does, for an installation whose PyTorch is elsewhere.
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(Path(torch.__file__).parent / "lib"), prepend=":")
+
     def run(arguments, code=0):
         command = [PROGRAM, *shlex.split(arguments)]
         process = subprocess.run(command, cwd=files, capture_output=True, text=True)

@@ -1,4 +1,5 @@
 // Prints the sum of a model's result, and names nothing of torch_glow's.
+#include <ATen/ops/ones.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <iostream>
