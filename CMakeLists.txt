@@ -7,6 +7,7 @@ option(GLOW_WITH_LLVM "Build the CPU backend" ON)
 option(GLOW_WITH_TORCH "Build the fusion pass and the Python module" ON)
 option(GLOW_WITH_COMMAND "Build glow-run" ON)
 option(GLOW_BUILD_TESTS "Build the C++ tests" OFF)
+set(GLOW_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize lists them")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -30,6 +31,13 @@ if(GLOW_HAS_MOLD)
   add_link_options(-fuse-ld=mold)
 endif()
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+if(GLOW_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=${GLOW_SANITIZE} -fno-sanitize-recover=all)
+  # The first needs type information, which LLVM may lack. The others only foretell what ASan or a
+  # segmentation fault reports, and slow the build.
+  add_compile_options(-fno-sanitize=vptr,null,object-size,pointer-overflow)
+  add_link_options(-fsanitize=${GLOW_SANITIZE})
+endif()
 
 # One library per layer, from the sources under `folder`. It is linked with the layers that it names.
 function(glow_layer name folder)

@@ -9,7 +9,7 @@ export PYTHONPATH := $(CURDIR)/python
 
 .PHONY: demo test lint format bench bench-int8 bench-narrow bench-startup bench-training \
   bench-generate bench-throughput accuracy emulate fuzz families opcheck check-install build \
-  bench-sweep configure clean
+  bench-sweep configure clean stress stress-scale stress-faults soak asan tsan
 
 demo: setup-demo build
 	$(PYTHON) examples/demo.py
@@ -61,6 +61,26 @@ accuracy: setup-accuracy build
 
 fuzz: setup-test build
 	$(PYTHON) -m tools.fuzz $(ARGS)
+
+stress: stress-scale stress-faults soak asan tsan
+
+stress-scale: setup-test build
+	$(PYTHON) -m tools.stress.scale $(ARGS)
+
+stress-faults: setup-test build
+	build/glow_tests --gtest_brief=1 --gtest_shuffle --gtest_repeat=50 \
+	  --gtest_filter='CpuFaults.*:DiskCacheTest.*:Parsers.*'
+	$(PYTHON) -m pytest tests/test_faults.py tests/test_process.py
+	$(PYTHON) -m tools.stress.parsers $(ARGS)
+
+soak: setup-test build
+	$(PYTHON) -m tools.stress.soak $(ARGS)
+
+asan: setup-test
+	tools/stress/sanitize.sh address $(ARGS)
+
+tsan: setup-test
+	tools/stress/sanitize.sh thread $(ARGS)
 
 families: setup-test build
 	$(PYTHON) -m tools.families $(ARGS)

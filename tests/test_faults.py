@@ -17,6 +17,8 @@ import torch_glow
 from tests.observing import compiled
 from tools.stress.child import Failed, in_child
 from tools.stress.graphs import Function
+from tools.stress.parsers import PARSERS, fuzz
+from tools.stress.soak import soak
 from tools.stress.ways import WAYS
 
 pytestmark = pytest.mark.usefixtures("cpu_backend")
@@ -151,3 +153,20 @@ def test_ctrl_c_ends_a_compilation(way):
 
 def test_a_handler_that_does_not_raise_is_called_once():
     in_child(interrupt_a_compilation, "pass", False)
+
+
+@pytest.mark.parametrize("parser", PARSERS)
+def test_mutated_inputs_are_accepted_or_refused(parser):
+    accepted, faults = fuzz(parser, range(200))
+    assert not faults and 0 < accepted < 200
+
+
+def short_soak():
+    torch.set_num_threads(1)
+    state = soak(seconds=5, threads=8, ways=list(WAYS))
+    assert not state.faults, "\n".join(state.faults)
+    assert state.counts["call"] > 0
+
+
+def test_threads_share_models_while_the_settings_change():
+    in_child(short_soak)

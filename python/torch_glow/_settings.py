@@ -65,6 +65,11 @@ _TYPES = {field.name: field.type for field in dataclasses.fields(Settings)}
 _lock = new_lock()
 
 
+def _encodable(name: str) -> str:
+    """A command line's stray bytes arrive as lone surrogates, which C++ cannot be given."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def _backend_name(name: object) -> str:
     if not isinstance(name, str):
         choices = ", ".join(["Auto", *_native.built_backends()])
@@ -72,7 +77,7 @@ def _backend_name(name: object) -> str:
             f"A backend is a name or a torch_glow.Backend, not {name!r}. "
             f"The backends built are {choices}."
         )
-    return str(name)
+    return _encodable(name)
 
 
 def _operator_names(names: object) -> tuple[str, ...]:
@@ -82,7 +87,7 @@ def _operator_names(names: object) -> tuple[str, ...]:
     for name in listed:
         if not isinstance(name, str):
             raise TypeError(f"An operator's name is a string such as 'aten::add', not {name!r}")
-    return listed
+    return tuple(map(_encodable, listed))
 
 
 def _integer(name: str, value: Any) -> int:
@@ -95,7 +100,7 @@ def _integer(name: str, value: Any) -> int:
 
 def _device_name(device: Any) -> str:
     if isinstance(device, str | torch.device):
-        return str(device)
+        return _encodable(str(device))
     if hasattr(device, "free_memory"):
         return str(device.name)
     if isinstance(device, bool) or not hasattr(device, "__index__"):

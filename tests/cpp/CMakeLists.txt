@@ -13,7 +13,7 @@ else()
   list(FILTER sources EXCLUDE REGEX "/cpu_[^/]*$")
 endif()
 
-add_executable(glow_tests ${sources})
+add_executable(glow_tests ${sources} ../../library/plain_pickle.cpp ../../tools/run/input_spec.cpp)
 target_link_libraries(glow_tests PRIVATE ${layers} GTest::gtest_main Threads::Threads)
 target_compile_definitions(glow_tests PRIVATE GLOW_EMULATOR="$<TARGET_FILE:glow_emulator>")
 # The tests spend their time in the libraries, and compile three times as fast unoptimised.

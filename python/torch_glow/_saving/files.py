@@ -11,8 +11,14 @@ from torch.jit._recursive import wrap_cpp_module
 from torch_glow._saving.embedded import assembled, has_sites, without_callbacks
 from torch_glow._saving.methods import Variant, script_method
 
-# In PyTorch's messages for a bad archive, a short file, and a seek to before a buffer's start.
-_READ_ERRORS = ("PytorchStreamReader", "istream reader failed", "Invalid argument")
+# In PyTorch's messages for a bad archive, a short file, a seek to before a buffer's start, and a
+# field of the wrong type.
+_READ_ERRORS = (
+    "PytorchStreamReader",
+    "istream reader failed",
+    "Invalid argument",
+    "INTERNAL ASSERT",
+)
 
 
 def save(m: Any, f: Any, _extra_files: dict[str, Any] | None = None) -> None:
