@@ -101,7 +101,7 @@ std::string plain_pickle(std::string_view pickle) {
     if (previous == kOrderedDict && next[0] == EMPTY_TUPLE && pickle.starts_with(REDUCE)) {
       pickle.remove_prefix(1);
       plain.resize(previous_start);
-      plain += EMPTY_DICT;
+      plain += char{EMPTY_DICT};
     } else if (next[0] == BUILD && metadata_start != 0) {
       plain.resize(std::exchange(metadata_start, 0));
     } else if (next[0] == LONG1) {
