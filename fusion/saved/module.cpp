@@ -8,6 +8,7 @@
 #include "fusion/saved/assemble.h"
 #include "fusion/saved/settings.h"
 #include "fusion/script/constants.h"
+#include "fusion/script/snapshot.h"
 
 namespace glow::fusion {
 namespace {
@@ -40,7 +41,9 @@ jit::Module copy_of(const jit::Module& module) {
   const LastingMode lasting;
   const at::NoGradGuard no_gradients;
   const DeferredChecks deferred;
-  return module.deepcopy();
+  const IValue original = module._ivalue();
+  auto memo = copies_of_views(original);
+  return {original.deepcopy(memo).toObject()};
 }
 
 }  // namespace

@@ -9,4 +9,8 @@ namespace glow::fusion {
 // class with PyTorch, which would keep the weights alive for ever.
 void fold_attributes(std::shared_ptr<jit::Graph>& graph, const IValue& module);
 
+// A memo for IValue::deepcopy, which by itself parts tensors that are views of one another, so that
+// a write to one no longer shows in the rest.
+IValue::HashIdentityIValueMap copies_of_views(const IValue& whole);
+
 }  // namespace glow::fusion

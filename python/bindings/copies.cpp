@@ -10,6 +10,7 @@
 
 #include "fusion/host.h"
 #include "fusion/script/constants.h"
+#include "fusion/script/snapshot.h"
 #include "torch_glow/runtime/pages.h"
 #include "torch_glow/runtime/tasks.h"
 
@@ -75,16 +76,16 @@ std::vector<std::optional<at::Tensor>> clone_bulk(const std::vector<at::Tensor>&
   return clones;
 }
 
-// What copy.deepcopy makes of a TorchScript module.
+// A deep copy of a TorchScript module.
 torch::jit::Module clone_script(const torch::jit::Module& module) {
+  auto memo = fusion::copies_of_views(module._ivalue());
   std::vector<at::Tensor> tensors;
   std::unordered_set<const void*> seen;
   for (const c10::IValue& value : module.attributes(true)) {
-    if (value.isTensor() && seen.insert(value.unsafeToTensorImpl()).second)
+    if (value.isTensor() && !memo.contains(value) && seen.insert(value.unsafeToTensorImpl()).second)
       tensors.push_back(value.toTensor());
   }
   const auto clones = clone_bulk(tensors);
-  c10::IValue::HashIdentityIValueMap memo;
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (const auto& clone = clones[i]) memo.emplace(tensors[i], *clone);
   }

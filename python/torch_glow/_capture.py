@@ -19,7 +19,7 @@ from torch_glow._reads import Reads, tracing_paused
 from torch_glow._rehearsal import Draws, layout_of, refusing_rebinding, rehearsal
 from torch_glow._settings import Settings
 from torch_glow._sizes import are_sizes, departs_from_python
-from torch_glow._snapshot import held_objects, held_tensors
+from torch_glow._snapshot import held_objects, held_tensors, scripted_parts
 from torch_glow._structure import Counters, Structure, is_subclass
 from torch_glow._variables import Variables, integers_of, refusing_tests_of
 
@@ -75,15 +75,9 @@ def _require_agreement(ours: list[Tensor], eager: list[Tensor]) -> None:
         raise CaptureError(_DISAGREEMENT)
 
 
-def _scripted_parts(module: nn.Module) -> list[nn.Module]:
-    if isinstance(module, torch.jit.ScriptModule):
-        return [module]
-    return [part for child in module.children() for part in _scripted_parts(child)]
-
-
 def _script_owner(model: nn.Module) -> Any:
     """The tracer knows ScriptModules and objects only as parts of the module that it traces."""
-    parts, objects = _scripted_parts(model), list(held_objects(model))
+    parts, objects = scripted_parts(model), list(held_objects(model))
     if not parts and not objects:
         return None
     holder = nn.Module()

@@ -21,9 +21,18 @@ def held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Parameters, buffers and the tensors in plain attributes, with their paths."""
     for path, module in model.named_modules():
         plain = {name: value for name, value in vars(module).items() if name not in _BUILT_IN}
-        for table in (module._parameters, module._buffers, plain):
+        for table in (module._parameters, module._buffers, plain, _script_attributes(module)):
             for name, value in table.items():
                 yield from _tensors_in(value, f"{path}.{name}".lstrip("."), _MAX_NESTING)
+
+
+def _script_attributes(module: nn.Module) -> dict[str, Any]:
+    """A ScriptModule's plain attributes, which Python's `vars` does not show."""
+    if not isinstance(module, torch.jit._script.RecursiveScriptModule):
+        return {}
+    listed = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    known = {*module._parameters.keys(), *module._buffers.keys()}
+    return {name: value for name, value in listed if name not in known}
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -37,6 +46,12 @@ def held_objects(model: nn.Module) -> Iterator[torch.ScriptObject]:
     """Such as the packed weights of quantized layers. A ScriptModule's are not among them."""
     for module in model.modules():
         yield from (item for item in vars(module).values() if type(item) is torch.ScriptObject)
+
+
+def scripted_parts(module: nn.Module) -> list[torch.jit.ScriptModule]:
+    if isinstance(module, torch.jit.ScriptModule):
+        return [module]
+    return [part for child in module.children() for part in scripted_parts(child)]
 
 
 def _tensors_in(value: object, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
@@ -88,12 +103,13 @@ def _copy_graph_hooks(model: nn.Module, copies: dict[int, Any]) -> None:
 
 def _bulk_copies(model: nn.Module, held: Iterable[Tensor]) -> dict[int, Any]:
     """A memo for deepcopy with the large weights, which are cloned much faster together."""
+    scripts = {id(part._c): _native.clone_script(part._c) for part in scripted_parts(model)}
     if isinstance(model, torch.jit.ScriptModule):
-        return {id(model._c): _native.clone_script(model._c)}
+        return scripts
     # Unlike other tensors, parameters never share their copies' storage.
     weights = [tensor for tensor in held if type(tensor) is nn.Parameter]
     pairs = zip(weights, _native.clone_bulk(weights), strict=True)
-    return {id(old): nn.Parameter(new, False) for old, new in pairs if new is not None}
+    return scripts | {id(old): nn.Parameter(new, False) for old, new in pairs if new is not None}
 
 
 def _uncopyable_attributes(model: nn.Module, memo: dict[int, Any]) -> dict[int, Any]:
