@@ -65,6 +65,19 @@ def write_lasting_file(path):
     path.write_bytes(archive_of(contents).getvalue())
 
 
+def write_lasting_pickle(path):
+    """A pickle names private classes of the package, which must then keep their places."""
+    path.write_bytes(pickle.dumps(lower(Lasting(), X, convert_to_fp16=True), 4))
+
+
+def test_a_pickle_of_format_1(cpu_backend):
+    loaded = pickle.loads((FILES / "format1.pickle").read_bytes())
+    with compiled():
+        ours, theirs = reloaded(loaded)(X), Lasting()(X)
+    assert_close(ours, theirs, atol=1e-2, rtol=0)
+    assert not torch.equal(ours[0], theirs[0])
+
+
 def test_a_file_of_format_1(cpu_backend):
     loaded, model = jit.load(FILES / "format1.pt"), Lasting()
     model(X)

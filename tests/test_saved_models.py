@@ -126,6 +126,25 @@ def test_what_a_program_may_hold(cpu_backend, form, make):
         assert growth["compiled_runs"] > 0
 
 
+def test_a_programs_bools_and_sizes_promote_as_pythons_do(cpu_backend):
+    def function(x):
+        mask, rows = x > 0, x.size(0)
+        return (
+            torch.full((2,), True),
+            torch.full((2,), rows > 3),
+            mask.masked_fill(x > 1, False) & True,
+            mask.eq(False),
+            torch.where(mask, True, False),
+            torch.add(rows / 4, x.amax()),
+        )
+
+    x = torch.randn(5, 4).half()
+    program = export(nn.Sequential(programs.Function(function)), (x,), dynamic_shapes=ROWS)
+    loaded = reloaded(lower(program, x))
+    for given in (x, x[:2]):
+        assert_close(loaded(given), function(given))
+
+
 def test_a_programs_blocklist_names_what_the_model_called(form):
     fast = lower(form(export(mlp(), (X,), dynamic_shapes=ROWS)), X, blocklist=["aten::linear"])
     reports = [torch_glow.explain(module, X) for module in (fast, reloaded(fast))]

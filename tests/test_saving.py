@@ -217,6 +217,86 @@ def test_it_has_the_models_signature_and_flat_results(backend):
             loaded(*args, **kwargs)
 
 
+class Defaults(nn.Module):
+    def forward(self, x, act=torch.relu, scale=2**70, *rest, shift, **options):
+        return (act(x) if act else x) * (len(rest) + len(options) + 1) + shift
+
+
+def test_none_is_not_taken_for_an_omitted_argument():
+    model = Defaults()
+    calls = [((X,), {}), ((X, None), {}), ((X, None, 1), {}), ((X, None, 1, None), {})]
+    fast = lower(model, {"x": X, "shift": 1}, "Interpreter")
+    first = reloaded(fast)
+    for args, kwargs in [*calls, ((X,), {"option": None})]:
+        expected = fast(*args, **kwargs, shift=1)
+        assert_close(expected, model(*args, **kwargs, shift=1))
+    loaded = reloaded(fast)
+    for args, kwargs in [*calls, ((X,), {"option": None})]:
+        assert_close(loaded(*args, **kwargs, shift=1), model(*args, **kwargs, shift=1))
+    with pytest.raises(RuntimeError, match=r"`act` was .*omitted.* now is None"):
+        first(X, None, shift=1)
+    with pytest.raises(RuntimeError, match=r"`rest1` was .*omitted"):
+        loaded(X, None, 1, None, 1)
+
+
+@pytest.mark.parametrize(
+    ("captured", "other"),
+    [(True, 3), (False, None), (2.0, 2), (2, torch.tensor(2.5)), ([0, 1], (0, 1)), ([True], [3])],
+)
+def test_an_argument_is_not_converted_into_the_captured_one(captured, other):
+    def function(x, value):
+        return x + len(repr(value))
+
+    loaded = reloaded(lower(Function(function), (X, captured), "Interpreter"))
+    assert_close(loaded(X, captured), function(X, captured))
+    with pytest.raises(RuntimeError, match="`args1` was"):
+        loaded(X, other)
+
+
+@pytest.mark.parametrize("value", [[], [1, "a"], ([], X + 1)])
+def test_lists_that_have_no_type(value):
+    fast = lower(Function(lambda x, items: x + len(items)), (X, value), "Interpreter")
+    assert_close(reloaded(fast)(X, value), X + len(value))
+
+
+class Reinterpreting(nn.Module):
+    def __init__(self, writes):
+        super().__init__()
+        self.writes, self.floats = writes, torch.randn(4)
+        self.bits = self.floats.view(torch.int32)
+
+    def forward(self, x):
+        if self.writes:
+            self.floats.add_(1)
+        return x + self.floats, x + self.bits
+
+
+def test_memory_under_two_dtypes():
+    model = Reinterpreting(writes=False)
+    assert_close(reloaded(lower(model, X, "Interpreter"))(X), model(X))
+    with pytest.raises(RuntimeError, match=r"cannot be saved.*two dtypes"):
+        saved(lower(Reinterpreting(writes=True), X, "Interpreter"))
+
+
+def test_a_save_that_fails_leaves_the_old_file(tmp_path):
+    class InPython(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+    model, path, link = mlp(), tmp_path / "model.pt", tmp_path / "latest.pt"
+    path.touch(0o600)
+    link.symlink_to(path)
+    jit.save(lower(model, X, "Interpreter"), link)
+    unsavable = nn.Sequential(Function(InPython.apply))
+    fast = lower(unsavable, X, "Interpreter")
+    for save in (fast.save, lambda to: jit.save(traced(unsavable, X), to)):
+        with pytest.raises(RuntimeError, match="Could not export Python function"):
+            save(link)
+    assert_close(jit.load(path)(X), model(X))
+    assert set(tmp_path.iterdir()) == {path, link} and path.stat().st_mode & 0o777 == 0o600
+
+
 def test_what_torchscript_cannot_express_is_refused():
     for function, argument, cause in [
         (lambda x: x.scores + 1, Result(X, ()), "no type for this Result"),
@@ -260,10 +340,13 @@ class Viewing(Counter):
         return self.total + self.start
 
 
-@pytest.mark.parametrize("form", ["module", "scripted", "assigning", "viewing", "exported"])
+@pytest.mark.parametrize(
+    "form", ["module", "scripted", "assigning", "viewing", "scripted viewing", "exported"]
+)
 def test_state_is_saved_and_is_each_copys_own(backend, form):
     x, model = torch.ones(2), jit.script(Assigning()) if form == "assigning" else Counter()
-    model = jit.script(model) if form == "scripted" else Viewing() if form == "viewing" else model
+    model = Viewing() if "viewing" in form else model
+    model = jit.script(model) if "scripted" in form else model
     fast = lower(export(model, (x,)) if form == "exported" else model, x)
     assert fast(x).tolist() == [1, 1]
     with torch.inference_mode():
@@ -276,6 +359,35 @@ def test_state_is_saved_and_is_each_copys_own(backend, form):
         # PyTorch runs a group that writes to one of two overlapping inputs.
         assert growth["fallback_runs" if form == "viewing" else "compiled_runs"] >= 2
     assert fast(x).tolist() == [2, 2]
+
+
+def test_a_scripted_part_keeps_its_views(backend):
+    x, model = torch.ones(2), Viewing()
+    fast = lower(nn.Sequential(jit.script(Viewing())), x)
+    twins = [reloaded(fast), fast]
+    for _ in range(2):
+        assert_close([twin(x) for twin in twins], [model(x)] * 2)
+
+
+class Attributes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.whole, self.listed, self.calls = torch.zeros(4), [torch.zeros(4)], 0
+        self.part = self.whole[:2]
+
+    def forward(self, x):
+        self.calls += 1
+        self.whole.add_(1)
+        self.listed[0].add_(10)
+        return x + self.part.sum() + self.listed[0] + self.calls
+
+
+def test_a_scripts_plain_attributes_start_as_they_were(backend):
+    model = Attributes()
+    fast = lower(jit.script(Attributes()), X)
+    twins = [reloaded(fast), copy.deepcopy(fast), lower(reloaded(fast), X), fast]
+    for _ in range(2):
+        assert_close([twin(X) for twin in twins], [model(X)] * len(twins))
 
 
 def test_a_capture_that_fails_leaves_no_trace(backend):

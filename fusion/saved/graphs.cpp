@@ -129,6 +129,19 @@ std::shared_ptr<jit::Graph> without_owner(jit::Graph& source, const std::optiona
   return graph;
 }
 
+// Effects does not count a write to a list's item as one to the list.
+bool is_written_within(const jit::Value* value, const Effects& effects) {
+  const auto writes_item = [&](const jit::Use& use) {
+    const Symbol kind = use.user->kind();
+    const auto is_written = [&](auto* item) { return is_written_within(item, effects); };
+    return (kind == c10::aten::__getitem__ || kind == c10::aten::slice ||
+            kind == c10::prim::ListUnpack) &&
+           std::ranges::any_of(use.user->outputs(), is_written);
+  };
+  return effects.is_written(value) || (value->type()->kind() == c10::TypeKind::ListType &&
+                                       std::ranges::any_of(value->uses(), writes_item));
+}
+
 jit::Value* insert_saved(jit::Graph& graph, const std::string& name, const IValue& saved) {
   if (name.starts_with(kDeviceProbe)) return graph.insertConstant(saved.toTensor().device());
   if (!name.starts_with(kWeight))
@@ -164,7 +177,7 @@ GraphStore::Stored GraphStore::add(jit::Graph& source, const std::optional<IValu
       if (!node->hasAttribute(c10::attr::value) || type.kind() == c10::TypeKind::FunctionType)
         continue;
       const bool is_object = type.kind() == c10::TypeKind::ClassType && !holds_packed(type);
-      const bool is_written = holds_tensor(type) && effects.is_written(node->output());
+      const bool is_written = holds_tensor(type) && is_written_within(node->output(), effects);
       constants.emplace_back(node, is_object || is_written);
     }
   }
@@ -215,7 +228,8 @@ jit::Value* GraphStore::read(jit::Value* self, const std::string& kind, const IV
   });
   if (found == last) {
     found = attributes_.emplace(hash, kind + std::to_string(attributes_.size()));
-    graphs_.register_attribute(found->second, type ? type : c10::unshapedType(value.type()), value);
+    graphs_.register_attribute(found->second, type ? type : c10::unshapedType(value.type()),
+                               reinterprets(value) ? IValue(value.toTensor().clone()) : value);
   }
   return self->owningGraph()->insertGetAttr(self, found->second);
 }
@@ -223,8 +237,18 @@ jit::Value* GraphStore::read(jit::Value* self, const std::string& kind, const IV
 int64_t GraphStore::place_of(const IValue& state) {
   const auto found = std::ranges::find_if(state_, [&](const IValue& x) { return x.is(state); });
   if (found != state_.end()) return found - state_.begin();
+  TORCH_CHECK(!reinterprets(state),
+              "This lowered module cannot be saved as TorchScript: it writes to memory that it "
+              "holds under two dtypes");
   state_.push_back(state);
   return std::ssize(state_) - 1;
+}
+
+bool GraphStore::reinterprets(const IValue& value) {
+  if (!value.isTensor() || !value.toTensor().has_storage()) return false;
+  const at::Tensor& tensor = value.toTensor();
+  const auto first = dtypes_.emplace(tensor.storage().unsafeGetStorageImpl(), tensor.scalar_type());
+  return first.first->second != tensor.scalar_type();
 }
 
 std::shared_ptr<jit::Graph> restored_graph(const jit::Module& graphs, const std::string& name) {

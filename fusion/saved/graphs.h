@@ -37,10 +37,13 @@ class GraphStore {
                    const c10::TypePtr& type);
   jit::Value* lift(jit::Value* self, const IValue& value, const c10::TypePtr& type);
   int64_t place_of(const IValue& state);
+  // Whether its storage has been seen with another dtype. A file gives each storage only one.
+  bool reinterprets(const IValue& value);
 
   jit::Module graphs_;
   std::vector<IValue> state_;
   std::unordered_multimap<size_t, std::string> attributes_;  // By a hash of their values.
+  std::unordered_map<const c10::StorageImpl*, c10::ScalarType> dtypes_;
 };
 
 // The graph as it was added, with its constants back in it and without its owner.

@@ -93,6 +93,7 @@ bool Pattern::fits(const IValue& example, const IValue& given, Leaves& leaves) c
   if (const auto wanted = parts_of(example)) {
     const auto parts = parts_of(given);
     return parts && given.isGenericDict() == example.isGenericDict() &&
+           given.isList() == example.isList() &&
            std::ranges::equal(*wanted, *parts,
                               [&](auto* a, auto* b) { return fits(*a, *b, leaves); });
   }
@@ -135,10 +136,11 @@ std::string describe_argument(const IValue& value) {
     text << " on " << tensor.device();
   } else if (const auto parts = parts_of(value)) {
     const bool is_dict = value.isGenericDict();
-    text << (is_dict ? '{' : '[');
+    const char* brackets = is_dict ? "{}" : value.isList() ? "[]" : "()";
+    text << brackets[0];
     for (size_t i = 0; i < parts->size(); ++i)
       text << (i == 0 ? "" : is_dict && i % 2 ? ": " : ", ") << describe_argument(*(*parts)[i]);
-    text << (is_dict ? '}' : ']');
+    text << brackets[1];
   } else if (value.isString()) {
     text << '\'' << value.toStringRef() << '\'';
   } else {

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -20,6 +19,7 @@ from torch_glow._runners import CaptureRunner, Runner, ScriptRunner, Shortcut
 from torch_glow._saving.embedded import assembled
 from torch_glow._saving.format import Format
 from torch_glow._saving.methods import Method
+from torch_glow._saving.replacing import replacing
 from torch_glow._saving.values import SaveError, flat
 from torch_glow._snapshot import held_tensors, snapshot
 from torch_glow._structure import is_subclass, split
@@ -164,7 +164,8 @@ class LoweredModule(_native.FastCall, nn.Module):
 
     def save(self, f: Any, _extra_files: Any = None) -> None:
         """What TorchScript's `save` calls."""
-        self._script().save(os.fspath(f), _extra_files=_extra_files or {})
+        with replacing(f) as path:
+            self._script().save(path, _extra_files=_extra_files or {})
 
     def save_to_buffer(self, _extra_files: Any = None) -> bytes:
         return self._script().save_to_buffer(_extra_files=_extra_files or {})  # type: ignore[no-any-return]

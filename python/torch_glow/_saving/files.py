@@ -10,6 +10,7 @@ from torch.jit._recursive import wrap_cpp_module
 
 from torch_glow._saving.embedded import assembled, has_sites, without_callbacks
 from torch_glow._saving.methods import Variant, script_method
+from torch_glow._saving.replacing import replacing
 
 # In PyTorch's messages for a bad archive, a short file, a seek to before a buffer's start, and a
 # field of the wrong type.
@@ -33,7 +34,8 @@ def save(m: Any, f: Any, _extra_files: dict[str, Any] | None = None) -> None:
     elif not hasattr(type(m), "save_to_buffer"):
         raise TypeError(f"Lower, trace or script this {type(m).__name__} before you save it")
     if isinstance(f, str | os.PathLike):
-        m.save(os.fspath(f), _extra_files=_extra_files or {})
+        with replacing(f) as path:
+            m.save(path, _extra_files=_extra_files or {})
     else:
         f.write(m.save_to_buffer(_extra_files=_extra_files or {}))
 

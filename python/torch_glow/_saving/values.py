@@ -42,6 +42,15 @@ def plain(value: Any) -> Any:
     raise SaveError(f"TorchScript has no type for this {type(value).__name__}")
 
 
+def is_inferable(value: Any) -> bool:
+    """Whether TorchScript takes it with no declared type. It does not take `[]` or `[1, "a"]`."""
+    if isinstance(value, Mapping):
+        return isinstance(value, dict) and all(map(is_inferable, value.values()))
+    if isinstance(value, list) and not isinstance(plain(value), list):
+        return False
+    return not isinstance(value, tuple | list) or all(map(is_inferable, value))
+
+
 def _has_type(value: object) -> bool:
     return bool(_C._jit_try_infer_type(value).success())
 

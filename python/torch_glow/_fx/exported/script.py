@@ -93,6 +93,11 @@ class Writer:
         value = given if isinstance(given, torch.Value) else self.graph.insertConstant(given)
         if isinstance(formal, _C.FloatType) and not isinstance(value.type(), _C.FloatType):
             return self.graph.insert("aten::Float", [value])
+        # TorchScript's Scalar is no bool, though it can hold one.
+        if isinstance(formal, _C.NumberType) and isinstance(value.type(), _C.BoolType):
+            return self.graph.insert(
+                "aten::item", [self.graph.insert("prim::NumToTensor", [value])]
+            )
         return value
 
     def _attribute(self, node: Node, held: Any) -> Any:
@@ -157,7 +162,7 @@ class Writer:
             return _native.insert_python_number(self.graph, given)
         if isinstance(given.type(), _C.TensorType):
             return given
-        return self.graph.insert("prim::NumToTensor", [given])
+        return self.graph.insert("glow::python_number", [given])
 
     def _truth(self, condition: Any) -> Any:
         value = self.value(condition)
