@@ -1,5 +1,5 @@
 // torch_glow for a LibTorch program. Linking the library is enough for torch::jit::load to read
-// lowered modules. docs/cpp.md is the manual.
+// lowered modules. docs/serving.md is the manual.
 #pragma once
 
 #include <torch/csrc/jit/api/module.h>

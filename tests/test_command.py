@@ -137,7 +137,7 @@ def test_time_profile_and_picture(report, tmp_path):
 
 
 def test_the_manuals_commands(files, run):
-    manual = (Path(__file__).parents[1] / "docs" / "cpp.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs" / "serving.md").read_text()
     commands = re.findall(r"^glow-run (.*?)(?: +#.*)?$", manual, re.MULTILINE)
     shutil.copy(files / "traced.pt", files / "model.pt")
     shutil.copy(files / "x.pt", files / "batch.pt")

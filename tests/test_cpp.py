@@ -86,7 +86,7 @@ def test_the_example(programs, files, cpu_backend):
 
 
 def test_the_manual_shows_the_example():
-    manual = (ROOT / "docs" / "cpp.md").read_text()
+    manual = (ROOT / "docs" / "serving.md").read_text()
     shown = re.findall(r"```(?:cpp|cmake)\n(.*?)```", manual, re.DOTALL)
     tested = [*EXAMPLE.iterdir(), ROOT / "tests/package/package_test.cpp"]
     lines = {line.strip() for file in tested for line in file.read_text().splitlines()}

@@ -1,9 +1,9 @@
-"""Runs the manual's examples, each page from top to bottom, and follows its links."""
+"""Runs the manual's Python, each page from top to bottom, and follows its links.
 
-import os
+test_cpp.py and test_command.py run its C++ and its commands.
+"""
+
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,36 +16,27 @@ from tests.observing import counting
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 FENCE = re.compile(r"^( *)```(\w+)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
-# The other commands install, build or time.
-COMMANDS = ("glow-run ", "python -m torch_glow")
 
 
 def examples(page):
-    found = [(language, code) for _, language, code in FENCE.findall(page.read_text())]
-    return [(kind, code) for kind, code in found if kind == "python" or code.startswith(COMMANDS)]
+    return [code for _, kind, code in FENCE.findall(page.read_text()) if kind == "python"]
 
 
 @pytest.mark.parametrize("name", sorted(name for name in PAGES if examples(PAGES[name])))
 def test_the_examples_run(name, request, tmp_path, monkeypatch, cpu_backend, fresh_dynamo):
     for model in re.findall(r'(?:from_pretrained|Transformer)\("(.+?)"', PAGES[name].read_text()):
         need_model(model)
-    if 'backend="CUDA"' in "".join(code for _, code in examples(PAGES[name])):
+    if 'backend="CUDA"' in "".join(examples(PAGES[name])):
         request.getfixturevalue("cuda_backend")
         torch_glow.setGlowBackend("Auto")
     monkeypatch.chdir(tmp_path)
-    folders = [Path(sys.executable).parent, Path(torch_glow.__file__).parent / "bin"]
-    monkeypatch.setenv("PATH", os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
-    monkeypatch.setenv("PYTHONPATH", str(Path(torch_glow.__file__).parents[1]))
     names = {"__name__": "__main__"}
     with counting() as growth, torch.enable_grad():
-        for number, (language, code) in enumerate(examples(PAGES[name])):
+        for number, code in enumerate(examples(PAGES[name])):
             # TorchScript reads a function's source from its file.
-            file = tmp_path / f"example_{number}"
+            file = tmp_path / f"example_{number}.py"
             file.write_text(code)
-            if language == "python":
-                exec(compile(code, file, "exec"), names)
-            else:
-                subprocess.run(["bash", "-e", file], check=True)
+            exec(compile(code, file, "exec"), names)
     assert growth["compiled_runs"] > 0
 
 
