@@ -39,7 +39,7 @@ namespace {
 // Functions that stay loaded without a user, at about 12 KB each.
 constexpr size_t kKeptFunctions = 512;
 
-// The largest functions take a few megabytes to compile.
+// Address space that must be free before LLVM is entered.
 constexpr int64_t kRoomForLlvm = 32 << 20;
 
 constexpr const char* kEntry = "kernel";

@@ -16,7 +16,7 @@ std::atomic<int64_t> allocations_left = 0;
 
 void* operator new(size_t bytes) {
   const bool fails =
-      allocations_left.load(std::memory_order_relaxed) > 0 && --allocations_left == 0;
+      allocations_left.load(std::memory_order_relaxed) > 0 && allocations_left.fetch_sub(1) == 1;
   if (void* block = fails ? nullptr : std::malloc(bytes)) return block;
   throw std::bad_alloc();
 }

@@ -70,7 +70,9 @@ Graph branching(int64_t rows = 8) {
 }
 
 cuda::Handle new_stream() {
-  cuda::Handle stream = nullptr;
+  // Like PyTorch's, they last as long as the process. This tells a leak checker so.
+  static auto& streams = *new std::vector<cuda::Handle>;
+  cuda::Handle& stream = streams.emplace_back();
   cuda::driver().cuStreamCreate(&stream, 0);
   return stream;
 }

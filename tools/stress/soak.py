@@ -31,8 +31,8 @@ import torch_glow
 from tools.stress.ways import WAYS
 
 STALL_SECONDS = 240
-# PyTorch itself never frees about this much of each model that it has traced or compiled.
-KEPT_MEGABYTES_PER_MODEL = 0.25
+# PyTorch never frees this much of a model that it has traced, or compiled with aot_eager.
+KEPT_MEGABYTES = {"pass": 0.45, "compile": 1.5, "lower": 0}
 NOISE_MEGABYTES = 30
 # Caches may take this long to fill, so a short run says nothing about memory.
 FILLING_SECONDS = 100
@@ -115,6 +115,7 @@ class Subject:
 class Soak:
     def __init__(self, ways: list[str], seed: int) -> None:
         self.ways, self.counts, self.faults = ways, collections.Counter(), []
+        self.kept_megabytes = 0.0
         # PyTorch's tracer keeps the modules' names in a global.
         self._tracing = threading.Lock()
         chance = random.Random(seed)
@@ -123,7 +124,7 @@ class Soak:
     def _new_subject(self, way: str, chance: random.Random) -> Subject:
         kind = chance.choice([Perceptron, Convolutions, Attention, Fallbacks])
         model = kind(chance.choice([16, 40, 64])).eval()
-        self.counts["models"] += 1
+        self.kept_megabytes += KEPT_MEGABYTES[way]
         with self._tracing, torch.no_grad():
             example = (self._input(chance),)
             if way == "lower":
@@ -159,7 +160,6 @@ class Soak:
     def copy(self, chance: random.Random) -> None:
         place = chance.randrange(len(self.subjects))
         if (old := self.subjects[place]).way == "lower":
-            self.counts["models"] += 1
             can_be_saved = not isinstance(old.fast, torch.jit.ScriptModule)
             with self._tracing:
                 twin = chance.choice(COPIES if can_be_saved else [through_a_file])(old.fast)
@@ -208,17 +208,17 @@ def soak(seconds: float, threads: int, ways: list[str], seed: int = 0) -> Soak:
         left = STALL_SECONDS - (time.monotonic() - min(beats.values(), default=end))
         faulthandler.dump_traceback_later(max(left, 1), exit=True)
         running[0].join(max(seconds / 30, 1))
-        samples.append((resident_megabytes(), state.counts["models"]))
+        samples.append((resident_megabytes(), state.kept_megabytes))
     faulthandler.cancel_dump_traceback_later()
 
     if seconds >= 3 * FILLING_SECONDS and not state.faults:
         third = len(samples) // 3
         thirds = samples[third : 2 * third], samples[-third:]
         medians = (map(statistics.median, zip(*part, strict=True)) for part in thirds)
-        (before, made_before), (after, made_after) = medians
-        made = made_after - made_before
-        print(f"From {before:.0f} MB to {after:.0f} MB, while {made:.0f} models were made")
-        if after - before > NOISE_MEGABYTES + KEPT_MEGABYTES_PER_MODEL * made:
+        (before, kept_before), (after, kept_after) = medians
+        kept = kept_after - kept_before
+        print(f"From {before:.0f} MB to {after:.0f} MB, of which PyTorch may keep {kept:.0f} MB")
+        if after - before > NOISE_MEGABYTES + kept:
             state.faults.append("Memory keeps growing")
     return state
 

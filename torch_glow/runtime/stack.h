@@ -5,7 +5,7 @@
 
 namespace glow {
 
-// What a compilation may need. The deepest kernels take under a third of it.
+// Half of what a thread usually has. A long kernel was seen to overflow 128 KB.
 inline constexpr int64_t kCompilerStackBytes = 4 << 20;
 
 // Calls `action` on this thread, with a new stack if less than `bytes` is left of the thread's own.
