@@ -177,6 +177,17 @@ def test_a_dropped_model_gives_its_memory_back(way, device):
     assert allocated_bytes() == before
 
 
+def test_a_dropped_model_without_weights_gives_its_memory_back(device):
+    torch_glow.enableFusionPass()
+    x = torch.randn(40, 30, device=device)
+    before, fast = allocated_bytes(), traced(nn.Sequential(nn.Softmax(0), nn.Softmax(1)), x)
+    with compiled():
+        fast(x)
+    assert allocated_bytes() > before
+    del fast
+    assert allocated_bytes() == before
+
+
 def test_fp16_conversion_agrees_with_the_interpreter(device):
     model, x = small_network(), torch.randn(1, 3, 16, 16)
     expected = torch_glow.lower(model, x, "Interpreter", convert_to_fp16=True)(x)

@@ -156,7 +156,7 @@ std::string details() {
     }
   };
   const bool has_nvrtc = has([&] { return nvrtc().nvrtcVersion(&major, &minor); });
-  const std::string compiler = has_nvrtc ? text("NVRTC ", major, '.', minor) : "no NVRTC";
+  std::string compiler = has_nvrtc ? text("NVRTC ", major, '.', minor) : "no NVRTC";
   if (!has([&] { return driver().cuDriverGetVersion(&version); })) return compiler;
   return text(compiler, ", driver for CUDA ", version / 1000, '.', version % 1000 / 10,
               blas() != nullptr ? ", " : ", no ", "cuBLASLt", dnn() != nullptr ? ", " : ", no ",

@@ -7,6 +7,7 @@
 #include "fusion/saved/module.h"
 #include "fusion/saved/settings.h"
 #include "fusion/translation.h"
+#include "torch_glow/ir/error.h"
 
 namespace glow::fusion {
 namespace {
@@ -73,7 +74,7 @@ const auto archive_class =
 
 }  // namespace
 
-Archive::Archive(Record contents) : contents_(std::move(contents)) {
+Archive::Archive(const Record& contents) : contents_(contents) {
   const jit::Module graphs = field(contents_, "graphs").toModule();
   for (const IValue& item : items_of(field(contents_, "methods"))) {
     const Record record = item.toGenericDict();
@@ -113,6 +114,8 @@ IValue Archive::call(int64_t number, const IValue& arguments, const IValue& stat
       IValue result = variant.run(inputs);
       if (turn > 0 && !method.variants.front().is_for_some_shapes()) method.recent = place;
       return result;
+    } catch (const InternalError&) {
+      throw;
     } catch (const std::exception& error) {
       // An operator may fail on the way to a guard, and another capture may still hold.
       failures[place] = bare_message(error);

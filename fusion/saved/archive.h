@@ -16,7 +16,7 @@ class Archive : public torch::CustomClassHolder {
   // A file that older code would misread needs a new one.
   static constexpr int64_t kFormat = 1;
 
-  explicit Archive(Record contents);
+  explicit Archive(const Record& contents);
 
   const Record& contents() const { return contents_; }
 

@@ -50,7 +50,7 @@ jit::Module copy_of(const jit::Module& module) {
 
 jit::Module lower(const jit::Module& module, const Settings& settings, const std::string& method) {
   TORCH_CHECK(module.find_method(method), "The module has no method named ", method);
-  const jit::Module twin = with_settings(module, settings);
+  jit::Module twin = with_settings(module, settings);
   if (is_lowered(module)) return twin;
   const c10::FunctionSchema& schema = twin.get_method(method).function().getSchema();
   const std::shared_ptr<jit::Graph> graph = twin.get_method(method).graph()->copy();

@@ -15,11 +15,11 @@ bool travels(std::string_view setting) {
 }
 
 template <typename T>
-void read_setting(const Record& saved, const char* name, T initial, T& value) {
+void read_setting(const Record& saved, const char* name, const T& initial, T& value) {
   if (!travels(name)) return;
   const auto found = saved.find(name);
   try {
-    value = found == saved.end() ? std::move(initial) : found->value().to<T>();
+    value = found == saved.end() ? initial : found->value().to<T>();
   } catch (const c10::Error&) {
     TORCH_CHECK(false, "This lowered module's setting ", name, " has a value of the wrong type");
   }

@@ -45,6 +45,7 @@ class Extraction {
       group_->ival_(kContext, IValue::make_capsule(c10::make_intrusive<HeldContext>(context)));
     }
     for (jit::Node* member : step.nodes) copy(member);
+    if (!options.pinned && options.depth == 0) take_owner();
   }
 
   jit::Node* group() const { return group_; }
@@ -62,6 +63,13 @@ class Extraction {
   }
 
  private:
+  // PyTorch never frees a method's code. So even a group that reads nothing of its module takes it
+  // as an input, and its plans go when the module does.
+  void take_owner() {
+    const auto outer = group_->owningGraph()->inputs();
+    if (!outer.empty() && outer[0]->type()->is_module()) inner(outer[0]);
+  }
+
   void copy(jit::Node* node) {
     jit::Node* twin = body_->createClone(node, [&](jit::Value* value) { return inner(value); });
     body_->appendNode(twin);

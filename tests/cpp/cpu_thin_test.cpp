@@ -78,7 +78,9 @@ TEST(CpuBfloat16, MatMulsOfAnyDepth) {
         Shape{9, 1702, 35}, Shape{1, 166, 70}, Shape{61, 130, 200}, Shape{55, 700, 45}}) {
     for (const Binding binding : {Binding::Frozen, Binding::Activation}) {
       Builder b;
-      const auto input = [&](Shape shape) { return add_input(b, {DType::BF16, shape}, binding); };
+      const auto input = [&](const Shape& shape) {
+        return add_input(b, {DType::BF16, shape}, binding);
+      };
       const Value x = cast(floats(b, {2, size[0], size[1]}), DType::BF16);
       EXPECT_TRUE(cpu_agrees({matmul(x, input({2, size[1], size[2]})) + 1,
                               matmul(x, transpose(input({size[2], size[1]}), 0, 1))}))
