@@ -13,7 +13,8 @@ namespace {
 
 class CudaCompiler final : public Compiler {
  public:
-  CudaCompiler(const Host& host, const Devices& devices, Gpu& gpu) : host_(host), shared_(new Shared{gpu, devices}) {}
+  CudaCompiler(const Host& host, const Devices& devices, Gpu& gpu)
+      : host_(host), shared_(new Shared{gpu, devices}) {}
 
   std::shared_ptr<const Executable> compile(const Graph& graph) override {
     return compile_at(graph, {});
@@ -50,7 +51,8 @@ class CudaCompiler final : public Compiler {
       if (is_folded) {
         const Graph& source = folded.constants[base.index - folded.first_constant];
         // It is computed once, so in full precision, whatever the switches say later.
-        constant = shared_constant(text(source), [&] { return folding(source, {gpu, jit, nullptr, {}, features}); });
+        constant = shared_constant(
+            text(source), [&] { return folding(source, {gpu, jit, nullptr, {}, features}); });
       } else if (binding == Binding::Frozen) {
         constant = shared_constant(text("input ", base.index), [&] {
           return [index = base.index, footprint = bound.footprints[base.index]](Call& call,

@@ -29,7 +29,7 @@ struct Gpu {
   int index = 0;
   int architecture = 0;  // 90 for compute capability 9.0.
   int multiprocessors = 0;
-  Handle context = nullptr;  // The primary one, which PyTorch uses too.
+  Handle context = nullptr;            // The primary one, which PyTorch uses too.
   std::atomic<int> running_calls = 0;  // On CPU tensors.
 
   // The libraries' handles are made on first use. They hold state, and so do their descriptors.
