@@ -583,3 +583,23 @@ def test_saving_keeps_nothing_alive(backend):
     del fast
     gc.collect()
     assert storage.expired()
+
+
+class Keywords(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, **named):
+        return self.function(list(named.values()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_model_that_depends_on_the_order_of_keywords_is_refused(dtype, cpu_backend):
+    named = dict(zip("abc", torch.arange(48).to(dtype).view(3, 16), strict=True))
+    for function in torch.cat, lambda values: values[1] * 2:
+        with pytest.raises(RuntimeError, match="order of its keywords"):
+            saved(lower(Keywords(function), named))
+    loaded = reloaded(lower(Keywords(sum), named))
+    with compiled():
+        assert_close(loaded(**dict(reversed(named.items()))), sum(named.values()))

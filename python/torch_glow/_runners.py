@@ -19,6 +19,7 @@ from torch_glow._names import report_whole_call
 from torch_glow._outcome import Arguments
 from torch_glow._saving.captures import draft_of
 from torch_glow._saving.embedded import has_sites, without_callbacks
+from torch_glow._saving.keywords import refuse_ordered_keywords
 from torch_glow._saving.methods import (
     ANY_CALL,
     Draft,
@@ -379,7 +380,14 @@ class CaptureRunner:
         self._follow_exposed()
         direct = (entry.capture for entry in self._captures if not entry.is_from_method)
         captures = [capture for capture in direct if capture.watch.holds()]
-        return [functools.partial(draft_of, capture, self.settings) for capture in captures]
+        return [functools.partial(self._draft, capture) for capture in captures]
+
+    def _draft(self, capture: Capture) -> Draft:
+        draft = draft_of(capture, self.settings)
+        if capture.example:
+            with self._lock:
+                refuse_ordered_keywords(self.source, capture.example)
+        return draft
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CaptureRunner, (self.source, Pinned(self.settings))
