@@ -338,3 +338,15 @@ def test_a_copy_keeps_the_lowered_modules_own_hooks(duplicate, cpu_backend):
     for _ in range(3):
         with compiled():
             torch.testing.assert_close(twin(x), 2 * x.relu())
+
+
+def test_a_view_as_another_dtype_is_refused_with_a_way_out(cpu_backend):
+    class Bits(nn.Module):
+        def forward(self, x):
+            return x.view(torch.int32) + 1
+
+    x = torch.randn(4)
+    with pytest.raises(RuntimeError, match="cannot trace this form of aten::view"):
+        torch_glow.lower(Bits(), x)
+    with compiled():
+        assert torch.equal(torch_glow.lower(torch.export.export(Bits(), (x,)))(x), Bits()(x))

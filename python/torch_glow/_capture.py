@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.jit._trace import TracerWarning
 
 from torch_glow import _native
-from torch_glow._errors import CaptureError
+from torch_glow._errors import CaptureError, naming_untraceable_operators
 from torch_glow._example import Example
 from torch_glow._memory import Ledger
 from torch_glow._outcome import Arguments, Trial
@@ -243,7 +243,7 @@ class Capture:
             return self._flatten_output(trial, expected)
 
         before = dict(held_tensors(model))
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), naming_untraceable_operators():
             warnings.simplefilter("ignore", TracerWarning)
             # Unlike torch.jit.trace, this registers no function that would outlive the capture.
             graph: torch.Graph = _C._create_graph_by_tracing(

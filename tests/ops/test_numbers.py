@@ -215,3 +215,11 @@ def test_padding_is_not_merged_into_a_pool(like_eager):
     greatest, average = like_eager(function, torch.full((1, 1, 2, 2), -3.0))
     assert (greatest == 0).all()
     assert (average == -0.75).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_roots_of_negative_zero_and_infinity(dtype, like_eager, tiled):
+    root, inverse = like_eager(lambda x: (x**0.5, x**-0.5), tiled([-INF, -0.0, -4, 4], dtype))
+    is_half = dtype == torch.float16
+    assert starts_with(root, [INF if is_half else NAN, 0, NAN, 2])
+    assert starts_with(inverse, [0, INF, NAN, 0.5] if is_half else [NAN, -INF, NAN, 0.5])

@@ -1,4 +1,5 @@
 // Arithmetic on two or three operands.
+#include <cmath>
 #include <numbers>
 
 #include "torch_glow/aten/pointwise.h"
@@ -133,8 +134,11 @@ Returns power(const Site& call) {
   }
   const double constant = as_double(checked(call.scalar("exponent"), dtype));
   decline_unless(is_float(dtype) || constant >= 0, "an integer has no negative power");
+  // For float16 alone, eager calls pow, which unlike a root ignores the sign of 0 and of infinity.
+  const bool is_half_root = dtype == DType::F16 && std::abs(constant) == 0.5;
+  const Value y = is_half_root ? where(eq(x, 0) | eq(x, -HUGE_VAL), abs(x), x) : x;
   const Value result =
-      is_float(dtype) ? constant_power(x, constant) : integer_power(x, call.integer("exponent"));
+      is_float(dtype) ? constant_power(y, constant) : integer_power(x, call.integer("exponent"));
   return call.elementwise(result, dtype, {base}, dtype);
 }
 
