@@ -234,17 +234,21 @@ def test_models_that_cannot_be_deep_copied(backend):
         assert_close(torch_glow.lower(model, X, backend)(X), model(X))
 
 
+def assert_threads_agree(fast, model, threads, calls):
+    def work(rows):
+        x = torch.randn(rows, 4)
+        expected = model(x)
+        return all(torch.allclose(fast(x), expected, atol=1e-5) for _ in range(calls))
+
+    with compiled(), concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        assert all(pool.map(work, range(1, threads + 1)))
+
+
 def test_threads_with_their_own_shapes(backend):
     model = mlp()
     fast = torch_glow.lower(model, X, backend)
 
-    def work(rows):
-        x = torch.randn(rows, 4)
-        expected = model(x)
-        return all(torch.allclose(fast(x), expected, atol=1e-5) for _ in range(200))
-
-    with compiled(), concurrent.futures.ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(work, range(1, 9)))
+    assert_threads_agree(fast, model, threads=8, calls=200)
 
 
 @pytest.mark.parametrize("form", ["module", "scripted"])

@@ -1,6 +1,5 @@
 """A lowered module goes through TorchScript's files, and then needs no Python."""
 
-import concurrent.futures
 import copy
 import dataclasses
 import gc
@@ -18,7 +17,7 @@ import torch_glow
 from tests.observing import compiled, counting, traced
 from tests.test_capture import READS, Function, Stateful
 from tests.test_lower import FORMS as MODULE_FORMS
-from tests.test_lower import X, mlp, wide
+from tests.test_lower import X, assert_threads_agree, mlp, wide
 from tests.test_to_glow import Block, Model, spec_for
 from torch_glow import jit, lower
 
@@ -565,13 +564,7 @@ def test_threads_share_a_loaded_module(backend):
     fast(X[:1])
     loaded = reloaded(fast)
 
-    def work(rows):
-        x = torch.randn(rows, 4)
-        expected = model(x)
-        return all(torch.allclose(loaded(x), expected, atol=1e-5) for _ in range(50))
-
-    with compiled(), concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(work, range(1, 5)))
+    assert_threads_agree(loaded, model, threads=4, calls=50)
 
 
 def test_saving_keeps_nothing_alive(backend):
