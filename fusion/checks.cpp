@@ -4,29 +4,21 @@
 #include <torch/csrc/jit/frontend/edit_distance.h>
 
 #include <algorithm>
-#include <cctype>
 #include <limits>
 #include <set>
 
 #include "fusion/backends.h"
 #include "fusion/device_list.h"
 #include "fusion/script/nodes.h"
-#include "torch_glow/ir/error.h"
+#include "torch_glow/report/wording.h"
+#include "torch_glow/runtime/typed_text.h"
 
 namespace glow::fusion {
 namespace {
 
-// A name may come from a damaged file. No real one is longer than this.
-constexpr size_t kLongestName = 120;
-
-template <typename... Parts>
-void accept_if(bool is_good, const Parts&... complaint) {
-  if (!is_good) throw std::invalid_argument(text(complaint...));
-}
-
 std::string nearest_operator(std::string name, const std::vector<std::string>& known) {
-  name = (name.find("::") == std::string::npos ? "aten::" : "") + name.substr(0, kLongestName);
-  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  name = (name.find("::") == std::string::npos ? "aten::" : "") +
+         lower_case(name.substr(0, kLongestName));
   const auto edits = [](const std::string& a, const std::string& b) {
     return jit::ComputeEditDistance(a.c_str(), b.c_str(), 2 * kLongestName);
   };
@@ -42,24 +34,16 @@ std::string nearest_operator(std::string name, const std::vector<std::string>& k
 
 }  // namespace
 
-std::string shown_name(std::string_view name) {
-  std::ostringstream out;
-  c10::printQuotedString(out, std::string(name.substr(0, kLongestName)));
-  const std::string literal = out.str();
-  return text('\'', literal.substr(1, literal.size() - 2), '\'');
-}
-
 void check_backend(std::string_view name) {
   if (name == "Auto") return;
   const std::vector<std::string> built = built_backends();
   if (std::ranges::find(built, name) == built.end()) {
     const std::string problem =
         name == "CPU" ? "The CPU backend is not built" : "There is no backend " + shown_name(name);
-    throw std::invalid_argument(
-        text(problem, ". The backends built are Auto, ", c10::Join(", ", built), '.'));
+    reject(problem, ". The backends built are Auto, ", c10::Join(", ", built), '.');
   }
   const std::string obstacle = backend_obstacle(name);
-  accept_if(obstacle.empty(), "The ", name, " backend cannot run here: ", obstacle, '.');
+  reject_unless(obstacle.empty(), "The ", name, " backend cannot run here: ", obstacle, '.');
 }
 
 void check_operators(std::span<const std::string> names) {
@@ -67,14 +51,14 @@ void check_operators(std::span<const std::string> names) {
   const std::vector<std::string> known = operator_names();
   for (const std::string& name : names) {
     if (std::ranges::binary_search(known, name)) continue;
-    throw std::invalid_argument(text("No operator is named ", shown_name(name), ". Did you mean ",
-                                     shown_name(nearest_operator(name, known)), '?'));
+    reject("No operator is named ", shown_name(name), ". Did you mean ",
+           shown_name(nearest_operator(name, known)), '?');
   }
 }
 
 void check_count(std::string_view name, int64_t value, int64_t least) {
-  accept_if(least <= value && value <= std::numeric_limits<int32_t>::max(), name,
-            " must be at least ", least, " and below 2**31, not ", value);
+  reject_unless(least <= value && value <= std::numeric_limits<int32_t>::max(), name,
+                " must be at least ", least, " and below 2**31, not ", value);
 }
 
 Settings checked_settings(Settings wanted, const Settings& good) {

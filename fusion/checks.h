@@ -9,9 +9,6 @@
 
 namespace glow::fusion {
 
-// The start of a name that a user gave, in quotes and fit to print.
-std::string shown_name(std::string_view name);
-
 // "Auto", or a backend that is built and can run on this machine.
 void check_backend(std::string_view name);
 

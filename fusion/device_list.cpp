@@ -1,16 +1,14 @@
 #include "fusion/device_list.h"
 
 #include <algorithm>
-#include <charconv>
 #include <numeric>
 #include <ranges>
-#include <stdexcept>
 
 #include "backends/cuda/gpu.h"
 #include "fusion/backends.h"
-#include "fusion/checks.h"
-#include "torch_glow/ir/error.h"
+#include "torch_glow/report/wording.h"
 #include "torch_glow/runtime/machine.h"
+#include "torch_glow/runtime/typed_text.h"
 
 namespace glow::fusion {
 namespace {
@@ -19,13 +17,8 @@ constexpr std::string_view kAll = "all";
 // Far more than any machine has cores, and few enough to list.
 constexpr int64_t kMostDevices = 65536;
 
-template <typename... Parts>
-[[noreturn]] void refuse_device(const Parts&... parts) {
-  throw std::invalid_argument(text(parts...));
-}
-
-std::string counted(int64_t count, std::string_view what) {
-  return text(count == 1 ? "is " : "are ", count, ' ', what, count == 1 ? "" : "s");
+std::string there_are(int64_t count, std::string_view noun) {
+  return (count == 1 ? "there is " : "there are ") + counted(count, noun);
 }
 
 int usable_gpus() { return backend_obstacle("CUDA").empty() ? cuda::gpu_count() : 0; }
@@ -43,26 +36,13 @@ std::string gpus_here() {
   if (const std::string obstacle = backend_obstacle("CUDA"); !obstacle.empty())
     return text("there are 0 GPUs to use, since ", obstacle);
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  return text("there ", counted(cuda::gpu_count(), "GPU"),
+  return text(there_are(cuda::gpu_count(), "GPU"),
               visible != nullptr ? text(" under CUDA_VISIBLE_DEVICES=", visible) : "");
-}
-
-std::optional<int> whole_number(std::string_view digits) {
-  int number = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
-  if (error != std::errc() || end != digits.data() + digits.size()) return std::nullopt;
-  return number;
-}
-
-std::string_view trimmed(std::string_view word) {
-  word.remove_prefix(std::min(word.size(), word.find_first_not_of(" \t\r\n")));
-  return word.substr(0, word.find_last_not_of(" \t\r\n") + 1);
 }
 
 // The name of the one device that `typed` means, or else "cpu", "cuda" or "all".
 std::string device_name(std::string_view typed, const Settings& settings) {
-  std::string word(trimmed(typed));
-  for (char& letter : word) letter = letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter;
+  std::string word = lower_case(trimmed(typed));
   if (word == kAll) return word;
   std::string_view type, digits = word;
   for (const std::string_view known : {"cpu", "cuda"}) {
@@ -70,19 +50,16 @@ std::string device_name(std::string_view typed, const Settings& settings) {
     type = known;
     digits = word == known ? "0" : trimmed(digits.substr(known.size() + 1));
   }
-  const std::optional<int> index = whole_number(digits);
+  const std::optional<int> index = parse_number<int>(digits);
   if (!index) {
-    refuse_device(shown_name(typed),
-                  " is no device. Give an index, -1 for the last, a name such as ",
-                  "'cuda:1' or 'cpu:0', or 'all'.");
+    reject(shown_name(typed), " is no device. Give an index, -1 for the last, a name such as ",
+           "'cuda:1' or 'cpu:0', or 'all'.");
   }
   if (type.empty()) type = type_of_bare_index(settings);
   const int64_t count = device_count(settings, type);
   if (*index < -count || *index >= count) {
-    refuse_device("Device ", shown_name(word), " cannot be made available: ",
-                  type == "cuda" ? gpus_here()
-                                 : text("there ", counted(count, "CPU device"), ", by num_devices"),
-                  '.');
+    reject("Device ", shown_name(word), " cannot be made available: ",
+           type == "cuda" ? gpus_here() : there_are(count, "CPU device") + ", by num_devices", '.');
   }
   if (word == type) return word;
   return text(type, ':', *index < 0 ? *index + count : *index);
@@ -92,7 +69,7 @@ std::string device_name(std::string_view typed, const Settings& settings) {
 
 void settle_devices(Settings& settings) {
   if (settings.num_devices > kMostDevices)
-    refuse_device("num_devices must be at most ", kMostDevices, ", not ", settings.num_devices);
+    reject("num_devices must be at most ", kMostDevices, ", not ", settings.num_devices);
   std::vector<std::string> names;
   for (const std::string& entry : settings.available_devices) {
     if (entry.empty()) device_name(entry, settings);
@@ -106,11 +83,10 @@ void settle_devices(Settings& settings) {
   if (settings.backend != "CUDA") return;
   const auto listed = listed_devices(settings, "cuda");
   if (settings.num_devices > (listed ? std::ssize(*listed) : usable_gpus())) {
-    refuse_device(
-        "num_devices is ", settings.num_devices, " for the CUDA backend, but ",
-        listed ? text("there ", counted(std::ssize(*listed), "GPU"), " among the available devices")
-               : gpus_here(),
-        '.');
+    reject("num_devices is ", settings.num_devices, " for the CUDA backend, but ",
+           listed ? there_are(std::ssize(*listed), "GPU") + " among the available devices"
+                  : gpus_here(),
+           '.');
   }
 }
 
@@ -120,9 +96,18 @@ std::optional<std::vector<int>> listed_devices(const Settings& settings, std::st
   for (const std::string_view name : settings.available_devices) {
     if (name == kAll || name == type) return std::nullopt;
     if (name.starts_with(type))
-      indices.push_back(whole_number(name.substr(type.size() + 1)).value());
+      indices.push_back(parse_number<int>(name.substr(type.size() + 1)).value());
   }
   return indices;
+}
+
+int64_t available_cpu_devices(const Settings& settings) {
+  int64_t count = 0;
+  for (const std::string_view name : settings.available_devices) {
+    if (name == "cpu") return settings.num_devices;
+    count += name.starts_with("cpu:");
+  }
+  return count > 0 ? count : settings.num_devices;
 }
 
 std::vector<int> available_indices(const Settings& settings) {

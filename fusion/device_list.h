@@ -27,6 +27,10 @@ void settle_devices(Settings& settings);
 // they set no limit.
 std::optional<std::vector<int>> listed_devices(const Settings& settings, std::string_view type);
 
+// How many of the CPU's devices are listed, or else how many there are. Every call may ask, so it
+// reads no index and allocates nothing.
+int64_t available_cpu_devices(const Settings& settings);
+
 // Those of the type that a bare index means, unless only the other type is listed.
 std::vector<int> available_indices(const Settings& settings);
 

@@ -54,10 +54,8 @@ const Host& torch_host() {
 }
 
 int threads_per_call(const Settings& settings) {
-  const int64_t all = settings.num_devices;
-  if (!settings.saturate_host) return take_budget(1, all);
-  const auto listed = listed_devices(settings, "cpu");
-  return take_budget(listed && !listed->empty() ? std::ssize(*listed) : all, all);
+  return take_budget(settings.saturate_host ? available_cpu_devices(settings) : 1,
+                     settings.num_devices);
 }
 
 }  // namespace glow::fusion

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "torch_glow/ir/error.h"
+#include "torch_glow/runtime/typed_text.h"
 
 namespace glow::cuda {
 
@@ -20,8 +20,7 @@ Features Features::from_environment() {
     if (found == switches.end()) {
       std::string valid;
       for (const auto& entry : switches) valid += text(' ', entry.first);
-      throw std::invalid_argument(
-          text("TORCH_GLOW_CUDA_OFF has '", name, "', which is none of:", valid));
+      reject("TORCH_GLOW_CUDA_OFF has '", name, "', which is none of:", valid);
     }
     *found->second = false;
   }

@@ -5,9 +5,9 @@
 
 #include <iomanip>
 
-#include "torch_glow/ir/error.h"
 #include "torch_glow/report/files.h"
 #include "torch_glow/report/wording.h"
+#include "torch_glow/runtime/typed_text.h"
 
 namespace glow::fusion {
 namespace {
@@ -58,8 +58,7 @@ std::string literal(std::string_view words) { return text(std::quoted(printable(
 
 std::string facts_of(const Culprit& culprit, const Operator& node, const Settings& settings) {
   const auto flag = [](bool value) { return value ? "True" : "False"; };
-  std::string engine = c10::toString(at::globalContext().qEngine());
-  for (char& letter : engine) letter = static_cast<char>(std::tolower(letter));
+  const std::string engine = lower_case(c10::toString(at::globalContext().qEngine()));
   std::ostringstream out;
   out << "NODE = " << literal(name_of(node)) << "\nSETTINGS = dict("
       << "\n    backend=" << literal(settings.backend)

@@ -5,23 +5,18 @@
 #include <algorithm>
 #include <cmath>
 
-#include "torch_glow/ir/error.h"
+#include "torch_glow/runtime/typed_text.h"
 
 namespace glow::run {
 namespace {
-
-template <typename... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  throw std::invalid_argument(text(parts...));
-}
 
 c10::ArrayRef<c10::Argument> parameters_of(const torch::jit::Method& method) {
   return c10::ArrayRef(method.function().getSchema().arguments()).slice(1);
 }
 
 template <typename... Parts>
-[[noreturn]] void refuse_call(const torch::jit::Method& method, const Parts&... parts) {
-  refuse(parts..., ". The method is ", method.name(), '(', c10::Join(", ", parameters_of(method)),
+[[noreturn]] void reject_call(const torch::jit::Method& method, const Parts&... parts) {
+  reject(parts..., ". The method is ", method.name(), '(', c10::Join(", ", parameters_of(method)),
          ')');
 }
 
@@ -35,10 +30,10 @@ Arguments bound(const torch::jit::Method& method, const NamedValues& given) {
                                       : std::ranges::find(parameters, name, &c10::Argument::name) -
                                             parameters.begin();
     if (index >= parameters.size()) {
-      refuse_call(method, name.empty() ? "There are too many inputs"
+      reject_call(method, name.empty() ? "There are too many inputs"
                                        : "No parameter is named '" + name + "'");
     }
-    if (values[index]) refuse_call(method, "There are two inputs for ", parameters[index].name());
+    if (values[index]) reject_call(method, "There are two inputs for ", parameters[index].name());
     values[index] = value;
   }
   Arguments arguments;
@@ -46,11 +41,11 @@ Arguments bound(const torch::jit::Method& method, const NamedValues& given) {
     std::optional<IValue> value = values[arguments.size()];
     if (!value) value = parameter.default_value();
     if (!value) {
-      refuse_call(method, "Neither --inputs nor --shape gives an input for ", parameter.name());
+      reject_call(method, "Neither --inputs nor --shape gives an input for ", parameter.name());
     }
     value = conformed(*value, parameter.type());
     if (!value->type()->isSubtypeOf(*parameter.type())) {
-      refuse_call(method, "The input for ", parameter.name(), " is of type ",
+      reject_call(method, "The input for ", parameter.name(), " is of type ",
                   value->type()->annotation_str());
     }
     arguments.emplace_back(parameter.name(), std::move(*value));
@@ -77,7 +72,7 @@ c10::ScalarType dtype_named(const std::string& name) {
   const auto& dtypes = c10::getStringToDtypeMap();
   const auto found = dtypes.find(name);
   if (found == dtypes.end() || c10::isQIntType(found->second)) {
-    refuse("There is no dtype '", name,
+    reject("There is no dtype '", name,
            "' for random inputs. Some are float32, float16, bfloat16, int64, int32, uint8, bool");
   }
   return found->second;
@@ -94,12 +89,12 @@ at::Tensor random_tensor(const InputSpec& spec) {
     const auto [low, high] = spec.range.value_or(InputSpec::Range{0, 1});
     for (const double end : {low, high}) {
       if (std::trunc(end) != end || std::abs(end) > 0x1p53) {
-        refuse("A range of ", spec.dtype, " cannot end at ", end);
+        reject("A range of ", spec.dtype, " cannot end at ", end);
       }
     }
     return tensor.random_(static_cast<int64_t>(low), static_cast<int64_t>(high) + 1);
   } catch (const c10::Error& error) {
-    refuse("Cannot make a random ", spec.dtype, " tensor of shape ", c10::IntArrayRef(spec.sizes),
+    reject("Cannot make a random ", spec.dtype, " tensor of shape ", c10::IntArrayRef(spec.sizes),
            ": ", error.what_without_backtrace());
   }
 }

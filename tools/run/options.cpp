@@ -1,11 +1,10 @@
 #include "tools/run/options.h"
 
-#include <strings.h>
-
 #include <CLI/CLI.hpp>
 #include <filesystem>
 
 #include "fusion/backends.h"
+#include "torch_glow/runtime/typed_text.h"
 
 namespace glow::run {
 namespace {
@@ -31,17 +30,18 @@ std::string spelt_properly(const std::string& backend) {
   std::vector<std::string> names = fusion::built_backends();
   names.emplace_back("Auto");
   for (const std::string& name : names) {
-    if (strcasecmp(name.c_str(), backend.c_str()) == 0) return name;
+    if (lower_case(name) == lower_case(backend)) return name;
   }
   return backend;
 }
 
 void refuse_overwriting(const Options& options) {
+  reject_unless(!options.dot || options.dot != options.output, "--output and --dot name one file");
   for (const auto& written : {options.output, options.dot}) {
     for (const auto& read : {std::optional(options.model), options.inputs}) {
       std::error_code missing;
       if (written && read && std::filesystem::equivalent(*written, *read, missing)) {
-        throw std::invalid_argument("'" + *written + "' is read, and would be overwritten");
+        reject('\'', *written, "' is read, and would be overwritten");
       }
     }
   }
@@ -100,8 +100,8 @@ void add_settings(CLI::App& app, Options& options) {
   const auto read_blocklist = [&](const std::vector<std::string>& names) {
     options.blocklist.emplace();
     for (const std::string& typed : names) {
-      std::string name = CLI::detail::trim_copy(typed);
-      if (!name.empty()) options.blocklist->push_back(std::move(name));
+      if (const std::string_view name = trimmed(typed); !name.empty())
+        options.blocklist->emplace_back(name);
     }
   };
   repeatable(app.add_option_function<std::vector<std::string>>(
@@ -174,7 +174,7 @@ bool parse_options(int argc, char** argv, Options& options) {
     app.exit(request);
     return false;
   } catch (const CLI::ParseError& error) {
-    throw std::invalid_argument(error.what() + std::string(". See glow-run --help."));
+    reject(error.what(), ". See glow-run --help.");
   }
   refuse_overwriting(options);
   return true;

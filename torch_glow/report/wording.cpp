@@ -60,6 +60,10 @@ std::string printable(std::string_view name) {
   return shown;
 }
 
+std::string shown_name(std::string_view name) {
+  return text('\'', printable(name.substr(0, kLongestName)), '\'');
+}
+
 std::string counted(int64_t count, std::string_view noun) {
   return text(count, ' ', noun, count == 1 ? "" : "s");
 }

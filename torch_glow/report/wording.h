@@ -11,6 +11,10 @@ namespace glow {
 
 // Valid UTF-8 on one line. Control characters and stray bytes are spelt out, as in \x1b.
 std::string printable(std::string_view name);
+// A name may come from a damaged file. No real one is longer than this.
+inline constexpr size_t kLongestName = 120;
+// The start of a name that a user gave, `printable` and in quotes.
+std::string shown_name(std::string_view name);
 
 // "3 kernels".
 std::string counted(int64_t count, std::string_view noun);
