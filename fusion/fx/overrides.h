@@ -7,7 +7,7 @@ namespace glow::fusion::fx {
 // The settings that one model keeps, whatever the current ones are.
 struct Overrides {
   struct Chosen {
-#define GLOW_FLAG(type, name, initial, keyed) bool name = false;
+#define GLOW_FLAG(type, name, ...) bool name = false;
     GLOW_SETTINGS(GLOW_FLAG)
 #undef GLOW_FLAG
     bool operator==(const Chosen&) const = default;
@@ -18,7 +18,7 @@ struct Overrides {
     SharedSettings current = current_settings();
     if (chosen == Chosen()) return current;
     auto settings = std::make_shared<Settings>(*current);
-#define GLOW_APPLY(type, name, initial, keyed) \
+#define GLOW_APPLY(type, name, ...) \
   if (chosen.name) settings->name = values.name;
     GLOW_SETTINGS(GLOW_APPLY)
 #undef GLOW_APPLY

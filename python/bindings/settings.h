@@ -9,7 +9,7 @@ namespace glow::python {
 // From an object with an attribute for each setting.
 inline Settings settings_from(pybind11::handle object) {
   Settings settings;
-#define GLOW_READ(type, name, initial, keyed) settings.name = object.attr(#name).cast<type>();
+#define GLOW_READ(type, name, ...) settings.name = object.attr(#name).cast<type>();
   GLOW_SETTINGS(GLOW_READ)
 #undef GLOW_READ
   return settings;
@@ -17,7 +17,7 @@ inline Settings settings_from(pybind11::handle object) {
 
 inline pybind11::dict to_dict(const Settings& settings) {
   pybind11::dict values;
-#define GLOW_WRITE(type, name, initial, keyed) values[#name] = settings.name;
+#define GLOW_WRITE(type, name, ...) values[#name] = settings.name;
   GLOW_SETTINGS(GLOW_WRITE)
 #undef GLOW_WRITE
   return values;

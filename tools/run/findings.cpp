@@ -34,7 +34,7 @@ Json json_of(const Timing& timing) {
 
 Json json_of(const Settings& settings) {
   Json object;
-#define GLOW_WRITE(type, name, initial, keyed) object[#name] = settings.name;
+#define GLOW_WRITE(type, name, ...) object[#name] = settings.name;
   GLOW_SETTINGS(GLOW_WRITE)
 #undef GLOW_WRITE
   return object;

@@ -20,16 +20,24 @@ Store& store() {
 
 std::atomic<bool> inspecting = false;
 
+enum class Code : uint8_t { None, All, Gpus, Replicas };
+
+bool may_compile(const Settings& settings, Code code) {
+  const std::string_view backend = settings.backend;
+  switch (code) {
+    case Code::None: return false;
+    case Code::Gpus: return backend == "CUDA" || backend == "Auto";
+    case Code::Replicas: return backend == "CUDA";
+    case Code::All: break;
+  }
+  return true;
+}
+
 }  // namespace
 
 bool same_code(const Settings& a, const Settings& b) {
   if (&a == &b) return true;
-  // The CPU's devices share one plan, but each GPU has its own.
-  const bool may_use_gpus = a.backend == "CUDA" || a.backend == "Auto";
-  if (may_use_gpus && a.available_devices != b.available_devices) return false;
-  if (a.backend == "CUDA" && (a.num_devices != b.num_devices || a.saturate_host != b.saturate_host))
-    return false;
-#define GLOW_SAME(type, name, initial, keyed) &&(!(keyed) || a.name == b.name)
+#define GLOW_SAME(type, name, initial, code) &&(!may_compile(a, Code::code) || a.name == b.name)
   return true GLOW_SETTINGS(GLOW_SAME);
 #undef GLOW_SAME
 }

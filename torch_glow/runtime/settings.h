@@ -7,30 +7,31 @@
 
 namespace glow {
 
-// Type, name, default, and whether compiled code depends on it.
-#define GLOW_SETTINGS(X)                                    \
-  X(bool, fusion, false, false)                             \
-  X(std::string, backend, "Auto", true)                     \
-  X(int64_t, num_devices, 1, false)                         \
-  X(std::vector<std::string>, blocklist, {}, true)          \
-  X(bool, convert_to_fp16, false, true)                     \
-  X(bool, convert_fused_to_fp16, false, true)               \
-  X(bool, clip_fp16, false, true)                           \
-  X(bool, strict, false, false)                             \
-  X(int64_t, min_fusion_group_size, 0, false)               \
-  X(int64_t, max_fusion_merge_size, 0, false)               \
-  X(int64_t, fusion_start_index, -1, false)                 \
-  X(int64_t, fusion_end_index, -1, false)                   \
-  X(bool, print_jit_node_indices, false, false)             \
-  X(bool, jit_vs_glow_compare, false, false)                \
-  X(bool, accept_all_layout, false, false)                  \
-  X(std::vector<std::string>, available_devices, {}, false) \
-  X(bool, saturate_host, false, false)                      \
-  X(bool, glow_tracing, false, false)                       \
-  X(bool, dump_glow_dag, false, false)
+// Type, name, default, and which compiled code depends on it: None, All, that for Gpus, or that for
+// the Replicas among which the CUDA backend shares out CPU tensors. The CPU's devices share a plan.
+#define GLOW_SETTINGS(X)                                   \
+  X(bool, fusion, false, None)                             \
+  X(std::string, backend, "Auto", All)                     \
+  X(int64_t, num_devices, 1, Replicas)                     \
+  X(std::vector<std::string>, blocklist, {}, All)          \
+  X(bool, convert_to_fp16, false, All)                     \
+  X(bool, convert_fused_to_fp16, false, All)               \
+  X(bool, clip_fp16, false, All)                           \
+  X(bool, strict, false, None)                             \
+  X(int64_t, min_fusion_group_size, 0, None)               \
+  X(int64_t, max_fusion_merge_size, 0, None)               \
+  X(int64_t, fusion_start_index, -1, None)                 \
+  X(int64_t, fusion_end_index, -1, None)                   \
+  X(bool, print_jit_node_indices, false, None)             \
+  X(bool, jit_vs_glow_compare, false, None)                \
+  X(bool, accept_all_layout, false, None)                  \
+  X(std::vector<std::string>, available_devices, {}, Gpus) \
+  X(bool, saturate_host, false, Replicas)                  \
+  X(bool, glow_tracing, false, None)                       \
+  X(bool, dump_glow_dag, false, None)
 
 struct Settings {
-#define GLOW_FIELD(type, name, initial, keyed) type name = initial;
+#define GLOW_FIELD(type, name, initial, ...) type name = initial;
   GLOW_SETTINGS(GLOW_FIELD)
 #undef GLOW_FIELD
 };
