@@ -1,9 +1,11 @@
 #include "fusion/group.h"
 
 #include <ATen/Context.h>
+#include <ATen/record_function.h>
 
 #include "fusion/devices.h"
 #include "fusion/host.h"
+#include "torch_glow/report/profile.h"
 #include "torch_glow/runtime/counters.h"
 
 namespace glow::fusion {
@@ -19,7 +21,16 @@ struct Registry {
 // Made on loading, since a child of fork would wait for ever for a half-made local static.
 Registry& registry = *new Registry;
 
+// All that a call pays when nobody is looking.
+bool is_inspected(const Plan& plan, const Settings& settings) {
+  return asks_to_inspect(settings) || current_settings_ask_to_inspect() || plan.dumps_times ||
+         Report::active != nullptr || Profiler::any_is_active() ||
+         at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+}
+
 }  // namespace
+
+constinit Inspector::Maker Inspector::make = nullptr;
 
 void warn_about_gradients() {
   TORCH_WARN_ONCE(
@@ -57,8 +68,8 @@ bool Group::call(Inputs inputs, Outputs& outputs, bool dry, bool may_fall_back) 
   const int threads = threads_per_call(*settings);
   const Plan& plan = *route->plan;
   if (const char* obstacle =
-          Inspector::is_wanted(plan, *settings)
-              ? inspector_.run({plan, *settings, operands, inputs, threads, dry}, outputs)
+          is_inspected(plan, *settings)
+              ? inspector_->run({plan, *settings, operands, inputs, threads, dry}, outputs)
               : plan.run(operands, threads, outputs, dry)) {
     return give_up(obstacle);
   }

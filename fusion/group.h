@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "fusion/inspect/inspector.h"
+#include "fusion/inspector.h"
 #include "fusion/plan_cache.h"
 #include "torch_glow/runtime/mutex.h"
 
@@ -37,7 +37,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool take_dead_caches(std::vector<std::shared_ptr<PlanCache>>& dead, bool thorough);
 
   const std::unique_ptr<const Body> body_;
-  Inspector inspector_{*body_};
+  const std::unique_ptr<Inspector> inspector_ = Inspector::make(*body_);
   Mutex mutex_;
   std::vector<std::shared_ptr<PlanCache>> caches_;
 };

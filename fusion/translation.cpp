@@ -2,8 +2,8 @@
 
 #include <ATen/Context.h>
 
-#include "fusion/inspect/tape.h"
 #include "fusion/quantized_tensors.h"
+#include "fusion/tape.h"
 #include "torch_glow/ir/error.h"
 
 namespace glow::fusion {

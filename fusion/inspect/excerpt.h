@@ -6,7 +6,7 @@
 #include <set>
 #include <span>
 
-#include "fusion/inspect/tape.h"
+#include "fusion/tape.h"
 #include "torch_glow/runtime/settings.h"
 
 namespace glow::fusion {

@@ -1,8 +1,10 @@
-#include "fusion/inspect/inspector.h"
+#include "fusion/inspector.h"
 
 #include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
 #include <unistd.h>
+
+#include <map>
 
 #include "fusion/backends.h"
 #include "fusion/devices.h"
@@ -12,6 +14,7 @@
 #include "torch_glow/report/files.h"
 #include "torch_glow/report/wording.h"
 #include "torch_glow/runtime/counters.h"
+#include "torch_glow/runtime/mutex.h"
 
 namespace glow::fusion {
 namespace {
@@ -57,16 +60,45 @@ std::string first_difference(const char* noun, const Outputs& ours, const Output
   return {};
 }
 
-}  // namespace
+class GroupInspector final : public Inspector {
+ public:
+  explicit GroupInspector(const Body& body) : body_(body) {}
 
-bool Inspector::is_wanted(const Plan& plan, const Settings& settings) {
-  return (asks_to_inspect(settings) || current_settings_ask_to_inspect() || plan.dumps_times ||
-          Report::active != nullptr || Profiler::any_is_active() ||
-          at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION)) &&
-         !is_narrowing;
-}
+  const char* run(const Call& call, Outputs& outputs) override;
 
-const char* Inspector::run(const Call& call, Outputs& outputs) {
+ private:
+  struct Facts {
+    int64_t number = 0;
+    std::vector<Operator> operators;
+  };
+  struct Known {
+    std::shared_ptr<const NamedSteps> steps;
+    std::string drawn_in;  // The folder that has its picture.
+  };
+
+  const Facts& facts();
+  // The caller holds the mutex.
+  Known& known(const Executable& executable);
+  CompiledGroup describe(const Call& call);
+  void draw(const Call& call);
+  const char* run_timed(const Call& call, bool traces, Outputs& outputs);
+  const char* run_compared(const Call& call, bool traces, Outputs& outputs);
+  void report_difference(const Call& call, const std::string& difference);
+
+  const Body& body_;
+  Mutex mutex_;
+  std::optional<Facts> facts_;
+  std::map<std::weak_ptr<const Executable>, Known, std::owner_less<>> known_;
+  std::vector<Settings> differed_under_;
+};
+
+[[maybe_unused]] const auto inspector_maker =
+    Inspector::make = [](const Body& body) -> std::unique_ptr<Inspector> {
+  return std::make_unique<GroupInspector>(body);
+};
+
+const char* GroupInspector::run(const Call& call, Outputs& outputs) {
+  if (is_narrowing) return call.plan.run(call.operands, call.threads, outputs, call.dry);
   // A lowered module keeps its own settings, but these switches reach it too.
   const SharedSettings current = current_settings();
   const auto is_on = [&](bool Settings::* flag) { return call.settings.*flag || (*current).*flag; };
@@ -81,24 +113,24 @@ const char* Inspector::run(const Call& call, Outputs& outputs) {
   return obstacle;
 }
 
-const Inspector::Facts& Inspector::facts() {
+const GroupInspector::Facts& GroupInspector::facts() {
   const std::scoped_lock lock(mutex_);
   if (!facts_) facts_ = {++inspected_groups, body_.operators()};
   return *facts_;
 }
 
-Inspector::Known& Inspector::known(const Executable& executable) {
+GroupInspector::Known& GroupInspector::known(const Executable& executable) {
   const auto [entry, is_new] = known_.try_emplace(executable.weak_from_this());
   if (is_new) std::erase_if(known_, [](const auto& other) { return other.first.expired(); });
   return entry->second;
 }
 
-CompiledGroup Inspector::describe(const Call& call) {
+CompiledGroup GroupInspector::describe(const Call& call) {
   return call.plan.describe(backend_name(call.settings, placement_of(call.operands)),
                             facts().operators);
 }
 
-void Inspector::draw(const Call& call) {
+void GroupInspector::draw(const Call& call) {
   const std::filesystem::path folder = debug_folder();
   const int64_t number = facts().number;
   std::unique_lock lock(mutex_);
@@ -111,7 +143,7 @@ void Inspector::draw(const Call& call) {
   write_file(folder / text("group-", getpid(), '-', number, ".dot"), picture);
 }
 
-const char* Inspector::run_timed(const Call& call, bool traces, Outputs& outputs) {
+const char* GroupInspector::run_timed(const Call& call, bool traces, Outputs& outputs) {
   const auto run_plan = [&] { return call.plan.run(call.operands, call.threads, outputs, false); };
   const bool times = traces || call.plan.dumps_times || Profiler::any_is_active();
   if (!times && !at::hasCallbacks()) return run_plan();
@@ -138,7 +170,7 @@ const char* Inspector::run_timed(const Call& call, bool traces, Outputs& outputs
   return nullptr;
 }
 
-const char* Inspector::run_compared(const Call& call, bool traces, Outputs& outputs) {
+const char* GroupInspector::run_compared(const Call& call, bool traces, Outputs& outputs) {
   const at::NoGradGuard no_gradients;
   const Outputs written = call.plan.written(call.operands), before = clones_of(written);
   if (const char* obstacle = run_timed(call, traces, outputs)) return obstacle;
@@ -159,7 +191,7 @@ const char* Inspector::run_compared(const Call& call, bool traces, Outputs& outp
   return nullptr;
 }
 
-void Inspector::report_difference(const Call& call, const std::string& difference) {
+void GroupInspector::report_difference(const Call& call, const std::string& difference) {
   {
     const std::scoped_lock lock(mutex_);
     const auto is_same = [&](const Settings& other) { return same_code(other, call.settings); };
@@ -193,4 +225,5 @@ void Inspector::report_difference(const Call& call, const std::string& differenc
              "\nThis group will not warn again, but stats() counts its calls in differing_runs.");
 }
 
+}  // namespace
 }  // namespace glow::fusion
