@@ -39,6 +39,7 @@ class [[nodiscard]] ScopedSettings {
 };
 
 // A compiled snapshot of `module` for inference, which keeps these settings and can be saved.
+// Submodules that are already lowered keep their own.
 torch::jit::Module lower(const torch::jit::Module& module, Settings settings = get_settings());
 
 // Reads what torch.jit.save wrote, lowered or not. Unlike torch::jit::load, it says what is wrong

@@ -30,6 +30,8 @@ def write_files(folder: Path) -> Path:
     model.eval()
     jit.save(jit.trace(model, x), folder / "traced.pt")
     jit.save(torch_glow.lower(model, x), folder / "lowered.pt")
+    part = torch_glow.lower(model, x, "Interpreter", convert_to_fp16=True)
+    jit.save(jit.script(nn.Sequential(part, nn.Identity())), folder / "around.pt")
     values = {
         "x": x,
         "expected": model(x),

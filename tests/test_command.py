@@ -1,8 +1,10 @@
 """glow-run, as a user calls it."""
 
 import json
+import os
 import platform
 import re
+import resource
 import shlex
 import shutil
 import subprocess
@@ -49,9 +51,9 @@ def run(files, monkeypatch):
     # As the launcher does, for an installation whose PyTorch is elsewhere.
     monkeypatch.setenv("LD_LIBRARY_PATH", str(Path(torch.__file__).parent / "lib"), prepend=":")
 
-    def run(arguments, code=0):
+    def run(arguments, code=0, **options):
         command = [PROGRAM, *shlex.split(arguments)]
-        process = subprocess.run(command, cwd=files, capture_output=True, text=True)
+        process = subprocess.run(command, cwd=files, capture_output=True, text=True, **options)
         assert process.returncode == code, process.stdout + process.stderr
         return process
 
@@ -124,6 +126,44 @@ def test_a_lowered_model_knows_its_shapes_and_keeps_the_settings_not_given(files
     assert found["comparison"]["values"][0]["largest_error"] < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("options", "name", "is_rounded"),
+    [("", "Interpreter", True), ("-b CPU", "CPU", True), ("--no-fp16", "Interpreter", False)],
+)
+def test_so_does_a_lowered_submodule(options, name, is_rounded, report):
+    found = report(f"around.pt --inputs x.pt --compare --rtol 0.02 --atol 0.02 --explain {options}")
+    assert [group["backend"] for group in found["explanation"]["groups"]] == [name]
+    assert (found["comparison"]["values"][0]["largest_error"] > 1e-5) == is_rounded
+
+
+def test_an_output_takes_the_old_files_place_only_when_it_is_whole(files, run, tmp_path):
+    folder = tmp_path / "results"
+    folder.mkdir()
+    path, link = folder / "y.pt", folder / "latest.pt"
+    path.write_text("old")
+    path.chmod(0o660)
+    link.symlink_to(path.name)
+
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    for action in (f"--output {link}", f"--dot {link}", f"--output {folder}/new.pt"):
+        process = run(f"lowered.pt {action}", 3, preexec_fn=limit_files, restore_signals=False)
+        assert "File too large" in process.stderr
+    assert path.read_text() == "old" and set(folder.iterdir()) == {path, link}
+    run(f"lowered.pt --inputs x.pt --output {link}")
+    torch.testing.assert_close(torch.load(path), torch.load(files / "expected.pt"))
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o660
+
+
+def test_an_output_may_be_a_pipe(run):
+    ours, theirs = os.pipe()
+    with open(ours, "rb") as pipe:
+        run(f"lowered.pt --output /dev/fd/{theirs}", pass_fds=[theirs])
+        os.close(theirs)
+        assert pipe.read().startswith(b"PK")
+
+
 def test_a_difference_has_its_exit_code(run):
     assert "DIFFER" in run("traced.pt -i x.pt --fp16 --compare --rtol 0 --atol 1e-7", 1).stdout
 
@@ -174,6 +214,7 @@ def test_help_and_version_through_the_launcher(run):
         ("lowered.pt -b CPU -n 2 -d 0,2", 2, "Device '2'"),
         ("lowered.pt -j 010", 2, "not a number"),
         ("lowered.pt -o ./lowered.pt", 2, "would be overwritten"),
+        ("lowered.pt -o y --dot y", 2, "name one file"),
         ("missing.pt", 3, "No such file"),
         (".", 3, "a directory"),
         ("empty.pt", 3, "empty"),
@@ -188,6 +229,8 @@ def test_help_and_version_through_the_launcher(run):
         ("traced.pt -i short_data.pt", 3, "Cannot load 'short_data.pt'"),
         ("traced.pt -i short_pickle.pt", 3, "cut short"),
         ("lowered.pt -o /dev/full", 3, "No space left"),
+        ("lowered.pt -o missing/y.pt", 3, "No such file"),
+        ("lowered.pt -o .", 3, "Is a directory"),
         ("traced.pt -s 8x15", 4, "mat1 and mat2 shapes cannot be multiplied"),
         ("nested.pt --method look_up -s 2:cfloat -s 3:long --strict", 4, "strict mode"),
     ],

@@ -27,6 +27,11 @@ std::optional<Record> find_method(const jit::Module& module, const std::string& 
   return std::nullopt;
 }
 
+std::optional<Settings> settings_in(const Record& variant) {
+  if (!variant.contains("settings")) return std::nullopt;
+  return loaded_settings(variant.at("settings").toGenericDict());
+}
+
 // A copy of the record, in which `edit` has made a copy of each record of this field.
 template <typename Edit>
 Record with_each(const Record& record, const char* name, const Edit& edit) {
@@ -50,8 +55,8 @@ jit::Module copy_of(const jit::Module& module) {
 
 jit::Module lower(const jit::Module& module, const Settings& settings, const std::string& method) {
   TORCH_CHECK(module.find_method(method), "The module has no method named ", method);
-  jit::Module twin = with_settings(module, settings);
-  if (is_lowered(module)) return twin;
+  if (is_lowered(module)) return with_settings(module, settings);
+  const jit::Module twin = copy_of(module);
   const c10::FunctionSchema& schema = twin.get_method(method).function().getSchema();
   const std::shared_ptr<jit::Graph> graph = twin.get_method(method).graph()->copy();
   jit::Inline(*graph);
@@ -68,9 +73,7 @@ bool is_lowered(const jit::Module& module) { return module.hasattr(kArchive); }
 std::optional<Settings> settings_of(const jit::Module& module, const std::string& method) {
   const std::optional<Record> record = find_method(module, method);
   if (!record) return std::nullopt;
-  const Record general = items_of(field(*record, "variants")).back().toGenericDict();
-  if (!general.contains("settings")) return std::nullopt;
-  return loaded_settings(general.at("settings").toGenericDict());
+  return settings_in(items_of(field(*record, "variants")).back().toGenericDict());
 }
 
 std::vector<ExampleInput> example_inputs(const jit::Module& module, const std::string& method) {
@@ -85,10 +88,15 @@ std::vector<ExampleInput> example_inputs(const jit::Module& module, const std::s
 }
 
 jit::Module with_settings(const jit::Module& module, const std::optional<Settings>& settings) {
+  return with_changed_settings(module, [&](const auto&) { return settings; });
+}
+
+jit::Module with_changed_settings(const jit::Module& module, const SettingsChange& change) {
   const auto edit_variant = [&](const Record& variant) {
     Record edited = variant.copy();
     std::ignore = edited.erase("settings");
-    if (settings) edited.insert("settings", saved_settings(*settings));
+    if (const std::optional<Settings> settings = change(settings_in(variant)))
+      edited.insert("settings", saved_settings(*settings));
     return edited;
   };
   const auto edit_method = [&](const Record& method) {

@@ -3,6 +3,7 @@
 
 #include <torch/csrc/jit/api/module.h>
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,7 +13,8 @@
 namespace glow::fusion {
 
 // A snapshot of one method of `module`, which keeps these settings. Module::save can write it. If
-// `module` is already lowered, this is `with_settings`.
+// `module` is already lowered, this is `with_settings`. Otherwise its lowered submodules keep
+// their own.
 torch::jit::Module lower(const torch::jit::Module& module, const Settings& settings,
                          const std::string& method = "forward");
 
@@ -37,6 +39,11 @@ std::vector<ExampleInput> example_inputs(const torch::jit::Module& module,
 // own state, and shares the lowered modules' other weights. Without settings, PyTorch runs them.
 torch::jit::Module with_settings(const torch::jit::Module& module,
                                  const std::optional<Settings>& settings);
+
+// The same, with what `change` makes of each of the settings that they keep now.
+using SettingsChange = std::function<std::optional<Settings>(const std::optional<Settings>&)>;
+torch::jit::Module with_changed_settings(const torch::jit::Module& module,
+                                         const SettingsChange& change);
 
 // While one lives, a file that this thread loads may ask for a backend or for devices that are
 // missing. Its module then fails when called, but `with_settings` can replace them.

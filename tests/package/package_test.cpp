@@ -79,6 +79,14 @@ TEST_F(Package, LoweringTakesASnapshotThatCanBeSaved) {
   EXPECT_FALSE(loaded.forward({x}).toTensor().allclose(expected, 1e-6, 1e-6));
 }
 
+TEST_F(Package, ALoweredSubmoduleKeepsItsSettings) {
+  Module module = load("around.pt");
+  const at::Tensor rounded = module.forward({x}).toTensor();
+  ASSERT_FALSE(rounded.allclose(expected, 1e-6, 1e-6));
+  Module lowered = torch_glow::lower(module, {.backend = "Interpreter"});
+  EXPECT_TRUE(compiles(lowered, x, rounded, 0));
+}
+
 TEST_F(Package, ThreadsShareALoweredModule) {
   Module module = torch_glow::lower(load("traced.pt"), {.num_devices = 4});
   std::vector<std::future<bool>> clients;

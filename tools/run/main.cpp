@@ -4,7 +4,6 @@
 #include <ATen/core/grad_mode.h>
 #include <torch/csrc/jit/runtime/print_handler.h>
 
-#include <fstream>
 #include <iostream>
 
 #include "fusion/checks.h"
@@ -13,8 +12,10 @@
 #include "library/torch_glow.h"
 #include "tools/run/arguments.h"
 #include "tools/run/findings.h"
+#include "torch_glow/report/files.h"
 #include "torch_glow/report/profile.h"
 #include "torch_glow/report/report.h"
+#include "torch_glow/runtime/typed_text.h"
 
 namespace glow::run {
 namespace {
@@ -40,12 +41,12 @@ auto failing_with(Exit code, const Step& step) {
   }
 }
 
-void write_file(const std::string& path, const std::string& bytes) {
-  std::ofstream out(path, std::ios::binary);
-  if (out) (out << bytes).flush();
-  if (out) return;
-  throw Failure("Cannot write '" + path + "': " + std::generic_category().message(errno),
-                Exit::BadFile);
+void save(const std::string& path, std::string_view bytes) {
+  try {
+    replace_file(path, bytes);
+  } catch (const std::system_error& error) {
+    throw Failure("Cannot write '" + path + "': " + error.code().message(), Exit::BadFile);
+  }
 }
 
 class Command {
@@ -58,7 +59,7 @@ class Command {
     failing_with(Exit::BadArgument, [&] { choose_settings(), choose_arguments(); });
     failing_with(Exit::ModelFailed, [&] {
       const IValue result = first_call();
-      if (options_.output) write_file(*options_.output, saved_bytes(result));
+      if (options_.output) save(*options_.output, saved_bytes(result));
       if (options_.explain || options_.dot) explain();
       if (options_.profile) profile();
       if (options_.time) time();
@@ -91,8 +92,8 @@ class Command {
     if (!model_.find_method(options_.method)) {
       std::vector<std::string> names;
       for (const jit::Method& method : model_.get_methods()) names.push_back(method.name());
-      throw std::invalid_argument("The model has no method '" + options_.method +
-                                  "'. Its methods: " + c10::Join(", ", names));
+      reject("The model has no method '", options_.method,
+             "'. Its methods: ", c10::Join(", ", names));
     }
     const Settings own = fusion::settings_of(model_, options_.method).value_or(Settings());
     found_.settings =
@@ -147,7 +148,11 @@ class Command {
     IValue result;
     NamedValues ours, theirs;
     found_.first_call_ms = milliseconds_of([&] {
-      if (options_.changes_settings()) model_ = fusion::with_settings(model_, found_.settings);
+      if (options_.changes_settings()) {
+        model_ = fusion::with_changed_settings(model_, [&](const std::optional<Settings>& own) {
+          return options_.applied_to(own.value_or(Settings()));
+        });
+      }
       if (!fusion::is_lowered(model_)) {
         model_ = fusion::lower(model_, found_.settings, options_.method);
       }
@@ -170,7 +175,7 @@ class Command {
       repeatable_call(model_)();
     }
     if (options_.explain) found_.explanation = {to_text(report), to_json(report)};
-    if (options_.dot) write_file(*options_.dot, to_dot(report));
+    if (options_.dot) save(*options_.dot, to_dot(report));
   }
 
   void profile() {

@@ -1,4 +1,5 @@
-// The files that the debugging switches write. These functions throw std::runtime_error.
+// The files that the debugging switches and glow-run write. These functions throw
+// std::runtime_error.
 #pragma once
 
 #include <filesystem>
@@ -13,6 +14,11 @@ std::filesystem::path debug_folder();
 
 // Makes the file's folder if need be.
 void write_file(const std::filesystem::path& path, std::string_view contents);
+
+// A failure leaves the file that was there. Links are followed, and permissions stay. A device, a
+// pipe, or a file that its folder does not let us replace is written in place. Throws
+// std::system_error.
+void replace_file(const std::filesystem::path& path, std::string_view contents);
 
 // Adds to this process's trace, which is whole JSON after every call.
 void add_to_trace(const TimedCall& call);
