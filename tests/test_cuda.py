@@ -251,6 +251,28 @@ def test_atomic_sums_are_left_to_pytorch_when_it_must_be_deterministic():
         assert growth["fallback_runs"] == deterministic
 
 
+def test_nvrtc_needs_no_large_stack_and_leaves_the_limit_alone(monkeypatch):
+    monkeypatch.setenv("OMP_STACKSIZE", "64K")
+    monkeypatch.setenv("TORCH_GLOW_CACHE_DIR", os.devnull)
+    process = run_python("""
+        import resource, torch, torch_glow
+        from concurrent.futures import ThreadPoolExecutor
+
+        def lower():
+            torch.set_num_threads(2)
+            layers = torch.nn.Linear(8, 9), torch.nn.LayerNorm(9), torch.nn.Linear(9, 4)
+            torch_glow.lower(torch.nn.Sequential(*layers), torch.randn(3, 8), "CUDA")
+
+        limit = resource.getrlimit(resource.RLIMIT_STACK)
+        lowering = ThreadPoolExecutor().submit(lower)
+        while not lowering.done():
+            assert resource.getrlimit(resource.RLIMIT_STACK) == limit
+        lowering.result()
+        assert torch_glow.stats()["kernels_compiled"] > 1
+    """)
+    assert process.returncode == 0, process.stderr
+
+
 def test_without_a_gpu_the_error_says_what_is_missing(monkeypatch):
     monkeypatch.delenv("TORCH_GLOW_CUDA_STAND_IN", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

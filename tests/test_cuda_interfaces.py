@@ -12,6 +12,7 @@ FOLDERS = [*PACKAGES.glob("*/include"), Path("/usr/local/cuda/include")]
 HEADERS = ("cuda.h", "nvrtc.h", "cublasLt.h", "cudnn.h")
 
 PROGRAM = """
+#include <string_view>
 #include <type_traits>
 #include "backends/cuda/libraries/api.h"
 using namespace glow::cuda;
@@ -31,7 +32,10 @@ template <class... Ours, class Result, class... Theirs>
 constexpr bool takes(Status (*)(Ours...), Result (*)(Theirs...)) {
   return alike<Status, Result>() && (alike<Ours, Theirs>() && ...);
 }
-#define FUNCTION(name, ...) static_assert(takes((Status(*)(__VA_ARGS__))nullptr, &::name), #name);
+// Where a header's macro leads to a newer function, the library's symbol is still the old one.
+#define EXPANDED(name) std::string_view(#name)
+#define FUNCTION(name, ...) static_assert(EXPANDED(name) == #name, #name); \\
+  static_assert(takes((Status(*)(__VA_ARGS__))nullptr, &::name), #name);
 GLOW_DRIVER_FUNCTIONS(FUNCTION)
 GLOW_NVRTC_FUNCTIONS(FUNCTION)
 GLOW_BLAS_FUNCTIONS(FUNCTION)
@@ -40,12 +44,19 @@ GLOW_DNN_FUNCTIONS(FUNCTION)
 #define FIELD(Ours, ours, Theirs, theirs) \\
   static_assert(sizeof(Ours) == sizeof(Theirs) && offsetof(Ours, ours) == offsetof(Theirs, theirs));
 FIELD(LaunchAttribute, value, CUlaunchAttribute, value)
+FIELD(LaunchConfig, block, CUlaunchConfig, blockDimX)
+FIELD(LaunchConfig, shared_bytes, CUlaunchConfig, sharedMemBytes)
+FIELD(LaunchConfig, attributes, CUlaunchConfig, attrs)
 FIELD(LaunchConfig, stream, CUlaunchConfig, hStream)
 FIELD(LaunchConfig, attribute_count, CUlaunchConfig, numAttrs)
+FIELD(KernelNode, grid, CUDA_KERNEL_NODE_PARAMS, gridDimX)
+FIELD(KernelNode, shared_bytes, CUDA_KERNEL_NODE_PARAMS, sharedMemBytes)
 FIELD(KernelNode, block, CUDA_KERNEL_NODE_PARAMS, blockDimX)
 FIELD(KernelNode, arguments, CUDA_KERNEL_NODE_PARAMS, kernelParams)
+FIELD(MatmulChoice, algorithm, cublasLtMatmulHeuristicResult_t, algo)
 FIELD(MatmulChoice, workspace_bytes, cublasLtMatmulHeuristicResult_t, workspaceSize)
 FIELD(MatmulChoice, status, cublasLtMatmulHeuristicResult_t, state)
+FIELD(ConvolutionChoice, algorithm, cudnnConvolutionFwdAlgoPerf_t, algo)
 FIELD(ConvolutionChoice, status, cudnnConvolutionFwdAlgoPerf_t, status)
 """
 

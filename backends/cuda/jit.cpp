@@ -10,6 +10,7 @@
 #include "torch_glow/ir/printer.h"
 #include "torch_glow/runtime/counters.h"
 #include "torch_glow/runtime/disk_cache.h"
+#include "torch_glow/runtime/stack.h"
 #include "torch_glow/runtime/tasks.h"
 
 namespace glow::cuda {
@@ -17,6 +18,8 @@ namespace {
 
 // So many functions stay loaded without a user.
 constexpr size_t kMostCached = 1024;
+// NVRTC expects a stack that can grow. It overflows 64 KB on the smallest kernels.
+constexpr int64_t kNvrtcStackBytes = 4 * kCompilerStackBytes;
 
 class LoadedFunctions {
  public:
@@ -53,8 +56,10 @@ LoadedFunctions& loaded_functions() {
 std::string run_nvrtc(const std::string& source, const std::string& target) {
   const Nvrtc& api = nvrtc();
   // Products and sums round apart unless the IR joins them. NVRTC 13.0 takes a generic lambda for
-  // host code unless it is told otherwise.
-  const std::array options{target.c_str(), "--std=c++17", "--fmad=false", "-default-device"};
+  // host code unless it is told otherwise. Left to itself, it also lifts the whole process's limit
+  // on stacks while it works, and a child that is started meanwhile inherits that.
+  const std::array options{target.c_str(), "--std=c++17", "--fmad=false", "-default-device",
+                           "-modify-stack-limit=false"};
   Handle program = nullptr;
   check_library(api.nvrtcCreateProgram(&program, source.c_str(), "glow.cu", 0, nullptr, nullptr),
                 "start NVRTC");
@@ -67,10 +72,10 @@ std::string run_nvrtc(const std::string& source, const std::string& target) {
     return bytes;
   };
   if (const Status status = api.nvrtcCompileProgram(program, options.size(), options.data())) {
+    if (status == kNvrtcOutOfMemory) throw std::bad_alloc();
     std::string log = read(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
     std::erase(log, '\0');
-    constexpr Status kInvalidOption = 5, kNoBuiltins = 7;
-    decline_unless(status != kInvalidOption && status != kNoBuiltins,
+    decline_unless(status != kNvrtcInvalidOption && status != kNvrtcLacksBuiltins,
                    "this NVRTC cannot compile for the GPU: ", log);
     fail("NVRTC refuses a kernel:\n", log, '\n', source);
   }
@@ -86,7 +91,8 @@ std::string machine_code(const std::string& definition, int architecture) {
   const std::string key = text("nvrtc ", major, '.', minor, ' ', target, '\n', source);
   const DiskCache disk;
   if (auto stored = disk.load(key)) return std::move(*stored);
-  std::string code = run_nvrtc(source, target);
+  std::string code;
+  with_stack(kNvrtcStackBytes, [&] { code = run_nvrtc(source, target); });
   ++counters.kernels_compiled;
   disk.store(key, code);
   return code;

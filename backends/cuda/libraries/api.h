@@ -62,6 +62,9 @@ struct ConvolutionChoice {
   X(kRelaxedCapture, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                     \
   X(kSetDependencies, CU_STREAM_SET_CAPTURE_DEPENDENCIES, 1)                \
   X(kEarlyLaunch, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6) \
+  X(kNvrtcOutOfMemory, NVRTC_ERROR_OUT_OF_MEMORY, 1)                        \
+  X(kNvrtcInvalidOption, NVRTC_ERROR_INVALID_OPTION, 5)                     \
+  X(kNvrtcLacksBuiltins, NVRTC_ERROR_BUILTIN_OPERATION_FAILURE, 7)          \
   X(kRealF32, CUDA_R_32F, 0)                                                \
   X(kRealF64, CUDA_R_64F, 1)                                                \
   X(kRealF16, CUDA_R_16F, 2)                                                \
