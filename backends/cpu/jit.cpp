@@ -65,13 +65,23 @@ llvm::orc::JITTargetMachineBuilder machine_builder(const Target& target) {
   return builder;
 }
 
+// LLVM would end the process instead, as when it finds no instruction for an operation.
+struct LlvmGaveUp : InternalError {
+  explicit LlvmGaveUp(const char* reason)
+      : InternalError(text("torch_glow has a bug, please report it: LLVM: ", reason)) {}
+};
+
 // LLVM is built without exceptions, so one that passes through it leaves objects half made and
-// locks taken. If `action` runs out of memory, what `owner` holds is never touched again.
+// locks taken. If `action` runs out of memory or LLVM gives up, what `owner` holds is never touched
+// again.
 template <typename T, typename Action>
 auto abandon_on_failure(std::unique_ptr<T>& owner, Action action) {
   try {
     return action();
   } catch (const std::bad_alloc&) {
+    std::ignore = owner.release();
+    throw;
+  } catch (const LlvmGaveUp&) {
     std::ignore = owner.release();
     throw;
   }
@@ -101,7 +111,7 @@ class Linker {
     if (!jit_ || &jit_->getExecutionSession() != &session) return;
     try {
       abandon_on_failure(jit_, [&] { llvm::consumeError(session.removeJITDylib(*scope)); });
-    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the code stays loaded.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the code stays loaded.
     }
   }
 
@@ -166,6 +176,8 @@ class Library {
   Library() {
     require_room();
     llvm::install_bad_alloc_error_handler([](void*, const char*, bool) { throw std::bad_alloc(); });
+    llvm::install_fatal_error_handler(
+        [](void*, const char* reason, bool) { throw LlvmGaveUp(reason); });
     llvm::InitializeNativeTarget();
     llvm::InitializeNativeTargetAsmPrinter();
   }

@@ -2,15 +2,34 @@
 
 #include <llvm/ADT/StringMap.h>
 #include <llvm/TargetParser/Host.h>
+#include <sys/auxv.h>
 #include <unistd.h>
 
 #include <set>
 
 namespace glow::cpu {
+namespace {
+
+// Those that the processor has and the kernel supports.
+llvm::StringMap<bool> host_features() {
+  llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
+#ifdef __aarch64__
+  // LLVM never lists the first two. Before version 22 it takes SVE for granted by the processor's
+  // name, although a virtual machine may have turned it off.
+  features["dotprod"] = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#ifdef HWCAP2_I8MM
+  features["i8mm"] = (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
+#endif
+  features["sve"] = (getauxval(AT_HWCAP) & HWCAP_SVE) != 0;
+#endif
+  return features;
+}
+
+}  // namespace
 
 Target host_target_without(const std::vector<std::string_view>& prefixes) {
   Target target{llvm::sys::getHostCPUName().str()};
-  llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
+  llvm::StringMap<bool> features = host_features();
   std::set<std::string> sorted;
   for (auto& feature : features) {
     for (std::string_view prefix : prefixes) feature.second &= !feature.first().starts_with(prefix);

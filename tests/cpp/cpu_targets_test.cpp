@@ -3,6 +3,7 @@
 #include "backends/cpu/steps/tiles.h"
 #include "backends/interpreter/backend.h"
 #include "tests/cpp/cpu_harness.h"
+#include "torch_glow/ir/error.h"
 #include "torch_glow/runtime/counters.h"
 
 extern "C" {
@@ -96,6 +97,14 @@ TEST(CpuTargets, PlainSse2AndWideVectorsGiveTheSameAnswers) {
   EXPECT_TRUE(matches_interpreter(
       [](const Host& on) { return cpu::make_compiler_for(on, {"x86-64", "", 64, 32}); },
       every_kind_of_step(), 1e-4));
+}
+
+TEST(CpuTargets, AnInstructionThatLlvmCannotFindIsAnErrorAndNotTheEnd) {
+  const cpu::Target lacking{.cpu = "x86-64", .integer_dot = Vnni};
+  cpu::Jit jit(lacking);
+  cpu::tile_function(jit, {.weights = DType::I32});
+  EXPECT_THROW(jit.compile(host()), InternalError);
+  EXPECT_GT(functions_generated({"x86-64", "", 16, 16, 1 << 18}), 15);
 }
 
 TEST(CpuTargets, CodeIsGeneratedForAvx512) {
