@@ -53,6 +53,13 @@ function(glow_export name)
   target_compile_options(${name} PRIVATE -fno-semantic-interposition)
 endfunction()
 
+# A shared library exports only what the exports.map in its folder lists.
+function(glow_limit_exports name)
+  set(map ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  target_link_options(${name} PRIVATE LINKER:--version-script=${map})
+  set_target_properties(${name} PROPERTIES LINK_DEPENDS ${map})
+endfunction()
+
 glow_layer(glow_core torch_glow)
 glow_export(glow_core)
 find_path(GLOW_JSON_HEADERS nlohmann/json.hpp)

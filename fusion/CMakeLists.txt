@@ -2,7 +2,7 @@ if(NOT GLOW_WITH_TORCH)
   return()
 endif()
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # find_package(Torch) would insist on a CUDA toolkit whenever PyTorch was built for CUDA.

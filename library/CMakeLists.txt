@@ -24,8 +24,8 @@ add_library(torch_glow SHARED ${sources})
 target_include_directories(torch_glow PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(torch_glow PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,glow_fusion>" glow_libtorch)
 # LLVM names libraries, such as Z3, that none of the parts linked here needs.
-target_link_options(torch_glow PRIVATE LINKER:--as-needed,--gc-sections,-Bsymbolic-functions
-                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(torch_glow PRIVATE LINKER:--as-needed,--gc-sections,-Bsymbolic-functions)
+glow_limit_exports(torch_glow)
 set_target_properties(
   torch_glow
   PROPERTIES UNITY_BUILD ON

@@ -2,21 +2,26 @@ if(NOT GLOW_WITH_TORCH)
   return()
 endif()
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
 # pybind11 comes from PyTorch's headers: graphs and nodes can only cross between equal versions.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(_native MODULE ${sources})
 target_link_libraries(_native PRIVATE torch_glow glow_libtorch torch_python Python::Module)
 target_compile_definitions(_native PRIVATE GLOW_VERSION="${PROJECT_VERSION}")
-target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections
-                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
+glow_limit_exports(_native)
 # Importing torch first loads its libraries, so the module needs no path to them.
-set_target_properties(_native PROPERTIES PREFIX "" SUFFIX .${Python_SOABI}.so UNITY_BUILD ON
-                                         BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN/lib)
+set_target_properties(
+  _native
+  PROPERTIES PREFIX ""
+             SUFFIX .${Python_SOABI}.so
+             UNITY_BUILD ON
+             LIBRARY_OUTPUT_DIRECTORY ${GLOW_PACKAGE}
+             BUILD_WITH_INSTALL_RPATH ON
+             INSTALL_RPATH $ORIGIN/lib)
 
 # The package checks this before it loads the module, which might not even link otherwise.
-set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${GLOW_PACKAGE})
 file(CONFIGURE OUTPUT ${GLOW_PACKAGE}/_native.torch-version CONTENT "${GLOW_TORCH_VERSION}\n")
 if(NOT SKBUILD)
   # torch.compile looks for entry points, which only an installed package would have.

@@ -4,8 +4,8 @@
 #   sanitize.sh thread [ARGS of tools.stress.soak]  TSan, on the soak
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-kind=$1 build=$PWD/build/$1
-shift
+kind=${1:-nothing}
+build=$PWD/build/$kind
 
 case $kind in
   address)
@@ -37,4 +37,4 @@ export TSAN_OPTIONS="halt_on_error=1 detect_deadlocks=0 suppressions='$PWD/tools
 # Python frees little at exit. Exceptions need the C++ library to be there when the sanitizer starts.
 ASAN_OPTIONS=detect_leaks=0 TORCH_GLOW_GUARD_PAGES=1 PYTHONPATH=$build/python:$PWD/python \
   LD_PRELOAD="$(${CXX:-c++} -print-file-name=$runtime) libstdc++.so.6" \
-  .venv/bin/python -m "${program[@]}" "$@"
+  .venv/bin/python -m "${program[@]}" "${@:2}"
