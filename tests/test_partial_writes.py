@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import torch_glow
 from observing import compiled, counting, scripted, traced
+from tools.stress.graphs import Function
 
 SHAPE = (12, 40, 33)
 
@@ -83,15 +84,6 @@ def through_pass(function):
 
 def through_compile(function):
     return torch.compile(function, backend="glow")
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *tensors):
-        return self.function(*tensors)
 
 
 def through_lower(function):

@@ -19,9 +19,9 @@ from torch.testing import assert_close
 
 import torch_glow
 from tests.observing import compiled, run_python
+from tests.reloading import FORMS, REFUSAL, records, reloaded, saved
 from tests.test_capture import Function
 from tests.test_lower import X, mlp
-from tests.test_saving import FORMS, REFUSAL, records, reloaded, saved
 from torch_glow import jit, lower
 from torch_glow._saving import format as pickle_format
 

@@ -12,10 +12,10 @@ from torch.testing import assert_close
 import torch_glow
 from tests import test_exported as programs
 from tests.observing import compiled, counting, traced
+from tests.reloading import records, reloaded, saved
 from tests.test_exported import ROWS, Pair, exported, picky
 from tests.test_hugging_face import tiny
 from tests.test_lower import X, mlp
-from tests.test_saving import records, reloaded, saved
 from torch_glow import jit, lower
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(LeafSpec|not writable|deprecated|reduce_range)")

@@ -1,19 +1,15 @@
-"""Each way to have a backend run a module, as a function of the module and its inputs."""
+"""Each way to have the current backend run a module, as a function of it and its inputs."""
 
 import torch
 
-import torch_glow
-from tests.observing import traced
+from tools.stress import ways
 
 
-def with_the_pass(model, *inputs):
-    torch_glow.enableFusionPass()
-    return traced(model, *inputs)
+def exported(model, inputs):
+    return ways.through_lower(torch.export.export(model, inputs), inputs)
 
 
 WAYS = {
-    "pass": with_the_pass,
-    "lower": lambda model, *inputs: torch_glow.lower(model, inputs),
-    "compile": lambda model, *inputs: torch.compile(model, backend="glow"),
-    "export": lambda model, *inputs: torch_glow.lower(torch.export.export(model, inputs), inputs),
+    name: lambda model, *inputs, way=way: way(model, inputs)
+    for name, way in (ways.WAYS | {"export": exported}).items()
 }
