@@ -1,12 +1,16 @@
 """What a captured model reads or does past its arguments and the tracer is followed or refused."""
 
+import collections
 import copy
 import functools
 import gc
+import importlib
+import sys
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -15,6 +19,7 @@ from torch.testing import assert_close
 import torch_glow
 from tests.observing import compiled
 from tests.test_capture import Function, Stateful, captures
+from tests.test_handed_out import WRITES
 from torch_glow._rehearsal import Draws
 
 SCALE = 2.0
@@ -58,6 +63,98 @@ def test_closures_are_guarded(backend):
             (layer.weight if step == 2 else offset).add_(0.5)
         with compiled():
             assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+    assert captures(fast) == 2
+
+
+READS = {
+    "itself": lambda weight: lambda x: x @ weight,
+    "data": lambda weight: lambda x: x @ weight.data,
+    "view": lambda weight: lambda x: x @ weight.detach().t(),
+    "branch": lambda weight: lambda x: x @ weight if weight.sum() < 3000 else -x,
+}
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("read", READS)
+def test_any_write_to_an_outside_tensor_shows(cpu_backend, read, write, needs_gradient):
+    weight, x = torch.rand(64, 64, requires_grad=needs_gradient), torch.rand(8, 64)
+    function = READS[read](weight)
+    fast = torch_glow.lower(Function(function), x, cpu_backend)
+    for _ in range(2):
+        with compiled():
+            assert_close([fast(x), fast(x)], [function(x)] * 2)
+        WRITES[write](weight)
+
+
+def test_an_outside_tensor_that_counts_no_writes(backend):
+    with torch.inference_mode():
+        offset, x = torch.zeros(3), torch.rand(3)
+        fast = torch_glow.lower(Function(lambda x: x + offset), x, backend)
+        offset.add_(1)
+        with compiled():
+            assert_close(fast(x), x + 1)
+
+
+def test_a_sparse_tensor_must_be_the_models_own(backend):
+    links, x = torch.rand(3, 3).to_sparse(), torch.rand(3, 3)
+    with pytest.raises(RuntimeError, match="sparse tensor that is neither"):
+        torch_glow.lower(Function(lambda x: links @ x), x, backend)
+    model = Stateful(lambda self, x: (self.links @ x).relu())
+    model.register_buffer("links", links)
+    assert_close(torch_glow.lower(model, x, backend)(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "make", [numpy.ones, lambda n: collections.deque([1] * n), lambda n: bytearray([1] * n)]
+)
+def test_the_elements_of_an_outside_array_are_guarded(backend, make):
+    factors, x = make(2), torch.rand(3)
+    fast = torch_glow.lower(Function(lambda x: x * float(factors[1])), x, backend)
+    for factor in (1, 1, 3, 3):
+        factors[1] = factor
+        with compiled():
+            assert_close(fast(x), x * factor)
+    assert captures(fast) == 2
+
+
+def test_class_attributes_are_guarded(backend):
+    class Options:
+        shift, power, unread = 0, 1, 0
+
+    class Base(nn.Module):
+        scale = 1
+
+    class Model(Base):
+        def __init__(self):
+            super().__init__()
+            self.options, self.kind = Options(), Options
+
+        def forward(self, x):
+            return (x * self.scale + self.options.shift) ** getattr(self.kind, "power", 1)
+
+    model, x = Model(), torch.rand(3)
+    fast = torch_glow.lower(model, x, backend)
+    changes = [(Base, "scale"), (Model, "scale"), *((Options, n) for n in vars(Options))]
+    for value, (kind, name) in enumerate([c for c in changes if c[1][0] != "_"], 2):
+        setattr(kind, name, value)
+        with compiled():
+            assert_close([fast(x), fast(x)], [model(x)] * 2)
+    assert captures(fast) == 5
+
+
+def test_the_globals_of_an_installed_package_are_guarded(backend, tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "scaling.py").write_text("A = B = 1\nC = {0: 1}\ndef scale(x): return x * A - C[0]\n")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.delitem(sys.modules, "scaling", raising=False)
+    scaling, x = importlib.import_module("scaling"), torch.rand(3)
+    model = Function(lambda x: scaling.scale(x) + scaling.B)
+    fast = torch_glow.lower(model, x, backend)
+    for table, key in (vars(scaling), "A"), (vars(scaling), "B"), (scaling.C, 0), (scaling.C, 1):
+        table[key] = 3
+        with compiled():
+            assert_close([fast(x), fast(x)], [model(x)] * 2)
     assert captures(fast) == 4
 
 
@@ -114,50 +211,6 @@ def test_the_attributes_of_an_argument_are_guarded(backend):
     layer.negative_slope = 0.5
     with compiled():
         assert_close(fast(x, layer), layer(x))
-
-
-class Shifted(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer, self.options, self.scale = nn.Linear(64, 64), types.SimpleNamespace(shift=0), 1
-
-    def forward(self, x):
-        return self.layer(x) * self.scale + self.options.shift
-
-
-CHANGES = {
-    "attribute": lambda model: setattr(model, "scale", model.scale + 1),
-    "option": lambda model: setattr(model.options, "shift", model.options.shift + 1),
-    "layer": lambda model: setattr(model, "layer", nn.Tanh()),
-    "weight": lambda model: model.layer.weight.mul_(2),
-    "parameters": lambda model: [weight.mul_(2) for weight in model.parameters()],
-}
-
-
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_change_to_the_lowered_module_reaches_its_calls(backend, name):
-    model, x = Shifted(), torch.rand(8, 64)
-    fast = torch_glow.lower(model, x, backend)
-    for _ in range(3):
-        CHANGES[name](model), CHANGES[name](fast)
-        with compiled():
-            assert_close([fast(x), fast(x)], [model(x)] * 2, atol=1e-4, rtol=1e-4)
-
-
-def test_a_change_to_what_was_handed_out_earlier(backend):
-    fast, x = torch_glow.lower(Shifted(), torch.rand(64), backend), torch.rand(64)
-    options = fast.options
-    before = [fast(x), fast(x)][1]
-    assert captures(fast) == 1
-    options.shift = 1
-    with compiled():
-        assert_close(fast(x), before + 1)
-
-
-def test_a_scripted_modules_attribute_cannot_be_set():
-    fast = torch_glow.lower(torch_glow.jit.script(nn.Linear(2, 2)), torch.rand(2), "Interpreter")
-    with pytest.raises(AttributeError, match="`bias` is compiled into"):
-        fast.bias = None
 
 
 class Marked(torch.Tensor):

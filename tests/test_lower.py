@@ -162,11 +162,11 @@ def test_bad_input_raises_what_eager_raises(backend):
 def test_it_looks_like_the_model(backend):
     model = mlp()
     fast = torch_glow.lower(model, X, backend)
-    assert_close(dict(fast.named_parameters()), dict(model.named_parameters()))
     assert list(inspect.signature(fast.forward).parameters) == ["input"]
     with compiled() as growth:
         assert_close(fast.to("cpu", torch.float32).eval()(X), model(X))
     assert growth["plans_compiled"] == 0
+    assert_close(dict(fast.named_parameters()), dict(model.named_parameters()))
     with compiled():
         assert_close(fast.double()(X.double()), model.double()(X.double()))
     with pytest.raises(RuntimeError, match="same dtype"):

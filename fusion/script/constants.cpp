@@ -4,7 +4,6 @@
 
 #include <functional>
 #include <map>
-#include <unordered_set>
 
 #include "fusion/modes.h"
 #include "torch_glow/runtime/mutex.h"
@@ -104,11 +103,23 @@ void copy_tensors_of(jit::Node* constant, const Copier& copy) {
 
 }  // namespace
 
+Storages::Storages(std::span<const at::Tensor> tensors) {
+  for (const at::Tensor& tensor : tensors) storages_.insert(memory_of(tensor));
+}
+
+bool Storages::hold(const IValue& value) const {
+  bool found = false;
+  value.visit([&](const IValue& part) {
+    found |= part.isTensor() && storages_.contains(memory_of(part.toTensor()));
+    return found || part.isObject();
+  });
+  return found;
+}
+
 void own_constants(jit::Graph& graph, std::span<const at::Tensor> owned) {
-  std::unordered_set<const void*> kept;
-  for (const at::Tensor& tensor : owned) kept.insert(memory_of(tensor));
+  const Storages kept(owned);
   const Copier copy = [&](const at::Tensor& tensor) {
-    return kept.contains(memory_of(tensor)) ? tensor : with_same_strides(tensor);
+    return kept.hold(tensor) ? tensor : with_same_strides(tensor);
   };
   for_each_node(graph.block(), [&](jit::Node* node) {
     if (node->kind() == c10::prim::Constant) copy_tensors_of(node, copy);

@@ -3,10 +3,24 @@
 #pragma once
 
 #include <span>
+#include <unordered_set>
 
 #include "fusion/script/nodes.h"
 
 namespace glow::fusion {
+
+// The storages of some tensors, which must outlive it.
+class Storages {
+ public:
+  Storages() = default;
+  explicit Storages(std::span<const at::Tensor> tensors);
+
+  // Whether any tensor of the value lies in one of them.
+  bool hold(const IValue& value) const;
+
+ private:
+  std::unordered_set<const void*> storages_;
+};
 
 // Copies the tensors in the graph's constants, but for those that lie in the memory of the `owned`.
 void own_constants(jit::Graph& graph, std::span<const at::Tensor> owned = {});

@@ -8,7 +8,6 @@
 
 #include "fusion/modes.h"
 #include "fusion/packed.h"
-#include "fusion/script/constants.h"
 #include "fusion/script/partition.h"
 
 namespace glow::fusion {
@@ -137,11 +136,16 @@ at::Tensor lasting_copy(const at::Tensor& tensor, c10::Device device) {
   return tensor.to(device, tensor.scalar_type(), false, true);
 }
 
+bool is_live(const jit::Value* constant, const FuseOptions& options) {
+  return options.live.hold(jit::toIValue(constant).value_or(IValue()));
+}
+
 // A frozen constant that is only ever moved to a GPU is put there once.
-void upload_constants(jit::Graph& graph) {
+void upload_constants(jit::Graph& graph, const FuseOptions& options) {
   for_each_node(graph.block(), [&](jit::Node* node) {
     const std::optional<c10::Device> target = upload_target(node);
     if (!target || !target->has_index() || node->input(0)->uses().size() > 1) return;
+    if (is_live(node->input(0), options)) return;
     jit::Node* constant = node->input(0)->node();
     constant->t_(c10::attr::value, lasting_copy(constant->t(c10::attr::value), *target));
     constant->output()->inferTypeFrom(constant->t(c10::attr::value));
@@ -160,7 +164,8 @@ void flag_constants(jit::Graph& graph, const Effects& effects, const FuseOptions
     // given.
     const c10::Type& type = *node->output()->type();
     const bool is_weight = holds_tensor(type) || (options.pinned && holds_packed(type));
-    if (!is_weight || effects.is_written(node->output())) return;
+    if (!is_weight || effects.is_written(node->output()) || is_live(node->output(), options))
+      return;
     node->i_(options.frozen ? kFrozen : kReadOnly, 1);
     if (options.frozen && !options.pinned) own_frozen_constant(node);
   });
@@ -179,7 +184,7 @@ void settle_packed_lists(const std::shared_ptr<jit::Graph>& graph) {
 }  // namespace
 
 std::vector<Leftover> fuse(const std::shared_ptr<jit::Graph>& graph, const FuseOptions& options) {
-  if (options.frozen) upload_constants(*graph);
+  if (options.frozen) upload_constants(*graph, options);
   settle_packed_lists(graph);
   const Effects effects(graph);
   Roles roles(*graph, effects, options);

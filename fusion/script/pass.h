@@ -4,6 +4,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "fusion/script/constants.h"
 #include "fusion/script/nodes.h"
 #include "torch_glow/report/report.h"
 #include "torch_glow/runtime/settings.h"
@@ -17,6 +18,7 @@ struct FuseOptions {
   SharedSettings settings;
   bool pinned = false;  // The groups keep these settings, whatever the current ones are.
   bool frozen = false;  // Its tensor constants are a snapshot. Unless pinned, they are copied.
+  Storages live;        // But for the constants in these, which anyone may write.
   int depth = 0;        // How many groups around this graph were split to get it.
   std::unordered_map<const jit::Node*, std::string> declined;  // Nodes to leave, and why.
   std::optional<std::vector<std::string>> kinds;  // If given, exactly these kinds are fused.

@@ -12,7 +12,7 @@
 namespace glow::fusion {
 
 FusedGraph fused_copy(jit::Graph& source, const std::optional<IValue>& module,
-                      SharedSettings settings) {
+                      SharedSettings settings, std::span<const at::Tensor> live) {
   std::shared_ptr<jit::Graph> graph = source.copy();
   jit::Inline(*graph);
   jit::LowerSimpleTuples(graph);
@@ -22,7 +22,10 @@ FusedGraph fused_copy(jit::Graph& source, const std::optional<IValue>& module,
   }
   if (module) fold_attributes(graph, *module);
   settle_guards(*graph);
-  return {graph, fuse(graph, {.settings = std::move(settings), .pinned = true, .frozen = true})};
+  return {graph, fuse(graph, {.settings = std::move(settings),
+                              .pinned = true,
+                              .frozen = true,
+                              .live = Storages(live)})};
 }
 
 Program::Program(FusedGraph fused) {

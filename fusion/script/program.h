@@ -18,9 +18,10 @@ struct FusedGraph {
 };
 
 // A copy whose groups keep these settings; without settings it gets no new groups. `module`, if
-// given, is the first input. Nothing else may change it, or the graph's tensor constants.
+// given, is the first input. Nothing else may change it, or the graph's tensor constants, but for
+// the elements of the `live`.
 FusedGraph fused_copy(jit::Graph& source, const std::optional<IValue>& module,
-                      SharedSettings settings);
+                      SharedSettings settings, std::span<const at::Tensor> live = {});
 
 class Program {
  public:

@@ -31,18 +31,21 @@ std::optional<IValue> object_of(const std::optional<jit::Module>& module) {
 }
 
 fusion::FusedGraph fused_copy(const std::shared_ptr<jit::Graph>& graph,
-                              const std::optional<jit::Module>& module, py::handle settings) {
+                              const std::optional<jit::Module>& module, py::handle settings,
+                              const std::vector<at::Tensor>& live) {
   return fusion::fused_copy(
       *graph, object_of(module),
-      settings.is_none() ? nullptr : std::make_shared<const Settings>(settings_from(settings)));
+      settings.is_none() ? nullptr : std::make_shared<const Settings>(settings_from(settings)),
+      live);
 }
 
 // A program, with the module that is its first input if it has one.
 class Method {
  public:
   Method(const std::shared_ptr<jit::Graph>& graph, std::optional<c10::FunctionSchema> schema,
-         const std::optional<jit::Module>& module, py::handle settings)
-      : program_(fused_copy(graph, module, settings)),
+         const std::optional<jit::Module>& module, py::handle settings,
+         const std::vector<at::Tensor>& live)
+      : program_(fused_copy(graph, module, settings, live)),
         schema_(std::move(schema)),
         self_(object_of(module)) {}
 
@@ -231,9 +234,11 @@ void bind_methods(py::module_& module) {
   Mutex::set_lender(lend_gil);
   bind_layouts(module);
   py::class_<Method, std::shared_ptr<Method>>(module, "Method")
-      .def(py::init<const std::shared_ptr<jit::Graph>&, std::optional<c10::FunctionSchema>,
-                    const std::optional<jit::Module>&, py::handle>(),
-           py::arg("graph"), py::arg("schema"), py::arg("module"), py::arg("settings"))
+      .def(
+          py::init<const std::shared_ptr<jit::Graph>&, std::optional<c10::FunctionSchema>,
+                   const std::optional<jit::Module>&, py::handle, const std::vector<at::Tensor>&>(),
+          py::arg("graph"), py::arg("schema"), py::arg("module"), py::arg("settings"),
+          py::arg("live"))
       .def("prepare", torch::wrap_pybind_function(
                           [](const Method& method, const py::args& args, const py::kwargs& kwargs) {
                             return method.prepare(args, kwargs);
@@ -246,9 +251,10 @@ void bind_methods(py::module_& module) {
                            [](const Method& method, const py::args& args,
                               const py::kwargs& kwargs) { return method.call(args, kwargs); }));
 
-  module.def("fused_copy",
-             [](const std::shared_ptr<jit::Graph>& graph, const jit::Module& owner,
-                py::handle settings) { return fused_copy(graph, owner, settings).graph; });
+  module.def("fused_copy", [](const std::shared_ptr<jit::Graph>& graph, const jit::Module& owner,
+                              py::handle settings, const std::vector<at::Tensor>& live) {
+    return fused_copy(graph, owner, settings, live).graph;
+  });
 
   const py::object type = make_fast_call_type();
   module.attr("FastCall") = type;

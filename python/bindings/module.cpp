@@ -6,6 +6,7 @@
 #include "fusion/group.h"
 #include "fusion/script/activation.h"
 #include "fusion/script/pass.h"
+#include "python/bindings/attributes.h"
 #include "python/bindings/copies.h"
 #include "python/bindings/fx.h"
 #include "python/bindings/interrupts.h"
@@ -14,6 +15,7 @@
 #include "python/bindings/saved.h"
 #include "python/bindings/settings.h"
 #include "python/bindings/watchers.h"
+#include "python/bindings/writes.h"
 #include "torch_glow/aten/lowering.h"
 #include "torch_glow/runtime/counters.h"
 
@@ -79,12 +81,14 @@ PYBIND11_MODULE(_native, module) {
   module.attr("GUARD_FAILED") = fusion::GuardFailed::kMessage;
   module.attr("MOST_GROUP_NODES") = fusion::kMostGroupNodes;
   watch_interrupts();
+  bind_attributes(module);
   bind_copies(module);
   bind_fx(module);
   bind_methods(module);
   bind_saved(module);
   bind_reports(module);
   bind_watchers(module);
+  bind_writes(module);
   py::module_::import("gc").attr("callbacks").attr("append")(py::cpp_function(on_collection));
 }
 

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.jit._trace import TracerWarning
 
 from torch_glow import _native
-from torch_glow._errors import CaptureError, naming_untraceable_operators
+from torch_glow._errors import CaptureError, naming_what_is_untraceable
 from torch_glow._example import Example
-from torch_glow._memory import Ledger
+from torch_glow._memory import Ledger, constant_nodes
 from torch_glow._outcome import Arguments, Trial
 from torch_glow._reads import Reads, tracing_paused
 from torch_glow._rehearsal import Draws, layout_of, refusing_rebinding, rehearsal
 from torch_glow._settings import Settings
 from torch_glow._sizes import are_sizes, departs_from_python
-from torch_glow._snapshot import held_objects, held_tensors, scripted_parts
+from torch_glow._snapshot import held_objects, held_tensors, scripted_parts, storages_of, tensors_in
 from torch_glow._structure import Counters, Structure, is_subclass
 from torch_glow._variables import Variables, integers_of, refusing_tests_of
 
@@ -39,12 +39,6 @@ def _reachable(model: nn.Module, structure: Structure) -> list[Tensor]:
     """The model's tensors and the lent ones, each once."""
     tensors = (*(tensor for _, tensor in held_tensors(model)), *lent_tensors(structure))
     return list({id(tensor): tensor for tensor in tensors}.values())
-
-
-def _tensor_constants(graph: Any) -> list[Tensor]:
-    """All but the Python numbers that PyTorch wrapped, which Python must not get hold of."""
-    nodes = graph.findAllNodes("prim::Constant")
-    return [node.t("value") for node in nodes if _native.is_tensor_constant(node)]
 
 
 def _subclass_of(result: Tensor) -> type[Tensor] | None:
@@ -107,7 +101,6 @@ class Capture:
         part: nn.Module,
         structure: Structure,
         tensors: Sequence[Tensor],
-        settings: Settings,
         history: History,
     ) -> None:
         """`part` is what is called: the model, or one of its submodules."""
@@ -124,7 +117,10 @@ class Capture:
             self._capture_graph(model, structure, inputs)
             self.example = Example.of(structure, inputs)
         self.layout = layout_of(tensors) if self._reads_layout else None
-        self.method = _native.Method(self.graph, None, self.owner, settings)
+
+    def compile(self, settings: Settings, live: list[Tensor]) -> None:
+        """It comes before any call, and again when more of the model's tensors are `live`."""
+        self.method = _native.Method(self.graph, None, self.owner, settings, self._outside + live)
 
     def __call__(self, tensors: Sequence[Tensor], arguments: Arguments) -> Any:
         """Raises if a guard fails, and has then changed nothing."""
@@ -164,11 +160,14 @@ class Capture:
         with variables.recording():
             expected = self._run_eagerly(model, structure, inputs)
         self.watch, integers = variables.watch, integers_of(model)
-        for owner in structure.owners():
-            variables.add(owner)
+        for item in (*structure.owners(), *structure.classes()):
+            variables.add(item)
         self.graph, ledger = self._best_trace(model, structure, inputs, expected, variables.tensors)
-        _native.own_constants(self.graph, [tensor for _, tensor in held_tensors(model)])
-        self.watch.add_tensors(ledger.foreign_tensors())
+        self._outside = ledger.settle_constants(self.graph, list(tensors_in(model)))
+        used = storages_of(self._outside)
+        self.watch.add_tensors(
+            self._outside + [t for t in variables.tensors if storages_of([t]) & used]
+        )
         # What a second run changes again is the model's own state, and no guard.
         changed = [*self.watch.drop_changed(), *integers.drop_changed()]
         if counters := [slot for slot in changed if type(slot.get()) is int]:
@@ -214,7 +213,10 @@ class Capture:
         # Written buffers become inputs, because the tracer drops a write to a constant.
         written, lent = self._history.written, set(map(id, lent_tensors(structure)))
         written.update({id(t): t for t in held if id(t) in changed})
-        self.state = [t for t in held if id(t) in written or id(t) in lent]
+        # So do sparse ones, which cannot be constants.
+        self.state = [
+            t for t in held if id(t) in written or id(t) in lent or t.layout != torch.strided
+        ]
         self.written = [i for i, t in enumerate((*inputs, *self.state)) if id(t) in changed]
         return trial
 
@@ -243,13 +245,13 @@ class Capture:
             return self._flatten_output(trial, expected)
 
         before = dict(held_tensors(model))
-        with warnings.catch_warnings(), naming_untraceable_operators():
+        with warnings.catch_warnings(), naming_what_is_untraceable():
             warnings.simplefilter("ignore", TracerWarning)
             # Unlike torch.jit.trace, this registers no function that would outlive the capture.
             graph: torch.Graph = _C._create_graph_by_tracing(
                 flat_forward, [*inputs, *self.state], lambda _: "", True, False, self.owner, []
             )[0]
-        constants = _tensor_constants(graph)
+        constants = [node.t("value") for node in constant_nodes(graph)]
         ledger.check_constants(constants)
         self._refuse_assigned_state(before, dict(held_tensors(model)), set(map(id, constants)))
         return graph, ledger

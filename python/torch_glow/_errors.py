@@ -13,11 +13,16 @@ class CaptureError(RuntimeError):
 
 
 @contextlib.contextmanager
-def naming_untraceable_operators() -> Iterator[None]:
-    """The tracer records some calls, such as `x.view(dtype)`, and then fails an assertion."""
+def naming_what_is_untraceable() -> Iterator[None]:
+    """The tracer fails an assertion on some calls, such as `x.view(dtype)`, and some constants."""
     try:
         yield
     except RuntimeError as error:
+        if "Unsupported value kind: Tensor" in str(error):
+            raise CaptureError(
+                "it reads a sparse tensor that is neither its own nor an argument. Register that "
+                "tensor as a buffer"
+            ) from error
         if not (found := re.search(r"We don't have an op for (\S+)", str(error))):
             raise
         raise CaptureError(

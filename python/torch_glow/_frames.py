@@ -6,11 +6,12 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
 _LIBRARIES = ("<", *(os.path.dirname(path) + os.sep for path in (os.__file__, __file__)))
+_PLATFORM = sys.stdlib_module_names | {"", "numpy", "torch", __package__}
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 
 
@@ -33,9 +34,15 @@ def is_users(path: str | None) -> bool:
     return path is not None and not (path.startswith(_LIBRARIES) or "-packages" + os.sep in path)
 
 
-def runs_users_code(frame: FrameType) -> bool:
+def is_users_code(code: CodeType, names: Mapping[str, Any]) -> bool:
     """Code with no file was typed at a prompt, or else generated, as a dataclass's is."""
-    return is_users(frame.f_code.co_filename) or frame.f_globals.get("__name__") == "__main__"
+    return is_users(code.co_filename) or names.get("__name__") == "__main__"
+
+
+def is_model_code(names: Mapping[str, Any]) -> bool:
+    """Whether these globals belong to no part of Python, PyTorch, NumPy or this package."""
+    package = str(names.get("__name__", "")).partition(".")[0]
+    return package not in _PLATFORM or is_users(names.get("__file__"))
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
@@ -56,6 +63,13 @@ def outer_reads(code: CodeType) -> Iterator[tuple[str, bool, list[str]]]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from outer_reads(constant)
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The attributes and globals that the code or its inner functions name, in strings too."""
+    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    strings = (each for each in code.co_consts if isinstance(each, str))
+    return set(code.co_names).union(strings, *inner)
 
 
 def attributes_taken(code: CodeType, owner: str) -> set[str]:

@@ -13,7 +13,7 @@ from torch.nn.modules import module as torch_module
 from torch_glow import _native
 from torch_glow._embedding import CallTypes, record_call, scriptable_forward
 from torch_glow._example import Example
-from torch_glow._methods import diverted
+from torch_glow._methods import forwarded
 from torch_glow._rehearsal import rehearsal
 from torch_glow._runners import CaptureRunner, Runner, ScriptRunner, Shortcut
 from torch_glow._saving.embedded import assembled
@@ -21,7 +21,7 @@ from torch_glow._saving.format import Format
 from torch_glow._saving.methods import Method
 from torch_glow._saving.replacing import replacing
 from torch_glow._saving.values import SaveError, flat
-from torch_glow._snapshot import held_tensors, snapshot
+from torch_glow._snapshot import held_tensors, snapshot, tensors_in
 from torch_glow._structure import is_subclass, split
 
 
@@ -67,7 +67,7 @@ class LoweredModule(_native.FastCall, nn.Module):
         held = held_tensors(source) if isinstance(source, nn.Module) else ()
         with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo:
             if isinstance(source, torch.jit.ScriptModule):
-                undo.callback(_native.remember_attributes(source._c))
+                undo.callback(_native.Attributes(source._c).restore)
             inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]
             with rehearsal(inputs + [t for _, t in held]):
                 args, kwargs = structure.fill(inputs)
@@ -85,10 +85,17 @@ class LoweredModule(_native.FastCall, nn.Module):
                 raise
         runner = self._runner
         value = getattr(runner.source, name)
-        if isinstance(runner, CaptureRunner):
-            if inspect.ismethod(value):
-                return diverted(runner.source, value, runner.run_for_method)
-            runner.expose(name, value)
+        if inspect.ismethod(value) or isinstance(value, torch.ScriptMethod):
+            target = runner.run_for_method if isinstance(runner, CaptureRunner) else None
+            return forwarded(runner.source, value, runner.exposure, target)
+        # A script gives a copy of a list or a dict, but not of the tensors in it.
+        is_copy = isinstance(runner.source, torch.jit.ScriptModule) and type(value) in (
+            list,
+            tuple,
+            dict,
+        )
+        for place, part in enumerate(tensors_in(value) if is_copy else [value]):
+            runner.exposure.add(f"{name}[{place}]" if is_copy else name, part)
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -110,8 +117,7 @@ class LoweredModule(_native.FastCall, nn.Module):
 
     def _exposed(self, named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         for name, tensor in named:
-            if isinstance(self._runner, CaptureRunner):
-                self._runner.expose(name, tensor)
+            self._runner.exposure.add(name, tensor)
             yield name, tensor
 
     def _weights(self) -> nn.Module:

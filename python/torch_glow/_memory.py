@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parameter import is_lazy
 
+from torch_glow import _native
 from torch_glow._errors import CaptureError
 
 _C: Any = torch._C
@@ -43,6 +44,27 @@ def _with_memory(values: Iterable[Any]) -> list[tuple[Tensor, int]]:
         elif type(value) in _SEQUENCES:
             found += _with_memory(value)
     return found
+
+
+def constant_nodes(graph: Any) -> list[Any]:
+    """Of tensors, but not the Python numbers that PyTorch wrapped, which Python must not get."""
+    return list(filter(_native.is_tensor_constant, graph.findAllNodes("prim::Constant")))
+
+
+class _Trail:
+    """Leads back to a tensor's elements without keeping them alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = weakref.ref(tensor)
+        self._empty = tensor.new_empty(0)
+        is_plain = is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
+        self._layout: Any = is_plain and (tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def follow(self, storage: StorageWeakRef) -> Tensor | None:
+        if (tensor := self._tensor()) is not None or storage.expired() or not self._layout:  # type: ignore[no-untyped-call]
+            return tensor
+        memory = torch.UntypedStorage._new_with_weak_ptr(storage.cdata)
+        return self._empty.set_(memory, *self._layout)
 
 
 class Ledger:
@@ -117,11 +139,23 @@ class Ledger:
         # PyTorch makes numbers into tensors with no operator.
         self._must_last = {storage for storage in self._foreign if ranks[storage] > 0}
 
-    def foreign_tensors(self) -> list[Tensor]:
-        """Those from globals and closures. Ask once the graph has copies in their place.
+    def settle_constants(self, graph: Any, own: list[Tensor]) -> list[Tensor]:
+        """Gives the graph copies of all but `own` and those from globals and closures.
 
-        One that nobody else holds was made during the call, as by another thread.
+        Returns the latter. One that nobody else holds was made in the call, as by another thread.
         """
+        places = [
+            (node, _Trail(tensor), storage)
+            for node in constant_nodes(graph)
+            for tensor, storage in _with_memory([node.t("value")])
+            if storage in self._foreign
+        ]
+        _native.own_constants(graph, own)
         if any(self._storages[storage].expired() for storage in self._must_last):  # type: ignore[no-untyped-call]
             raise CaptureError(_UNFOLLOWED)
-        return [tensor for ref in self._foreign.values() if (tensor := ref()) is not None]
+        found = []
+        for node, trail, storage in places:
+            if (tensor := trail.follow(self._storages[storage])) is not None:
+                node.t_("value", tensor)
+                found.append(tensor)
+        return found + [tensor for ref in self._foreign.values() if (tensor := ref()) is not None]

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from torch_glow import _native
 from torch_glow._errors import CaptureError
-from torch_glow._frames import attributes_taken, names_in_arguments, profiling, runs_users_code
+from torch_glow._frames import attributes_taken, is_users_code, names_in_arguments, profiling
 from torch_glow._memory import Ledger
 from torch_glow._names import ModuleMarker
 from torch_glow._sizes import are_sizes
@@ -216,7 +216,7 @@ class Reads(TorchDispatchMode):
 
     def _on_isinstance(self, frame: FrameType) -> None:
         """Under the tracer a size is no `int`. Libraries know that, and branch on it."""
-        if "int" not in frame.f_code.co_names or not runs_users_code(frame):
+        if "int" not in frame.f_code.co_names or not is_users_code(frame.f_code, frame.f_globals):
             return
         names = names_in_arguments(frame, "isinstance")
         if "int" in names and _C._get_tracing_state() is not None:

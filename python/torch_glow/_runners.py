@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch_glow import _native
 from torch_glow._capture import Capture, History, lent_tensors
 from torch_glow._errors import CaptureError
-from torch_glow._exposure import Exposure
-from torch_glow._locks import new_lock
+from torch_glow._exposure import Exposure, Revision
 from torch_glow._names import report_whole_call
 from torch_glow._outcome import Arguments
 from torch_glow._saving.captures import draft_of
@@ -33,7 +32,7 @@ from torch_glow._saving.pinned import Pinned
 from torch_glow._saving.scripts import ScriptPickle, load_script
 from torch_glow._saving.values import insert
 from torch_glow._settings import Settings, get_settings
-from torch_glow._snapshot import held_tensors, snapshot
+from torch_glow._snapshot import snapshot, tensors_in
 from torch_glow._structure import Structure, is_subclass, split, split_counting
 
 _MAX_CAPTURES = 16
@@ -54,6 +53,10 @@ class Runner(Protocol):
     @property
     def source(self) -> Any:
         """The private copy of the model."""
+
+    @property
+    def exposure(self) -> Exposure:
+        """What has been handed out of that."""
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]: ...
 
@@ -120,12 +123,15 @@ class ScriptRunner:
             raise ValueError(f"The ScriptModule has no method {name!r}")
         function = source if module is None else module._get_method(name)
         self._function, self._module = function, module
+        self.exposure, self._revision = Exposure(source), Revision()
         self._method = self._compile()
         self._types = [str(item.type) for item in function.schema.arguments[module is not None :]]
 
     def _compile(self) -> _native.Method:
         self._graph = owned_graph(self._graph_of(self._module))
-        return _native.Method(self._graph, self._function.schema, self._module, self._settings)
+        return _native.Method(
+            self._graph, self._function.schema, self._module, self._settings, self.exposure.live()
+        )
 
     def _graph_of(self, module: Any) -> Any:
         if module is None:
@@ -144,8 +150,23 @@ class ScriptRunner:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]:
         if torch.is_grad_enabled():
             refuse_gradients(split((args, kwargs))[1])
+        veto = self.exposure.veto
+        if self.exposure:
+            return self._run_exposed(args, kwargs), None
         is_plain = self._types == ["Tensor"] * len(args)
-        return self._method(*args, **kwargs), Shortcut(self._method) if is_plain else None
+        return self._method(*args, **kwargs), Shortcut(
+            self._method, veto=veto
+        ) if is_plain else None
+
+    def _run_exposed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.exposure.revision() == self._revision:
+            return self._method(*args, **kwargs)
+        with self.exposure.lock:
+            if (revision := self.exposure.revision()) != self._revision:
+                self._method, self._revision = self._compile(), revision
+            result = self._method(*args, **kwargs)
+            self.exposure.excuse_changes()
+            return result
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Compiles and packs for this call. The result's elements may be left unset."""
@@ -185,15 +206,13 @@ class _Watched:
 
     capture: Capture
     exposure: Exposure
+    revision: Revision
 
     def __call__(self, *tensors: Tensor) -> Any:
-        if not (self.capture.watch.holds() and self.exposure.watch.holds()):
+        is_outdated = self.exposure and self.exposure.revision() != self.revision
+        if is_outdated or not self.capture.watch.holds():
             raise RuntimeError("a value that the model reads has changed")
         return self.capture.method(*tensors)
-
-
-def _versions_of(model: nn.Module) -> list[tuple[Tensor, int]]:
-    return [(t, t._version) for _, t in held_tensors(model) if not t.is_inference()]
 
 
 class CaptureRunner:
@@ -202,11 +221,10 @@ class CaptureRunner:
     def __init__(self, source: nn.Module, settings: Settings) -> None:
         self.source, self.settings = source, settings
         self._captures: list[_Entry] = []  # The most recently used first.
-        self._lock = new_lock()
+        self.exposure, self._revision = Exposure(source), Revision()
+        self._lock = self.exposure.lock
         self._history = History()
-        self._veto: dict[int, Any] = {}
-        self._versions = _versions_of(source)
-        self._exposure = Exposure()
+        self._device = next((t.device for t in tensors_in(source)), torch.device("cpu"))
         self._refusals: dict[nn.Module, str] = {}
         self.capture_count = 0
 
@@ -214,36 +232,29 @@ class CaptureRunner:
         self._follow_exposed()
         return self._run(self._call_of(self.source, (args, kwargs), is_from_method=False))
 
-    def expose(self, name: str, value: object) -> None:
-        """The user gets a part of the copy, and later calls see what is done to it."""
-        if not self._exposure.is_new(name, value):
-            return
-        with self._lock:
-            self._follow_exposed()
-            self._exposure.add(name, value, self._history.written)
-            self._end_shortcuts()
-
     def assign(self, name: str, value: object) -> None:
         with self._lock:
-            self._note_writes()
             setattr(self.source, name, snapshot(value) if isinstance(value, nn.Module) else value)
-            self._versions = _versions_of(self.source)
             self._keep_captures([])
-            self.expose(name, getattr(self.source, name))
+            self.exposure.add(name, getattr(self.source, name))
 
     def _follow_exposed(self) -> None:
-        if self._exposure.watch.holds():
-            return
-        with self._lock:
-            self._note_writes()
+        if self.exposure and self.exposure.revision() != self._revision:
+            with self._lock:
+                self._catch_up(self.exposure.revision())
+
+    def _catch_up(self, revision: Revision) -> None:
+        if revision.changes != self._revision.changes:
             # Those of methods check all the attributes themselves.
             self._keep_captures([entry for entry in self._captures if entry.is_from_method])
-            self._exposure.renew(self._history.written)
+        if revision.growths != self._revision.growths:
+            for entry in self._captures:
+                entry.capture.compile(self.settings, self.exposure.live())
+        self._revision = revision
 
     def _call_of(self, part: nn.Module, arguments: Arguments, is_from_method: bool) -> _Call:
         if counters := self._history.counters:
-            device = next((t.device for t, _ in self._versions), torch.device("cpu"))
-            structure, tensors = split_counting(arguments, counters, device)
+            structure, tensors = split_counting(arguments, counters, self._device)
         else:
             structure, tensors = split(arguments)
         refuse_gradients(tensors)
@@ -257,7 +268,8 @@ class CaptureRunner:
             reason = str(error)
         else:
             if part not in self._refusals:
-                self._note_writes()
+                if self.exposure.known_revision.growths != self._revision.growths:
+                    self._follow_exposed()
                 try:
                     return self._run(call)[0]
                 except CaptureError as error:
@@ -266,15 +278,6 @@ class CaptureRunner:
             reason = self._refusals[part]
         self._fall_back(part, reason)
         return part(*args, **kwargs)
-
-    def _note_writes(self) -> None:
-        """A tensor that a method or the user has written is a constant no longer."""
-        written = self._history.written
-        if new := {id(t): t for t, old in self._versions if t._version != old}:
-            with self._lock:
-                known = len(written)
-                written.update(new)
-                self._drop_captures_unless(len(written) == known)
 
     def _run(self, call: _Call) -> tuple[Any, Shortcut | None]:
         key = call.key()
@@ -293,10 +296,8 @@ class CaptureRunner:
                 if _native.GUARD_FAILED not in str(error):
                     raise
             else:
-                if call.is_from_method:
-                    capture.watch.add_contents(self.source)
-                else:
-                    self._exposure.renew(self._history.written)
+                capture.watch.drop_changed()
+                self.exposure.excuse_changes()
                 entry = _Entry(key, capture, call.is_from_method)
                 self._captures = [entry, *self._captures[: _MAX_CAPTURES - 1]]
                 return result, self._shortcut(capture)
@@ -329,33 +330,34 @@ class CaptureRunner:
         return None
 
     def _capture(self, call: _Call) -> Capture:
+        self._follow_exposed()
         known = len(self._history.written)
         try:
-            return Capture(
-                self.source, call.part, call.structure, call.tensors, self.settings, self._history
-            )
+            capture = Capture(self.source, call.part, call.structure, call.tensors, self._history)
         finally:
-            self._drop_captures_unless(len(self._history.written) == known)
-
-    def _drop_captures_unless(self, they_hold: bool) -> None:
-        """They do not if they took for a constant what has since been written."""
-        if not they_hold:
-            self._keep_captures([])
+            if len(self._history.written) != known:
+                # They took for a constant what has now been written.
+                self._keep_captures([])
+        if call.is_from_method:
+            capture.watch.add_contents(self.source)
+        self.exposure.renew()
+        self._follow_exposed()
+        capture.compile(self.settings, self.exposure.live())
+        return capture
 
     def _keep_captures(self, kept: list[_Entry]) -> None:
         self._captures = kept
-        self._end_shortcuts()
-
-    def _end_shortcuts(self) -> None:
-        self._veto[id(self)] = None
-        self._veto = {}
+        self.exposure.end_shortcuts()
 
     def _shortcut(self, capture: Capture) -> Shortcut | None:
         if not capture.is_direct:
             return None
-        is_watched = capture.watch or self._exposure.watch
-        function = _Watched(capture, self._exposure) if is_watched else capture.method
-        return Shortcut(function, capture.rebuild, retry=True, veto=self._veto)
+        veto = self.exposure.veto
+        is_watched = capture.watch or self.exposure
+        function = (
+            _Watched(capture, self.exposure, self._revision) if is_watched else capture.method
+        )
+        return Shortcut(function, capture.rebuild, retry=True, veto=veto)
 
     def _count_capture(self) -> None:
         self.capture_count += 1

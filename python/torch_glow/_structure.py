@@ -46,6 +46,9 @@ class Structure(NamedTuple):
             if isinstance(item, _OWNED)
         ]
 
+    def classes(self) -> list[type]:
+        return [item for item in self.references if isinstance(item, type)]
+
     def modules(self) -> list[torch.nn.Module]:
         return [owner for owner in self.owners() if isinstance(owner, torch.nn.Module)]
 

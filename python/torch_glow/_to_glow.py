@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torch_glow import _native
 from torch_glow._example import Example, TensorKind
+from torch_glow._exposure import Exposure
 from torch_glow._lower import as_arguments, pinned_settings, refuse_training, runner_for
 from torch_glow._lowered import LoweredModule
 from torch_glow._runners import Runner, ScriptRunner, Shortcut, owned_graph
@@ -55,6 +56,10 @@ class _ByShapes:
     @property
     def source(self) -> Any:
         return self.default.source
+
+    @property
+    def exposure(self) -> Exposure:
+        return self.default.exposure
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]:
         shapes = tuple((tuple(t.shape), t.dtype) for t in args if isinstance(t, Tensor))
@@ -143,10 +148,12 @@ class _Parts(ScriptRunner):
 
     def _compile(self) -> _native.Method:
         def fused(part: Any, method: Any, settings: Settings) -> Any:
-            return _native.fused_copy(owned_graph(method.graph), part, settings)
+            return _native.fused_copy(
+                owned_graph(method.graph), part, settings, self.exposure.live()
+            )
 
         graph = self._expanded(self.source, "", "forward", fused)
-        return _native.Method(graph, self._function.schema, self._module, None)
+        return _native.Method(graph, self._function.schema, self._module, None, [])
 
     def saved(self, shape: Shape) -> Method:
         graph = self._expanded(self.source, "", "forward", _call_of_saved)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 import types
 import weakref
 from collections.abc import Iterable, Iterator
@@ -10,13 +11,20 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from torch_glow._errors import CaptureError
-from torch_glow._frames import is_users, outer_reads, profiling, runs_users_code
+from torch_glow._frames import (
+    is_model_code,
+    is_users,
+    is_users_code,
+    names_in,
+    outer_reads,
+    profiling,
+)
 from torch_glow._snapshot import tensors_in
 from torch_glow._watch import Slot, Watch
 
 
 class Variables:
-    """The globals and closure variables that the user's code reads, which no copy can freeze."""
+    """The globals, closure variables and class attributes that a model reads. No copy has them."""
 
     def __init__(self, model: nn.Module) -> None:
         self.watch = Watch()
@@ -25,28 +33,62 @@ class Variables:
         self._functions: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._finished: types.FrameType | None = None
+        self._names: set[str] = set()  # All that the code which ran names.
+        self._namespaces: set[int] = set()
+        self._model = model
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         with profiling(self._on_event):
             yield
         self._finished = None
+        self._names = set().union(*(names_in(function.__code__) for function in self._functions))
+        self._add_namespaces(self._model)
         for module in list(self._modules.values()):
             self.add(module)
-        for function in self._functions:
-            cells = dict(
-                zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-            )
-            for name, is_global, attributes in outer_reads(function.__code__):
-                if is_global and name in function.__globals__:
-                    self._follow(Slot(function.__globals__, name), attributes)
-                elif not is_global and name in cells:
-                    self._follow(Slot(cells[name], name), attributes)
+        # The user's go first, so that what both read has the stricter guard.
+        for function in sorted(self._functions, key=_is_installed):
+            self._add_reads_of(function, _is_installed(function))
 
-    def add(self, value: object) -> None:
+    def _add_reads_of(self, function: types.FunctionType, is_installed: bool) -> None:
+        """An installed package's closures count as code, and its registries may grow."""
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        for name, is_global, attributes in outer_reads(function.__code__):
+            if is_global and name in function.__globals__:
+                self._follow(Slot(function.__globals__, name), attributes, is_installed)
+            elif not is_global and name in cells and not is_installed:
+                self._follow(Slot(cells[name], name), attributes, is_installed)
+
+    def add(self, value: object, may_grow: bool = False) -> None:
         if id(value) not in self._own:
-            self.watch.add_contents(value)
+            self.watch.add_contents(value, may_grow)
             self.tensors += tensors_in(value)
+            self._add_namespaces(value)
+
+    def _add_namespaces(self, value: object) -> None:
+        """Those of the value, and of what it holds as attributes."""
+        for owner in value.modules() if isinstance(value, nn.Module) else [value]:
+            is_namespace = isinstance(owner, type | types.ModuleType)
+            for item in (owner, *({} if is_namespace else getattr(owner, "__dict__", {})).values()):
+                self._add_namespace(
+                    item if isinstance(item, type | types.ModuleType) else type(item)
+                )
+
+    def _add_namespace(self, space: type | types.ModuleType) -> None:
+        """Which object an attribute is taken of is not known, so any use of its name counts."""
+        if id(space) in self._namespaces:
+            return
+        self._namespaces.add(id(space))
+        holders = list(filter(_is_models, space.__mro__ if isinstance(space, type) else [space]))
+        for name in {name for holder in holders for name in self._names.intersection(vars(holder))}:
+            # A subclass may come to hide its base's value.
+            slots = [_slot_of(holder, name) for holder in holders]
+            value = next(vars(holder)[name] for holder in holders if name in vars(holder))
+            is_code = hasattr(type(value), "__get__") or isinstance(value, types.ModuleType)
+            if not (is_code or name.startswith("__") or _is_definition(value, name)):
+                for slot in slots:
+                    self.watch.add_slot(slot)
+                self.add(value, may_grow=not is_users(_globals_of(space).get("__file__", "")))
 
     def _on_event(self, frame: types.FrameType, event: str, _result: Any) -> None:
         # A frame gives its function away only to the garbage collector, once it has returned.
@@ -59,23 +101,39 @@ class Variables:
             module = frame.f_locals.get("self")
             if isinstance(module, nn.Module) and id(module) not in self._own:
                 self._modules[id(module)] = module
-        elif event == "return" and runs_users_code(frame):
+        elif event == "return" and is_model_code(frame.f_globals):
             self._finished = frame
 
-    def _follow(self, slot: Slot, attributes: list[str]) -> None:
+    def _follow(self, slot: Slot, attributes: list[str], may_grow: bool) -> None:
         value = slot.get()
         if isinstance(value, types.ModuleType):
-            if not is_users(vars(value).get("__file__")):
+            if not _is_models(value):
                 return
         elif id(value) in self._own:
             return
         elif not _is_definition(value, slot.name):
             self.watch.add_slot(slot)
-        table = getattr(value, "__dict__", {})
-        if attributes and attributes[0] in table:
-            self._follow(Slot(table, attributes[0]), attributes[1:])
+        if attributes and attributes[0] in getattr(value, "__dict__", {}):
+            self._follow(_slot_of(value, attributes[0]), attributes[1:], may_grow)
         else:
-            self.add(value)
+            self.add(value, may_grow)
+
+
+def _slot_of(owner: object, name: str) -> Slot:
+    return Slot(owner if isinstance(owner, type) else vars(owner), name)
+
+
+def _is_installed(function: types.FunctionType) -> bool:
+    return not is_users_code(function.__code__, function.__globals__)
+
+
+def _globals_of(space: type | types.ModuleType) -> dict[str, Any]:
+    module = sys.modules.get(space.__module__) if isinstance(space, type) else space
+    return vars(module) if module else {"__name__": space.__module__}
+
+
+def _is_models(space: type | types.ModuleType) -> bool:
+    return is_model_code(_globals_of(space))
 
 
 def _is_definition(value: object, name: str) -> bool:

@@ -1,38 +1,55 @@
 """Tells whether Python values that a capture depends on have changed since."""
 
+import array
+import collections
+import copy
+import functools
 import logging
+import operator
+import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
+from torch_glow import _native
 from torch_glow._outcome import can_change
+from torch_glow._snapshot import scripted_parts
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _UNREAD = set(vars(nn.Module())) - {"_parameters", "_buffers", "_modules", *_HOOKS}
 _MAX_NESTING = 3  # Reaches a configuration's own tables, but not all that a tokenizer holds.
 _OPAQUE = (Tensor, types.ModuleType, logging.Logger)
+_CONTAINERS = (list, set, dict, collections.deque)
 _UNSET = object()
 
 
 class Slot(NamedTuple):
-    """A variable or an attribute: an item of a dict, or the contents of a closure's cell."""
+    """A variable or an attribute: of a dict, of a class, or in a closure's cell."""
 
-    holder: Mapping[str, Any] | types.CellType
+    holder: Mapping[str, Any] | type | types.CellType
     name: str
 
+    def getter(self) -> Callable[[], Any]:
+        """It runs no Python code. That of an empty cell raises a ValueError."""
+        if isinstance(self.holder, types.CellType):
+            return functools.partial(getattr, self.holder, "cell_contents")
+        table = vars(self.holder) if isinstance(self.holder, type) else self.holder
+        return functools.partial(table.get, self.name, _UNSET)
+
     def get(self) -> Any:
-        if not isinstance(self.holder, types.CellType):
-            return self.holder.get(self.name, _UNSET)
         try:
-            return self.holder.cell_contents
+            return self.getter()()
         except ValueError:
             return _UNSET
 
     def set(self, value: object) -> None:
         if isinstance(self.holder, types.CellType):
             self.holder.cell_contents = value
+        elif isinstance(self.holder, type):
+            setattr(self.holder, self.name, value)
         elif isinstance(self.holder, dict):
             self.holder[self.name] = value
 
@@ -41,49 +58,93 @@ class Slot(NamedTuple):
         return now is old or (type(now) is type(old) in (int, float, str) and now == old)
 
 
+class _Elements:
+    """Compares equal to its earlier self while a NumPy array holds the same."""
+
+    def __init__(self, values: Any) -> None:
+        self._values = values
+
+    def __copy__(self) -> tuple[Any, ...]:
+        return self._values.shape, self._values.dtype, self._values.tobytes()
+
+    def __eq__(self, earlier: object) -> bool:
+        return self.__copy__() == earlier
+
+
+class _Entries:
+    """Compares equal to its earlier self while a dict or a set has lost or changed nothing."""
+
+    def __init__(self, table: dict[Any, Any] | set[Any]) -> None:
+        self._table = table
+        self._entries = dict.items(table) if isinstance(table, dict) else table
+
+    def __copy__(self) -> Any:
+        return dict(self._entries).items() if isinstance(self._table, dict) else set(self._table)
+
+    def __eq__(self, earlier: Any) -> bool:
+        return bool(earlier <= self._entries)
+
+
 class Watch:
     """It holds for as long as all that was added is as it was then."""
 
     def __init__(self) -> None:
         self._slots: list[tuple[Slot, Any]] = []
+        self._getters: list[Callable[[], Any]] = []  # Of the slots, as are the next.
+        self._values: list[Any] = []
         self._tables: list[tuple[Any, Any]] = []  # Containers, each with a copy.
-        self._versions: list[tuple[Tensor, int]] = []
+        self._scripts: list[_native.Attributes] = []
+        self._marks: list[_native.Marks] = []
         self._seen: set[object] = set()
 
     def __bool__(self) -> bool:
-        return bool(self._slots or self._tables or self._versions)
+        return bool(self._slots or self._tables or self._scripts or self._marks)
 
     def holds(self) -> bool:
-        for slot, old in self._slots:
-            if not slot.has(old):
-                return False
-        for tensor, version in self._versions:
-            if tensor._version != version:
-                return False
-        return all(map(_are_equal, self._tables))
+        return (
+            (self._are_slots_untouched() or all(slot.has(old) for slot, old in self._slots))
+            and all(map(_are_equal, self._tables))
+            and not any(map(_native.Attributes.have_changed, self._scripts))
+            and not any(map(_native.Marks.have_moved, self._marks))
+        )
+
+    def _are_slots_untouched(self) -> bool:
+        try:
+            return all(map(operator.is_, map(operator.call, self._getters), self._values))
+        except ValueError:
+            return False
 
     def add_slot(self, slot: Slot) -> None:
         if self._is_new((id(slot.holder), slot.name)):
-            self._slots.append((slot, slot.get()))
+            self._slots.append((slot, value := slot.get()))
+            self._values.append(value)
+            self._getters.append(slot.getter())
 
     def add_tensors(self, tensors: Iterable[Tensor]) -> None:
-        """It sees the writes that PyTorch counts, which those through `.data` are not."""
-        for tensor in tensors:
-            if not tensor.is_inference() and self._is_new(id(tensor)):
-                self._versions.append((tensor, tensor._version))
+        """That each keeps its memory, and not what it holds there."""
+        if new := [tensor for tensor in tensors if self._is_new(id(tensor))]:
+            self._marks.append(_native.Marks(new))
 
-    def add_contents(self, value: object) -> None:
+    def add_contents(self, value: object, may_grow: bool = False) -> None:
         """What a module, a container or an object holds, but not the elements of its tensors."""
-        for table in _tables_of(value):
-            if self._is_new(id(table)):
-                copy = dict(table) if isinstance(table, dict) else table.copy()
-                self._tables.append((table, copy))
+        for key, table in _tables_of(value).items():
+            if self._is_new(key):
+                kept = _Entries(table) if may_grow and isinstance(table, dict | set) else table
+                twin = dict(dict.items(kept)) if isinstance(kept, dict) else copy.copy(kept)
+                self._tables.append((kept, twin))
+        for part in scripted_parts(value) if isinstance(value, nn.Module) else ():
+            if self._is_new(id(part._c)):
+                self._scripts.append(_native.Attributes(part._c))
 
     def drop_changed(self) -> list[Slot]:
-        """Stops watching the slots and the containers that have changed, and gives those slots."""
+        """Stops watching the variables and attributes that have changed, and gives those slots."""
         changed = [slot for slot, old in self._slots if not slot.has(old)]
         self._slots = [(slot, old) for slot, old in self._slots if slot.has(old)]
+        self._values = [old for _, old in self._slots]
+        self._getters = [slot.getter() for slot, _ in self._slots]
         self._tables = list(filter(_are_equal, self._tables))
+        for attributes in self._scripts:
+            attributes.drop_changed()
         return changed
 
     def _is_new(self, key: object) -> bool:
@@ -100,30 +161,45 @@ def _are_equal(pair: tuple[Any, Any]) -> bool:
         return False
 
 
-def _tables_of(value: object) -> Iterable[Any]:
+def _is_array(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def can_be_watched(value: object) -> bool:
+    kinds = (*_CONTAINERS, tuple, bytearray, array.array)
+    return isinstance(value, kinds) or hasattr(value, "__dict__") or _is_array(value)
+
+
+def _tables_of(value: object) -> dict[int, Any]:
     found: dict[int, Any] = {}
     if not isinstance(value, nn.Module):
         _find_tables(value, found, _MAX_NESTING)
     for module in _eager_modules(value):
-        found[id(module)] = vars(module)
+        found[id(vars(module))] = vars(module)
         for name, attribute in vars(module).items():
             if name not in _UNREAD:
                 _find_tables(attribute, found, _MAX_NESTING)
-    return found.values()
+    return found
 
 
 def _eager_modules(value: object) -> Iterator[nn.Module]:
-    """A lowered module's attributes are its own business."""
-    if isinstance(value, nn.Module):
-        yield from (module for module in value.modules() if "_runner" not in vars(module))
+    """A lowered module's attributes are its own business, and a script's are not Python's."""
+    for module in value.modules() if isinstance(value, nn.Module) else ():
+        if "_runner" not in vars(module) and not isinstance(module, ScriptModule):
+            yield module
 
 
-def _find_tables(value: object, found: dict[int, Any], depth: int) -> None:
+def _find_tables(value: Any, found: dict[int, Any], depth: int) -> None:
     if depth == 0 or id(value) in found or callable(value) or isinstance(value, _OPAQUE):
         return
+    if isinstance(value, bytearray | array.array) or _is_array(value):
+        found[id(value)] = _Elements(value) if _is_array(value) else value
+        return
     if not isinstance(value, tuple):
-        if not can_change(value):
-            return
-        value = found[id(value)] = value if isinstance(value, list | set | dict) else vars(value)
-    for item in value.values() if isinstance(value, dict) else value:
+        if not isinstance(value, _CONTAINERS):
+            if not can_change(value):
+                return
+            value = vars(value)
+        found[id(value)] = value
+    for item in dict.values(value) if isinstance(value, dict) else value:
         _find_tables(item, found, depth - 1)

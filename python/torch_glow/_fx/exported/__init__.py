@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from torch_glow import _native
+from torch_glow._exposure import Exposure, Revision
 from torch_glow._fx import nodes
 from torch_glow._fx.exported.graph import mark_weights, refuse_training, simplified
 from torch_glow._fx.exported.pickling import dump_graph, load_graph
@@ -34,17 +35,22 @@ class ExportedRunner:
         self.source, self.settings = source, settings
         self._code, self._promise, self._results = code, promise, promise.results
         self._signature = Signature(promise, code)
-        compiled = Program(self._with_weights(), dataclasses.asdict(settings)).module()
+        self.exposure, self._revision = Exposure(source), Revision()
+        self._compile()
+
+    def _compile(self) -> None:
+        module = self._with_weights(self.exposure.live())
+        compiled = Program(module, dataclasses.asdict(self.settings)).module()
         self._function = compiled.forward
         self._shortcut = self._shortcut_for(compiled)
 
-    def _with_weights(self) -> GraphModule:
+    def _with_weights(self, live: Iterable[Tensor] = ()) -> GraphModule:
         held = dict(self._code.named_children())
         for node in self._code.graph.find_nodes(op="get_attr"):
             if node.target not in held:
                 held[node.target] = operator.attrgetter(node.target)(self.source)
         module = GraphModule(held, copy.deepcopy(self._code.graph))
-        mark_weights(module)
+        mark_weights(module, live)
         return module
 
     def saved(self, shape: Shape) -> Method:
@@ -64,9 +70,14 @@ class ExportedRunner:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]:
         inputs = self._signature.flatten(args, kwargs)
         refuse_gradients([value for value in inputs if isinstance(value, Tensor)])
+        if self.exposure and self.exposure.revision() != self._revision:
+            with self.exposure.lock:
+                revision = self.exposure.revision()
+                self._compile()
+                self._revision = revision
         with torch.no_grad(), torch._C._DisableAutocast():
             results = self._function(self._signature.checked(inputs))
-        return self._results.unflatten(results), self._shortcut
+        return self._results.unflatten(results), None if self.exposure else self._shortcut
 
     def _shortcut_for(self, compiled: GraphModule) -> Shortcut | None:
         if not self._signature.is_plain:
@@ -82,7 +93,7 @@ class ExportedRunner:
             if self._results.is_leaf()
             else lambda results: unflatten([results[place] for place in places])
         )
-        return Shortcut(call, rebuild, layouts=self._signature.accepted)
+        return Shortcut(call, rebuild, veto=self.exposure.veto, layouts=self._signature.accepted)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load, (dump_graph(self._code), self.source, self._promise, Pinned(self.settings))

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -168,17 +168,21 @@ def refuse_training(module: GraphModule) -> None:
             )
 
 
-def mark_weights(module: GraphModule) -> None:
-    """All are constants, but for those whose memory the graph may write."""
+def mark_weights(module: GraphModule, live: Iterable[Tensor]) -> None:
+    """All are constants, but for the `live` and those whose memory the graph may write."""
     held = {
         node: value
         for node in module.graph.find_nodes(op="get_attr")
         if isinstance(value := operator.attrgetter(node.target)(module), Tensor)
     }
     written = storages_of(held[node] for node in written_sources(module) if node in held)
+    exposed = storages_of(live)
     for node, tensor in held.items():
-        if tensor.layout == torch.strided and written.isdisjoint(storages_of([tensor])):
-            node.meta[nodes.WEIGHT] = nodes.Weight.FROZEN
+        if tensor.layout == torch.strided and written.isdisjoint(storage := storages_of([tensor])):
+            if exposed.isdisjoint(storage):
+                node.meta[nodes.WEIGHT] = nodes.Weight.FROZEN
+            else:
+                node.meta |= {nodes.WEIGHT: nodes.Weight.LIVE, nodes.OWNER: True}
 
 
 def written_sources(module: GraphModule) -> set[Node]:
