@@ -103,7 +103,9 @@ def test_the_first_node_is_found_although_a_later_one_hides_it(backend):
 
 
 def test_rounding_is_reported_where_nothing_is_worse(backend):
-    fast = torch_glow.lower(nn.Sequential(nn.Tanh(), nn.Linear(16, 64)), X, convert_to_fp16=True)
+    fast = torch_glow.lower(
+        nn.Sequential(nn.Tanh(), nn.Linear(16, 64)), X, backend, convert_to_fp16=True
+    )
     with comparing() as messages:
         fast(X)
     assert "first node that differs is aten::linear in 1" in messages[0]
@@ -204,7 +206,7 @@ def test_a_reproducer_holds_packed_weights(backend):
     table.qconfig = torch.ao.quantization.float_qparams_weight_only_qconfig
     inputs = torch.arange(6), torch.tensor([0, 2, 6])
     torch_glow.enable_convert_fused_to_fp16()
-    fast = torch_glow.lower(torch.ao.nn.quantized.EmbeddingBag.from_float(table), inputs)
+    fast = torch_glow.lower(torch.ao.nn.quantized.EmbeddingBag.from_float(table), inputs, backend)
     with comparing() as messages:
         fast(*inputs)
     assert "first node that differs is quantized::embedding_bag_byte" in messages[0]

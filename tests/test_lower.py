@@ -199,7 +199,11 @@ def test_as_a_submodule(backend, form, way):
     if way == "script":
         whole = torch_glow.jit.script(outer)
     else:
-        whole = torch_glow.jit.trace(outer, X) if way == "trace" else torch_glow.lower(outer, X)
+        whole = (
+            torch_glow.jit.trace(outer, X)
+            if way == "trace"
+            else torch_glow.lower(outer, X, backend)
+        )
     for runnable in (whole, outer):
         x = torch.randn(5, 4)
         with counting() as growth:

@@ -75,7 +75,7 @@ def test_operations_and_bytes(cpu_backend, case):
 
 def test_an_embedding_counts_the_rows_that_it_reads(backend):
     ids = torch.arange(4)
-    fast = torch_glow.lower(nn.Embedding(10_000, 8), ids)
+    fast = torch_glow.lower(nn.Embedding(10_000, 8), ids, backend)
     with torch_glow.profile() as profile:
         fast(ids)
     assert 256 <= sum(kernel.bytes for kernel in profile.kernels) < 2000
@@ -107,7 +107,7 @@ def test_a_call_that_starts_again_shows_both_tries(cpu_backend):
 
 
 def test_profiles_nest_and_see_all_threads(backend):
-    fast = torch_glow.lower(nn.ReLU(), X)
+    fast = torch_glow.lower(nn.ReLU(), X, backend)
     threads = [threading.Thread(target=lambda: [fast(X) for _ in range(5)]) for _ in range(4)]
     with torch_glow.profile() as outer:
         fast(X)
@@ -193,6 +193,6 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(debug_folder):
 
 def test_the_times_dump(backend, monkeypatch, capfd):
     monkeypatch.setenv("TORCH_GLOW_DUMP", "times")
-    torch_glow.lower(mlp(), X)(X)
+    torch_glow.lower(mlp(), X, backend)(X)
     printed = capfd.readouterr().err
     assert "Estimated cycles" in printed and "f32[8, 4] for linear in head" in printed

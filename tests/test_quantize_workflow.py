@@ -43,7 +43,7 @@ def test_every_backend_agrees_with_pytorch(backend, make, data):
     x = data()
     q = quantized(make(), x)
     with compiled():
-        assert distance(torch_glow.lower(q, x)(x), q(x)) < 3e-3
+        assert distance(torch_glow.lower(q, x, backend)(x), q(x)) < 3e-3
 
 
 @each_model

@@ -93,7 +93,7 @@ def test_a_file_of_format_1(cpu_backend):
 
 def test_a_new_process_compiles_it_for_itself(backend, tmp_path):
     model = mlp()
-    modules = [lower(FORMS[form](model), X) for form in ("module", "scripted", "exported")]
+    modules = [lower(FORMS[form](model), X, backend) for form in ("module", "scripted", "exported")]
     for number, fast in enumerate(modules):
         jit.save(fast, tmp_path / f"{number}.pt")
     torch.save((modules, X, model(X).detach()), tmp_path / "all.pt")

@@ -72,7 +72,7 @@ def test_a_programs_keywords_structures_and_dynamic_integers(backend):
     sizes = {"x": {0: Dim.DYNAMIC}, "pair": Pair(None, None), "count": Dim.DYNAMIC}
     sizes["shifts"] = {"a": None, "b": None}
     program = export(Structured(), (X, pair), {"shifts": shifts, "count": 2}, dynamic_shapes=sizes)
-    loaded, x = reloaded(lower(program)), torch.randn(7, 4)
+    loaded, x = reloaded(lower(program, backend=backend)), torch.randn(7, 4)
     with compiled():
         result = loaded(x, count=5, shifts=shifts, pair=pair)
     assert_close(result, (*Structured()(x, pair, shifts=shifts, count=5)["pair"], 8, None))
@@ -198,7 +198,7 @@ def statically(model):
 def test_quantized_models(backend, quantize, way):
     if quantize is not by_torch_glow and not hasattr(torch, "quint8"):
         pytest.skip("this PyTorch has no quantized tensors")
-    fast = lower(way(quantize(mlp())), X)
+    fast = lower(way(quantize(mlp())), X, backend)
     loaded = reloaded(fast)
     for twin in (loaded, reloaded(loaded), pickle.loads(pickle.dumps(fast))):
         with compiled() as growth:

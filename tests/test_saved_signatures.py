@@ -25,7 +25,7 @@ def test_a_function_keeps_its_defaults_and_its_python_numbers(backend):
     def scaled(x, scale: float = 2.0, names: list[str] | None = None):
         return {"y": x * scale}
 
-    loaded = reloaded(lower(jit.script(scaled), X))
+    loaded = reloaded(lower(jit.script(scaled), X, backend))
     with compiled():
         assert_close((loaded(X), loaded(scale=3, x=X)), (scaled(X), scaled(X, 3)))
 
@@ -40,7 +40,7 @@ def test_a_function_keeps_its_defaults_and_its_python_numbers(backend):
     x = torch.arange(4, dtype=torch.int32)
     module = nn.Sequential(Function(promoting))
     for model in (traced(promoting, x), traced(module, x), module, export(module, (x,))):
-        fast = lower(model, x)
+        fast = lower(model, x, backend)
         for twin in (reloaded(fast), copy.deepcopy(copy.deepcopy(fast))):
             assert_close(twin(x), promoting(x))
 
@@ -75,7 +75,7 @@ class Flexible(nn.Module):
 def test_it_has_the_models_signature_and_flat_results(backend):
     model, mask, extras = Flexible(), X > 0, [{"shift": X + 1}, {"shift": X * 2}]
     calls = [((X,), {}), ((X, None, mask), {}), ((), {"scale": 3.0, "x": X, "extras": extras})]
-    fast = lower(model, X)
+    fast = lower(model, X, backend)
     for args, kwargs in calls:
         fast(*args, **kwargs)
     loaded = reloaded(fast)

@@ -71,13 +71,19 @@ def test_state_is_saved_and_is_each_copys_own(backend, form):
     x, model = torch.ones(2), jit.script(Assigning()) if form == "assigning" else Counter()
     model = Viewing() if "viewing" in form else model
     model = jit.script(model) if "scripted" in form else model
-    fast = lower(export(model, (x,)) if form == "exported" else model, x)
+    fast = lower(export(model, (x,)) if form == "exported" else model, x, backend)
     assert fast(x).tolist() == [1, 1]
     with torch.inference_mode():
         loaded = reloaded(fast)
     assert [loaded(x)[0].item() for _ in range(2)] == [2, 3]
     frozen = reloaded(jit.freeze(copy.deepcopy(loaded).eval()))
-    for twin in (reloaded(loaded), copy.deepcopy(loaded), lower(loaded, x), frozen, loaded):
+    for twin in (
+        reloaded(loaded),
+        copy.deepcopy(loaded),
+        lower(loaded, x, backend),
+        frozen,
+        loaded,
+    ):
         with counting() as growth:
             assert [twin(x)[0].item() for _ in range(2)] == [4, 5]
         # PyTorch runs a group that writes to one of two overlapping inputs.
@@ -87,7 +93,7 @@ def test_state_is_saved_and_is_each_copys_own(backend, form):
 
 def test_a_scripted_part_keeps_its_views(backend):
     x, model = torch.ones(2), Viewing()
-    fast = lower(nn.Sequential(jit.script(Viewing())), x)
+    fast = lower(nn.Sequential(jit.script(Viewing())), x, backend)
     twins = [reloaded(fast), fast]
     for _ in range(2):
         assert_close([twin(x) for twin in twins], [model(x)] * 2)
@@ -108,8 +114,8 @@ class Attributes(nn.Module):
 
 def test_a_scripts_plain_attributes_start_as_they_were(backend):
     model = Attributes()
-    fast = lower(jit.script(Attributes()), X)
-    twins = [reloaded(fast), copy.deepcopy(fast), lower(reloaded(fast), X), fast]
+    fast = lower(jit.script(Attributes()), X, backend)
+    twins = [reloaded(fast), copy.deepcopy(fast), lower(reloaded(fast), X, backend), fast]
     for _ in range(2):
         assert_close([twin(X) for twin in twins], [model(X)] * len(twins))
 
@@ -121,7 +127,7 @@ def test_a_capture_that_fails_leaves_no_trace(backend):
         return self.total * 1 if x.sum() > 0 else -self.total
 
     model = Stateful(step)
-    fast = lower(model, torch.ones(2))
+    fast = lower(model, torch.ones(2), backend)
     one_sided = reloaded(fast)
     fast(torch.full((2,), -5.0))
     fast.total.zero_()

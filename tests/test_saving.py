@@ -76,7 +76,7 @@ def test_a_scripted_modules_own_hooks(backend):
     model = Block()
     model.register_forward_pre_hook(before)
     model.register_forward_hook(after)
-    fast = lower(jit.script(model), X)
+    fast = lower(jit.script(model), X, backend)
     for twin in (fast, reloaded(fast), copy.deepcopy(fast)):
         with compiled():
             assert_close(twin(X), model(X))
@@ -109,7 +109,7 @@ def test_it_tries_each_capture_and_then_gives_the_causes(backend):
     def signed(x):
         return x + 1 if x.size(0) > 2 else x - 1
 
-    fast = lower(Function(signed), X)
+    fast = lower(Function(signed), X, backend)
     line = f"{__file__}:{signed.__code__.co_firstlineno + 1}"
     with pytest.raises(RuntimeError, match=f"reads False where it read True.*{line}"):
         reloaded(fast)(X[:1])
@@ -143,13 +143,13 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path):
 
 def test_the_file_holds_each_weight_once_as_the_model_has_it(backend):
     model, x = wide(), torch.randn(3, 256)
-    fast = lower(model, x)
+    fast = lower(model, x, backend)
     fast(x[0]), fast(x[None])
     methods = {"forward": spec_for(backend), "again": spec_for(backend)}
     script = jit.trace_module(Twice(model), dict.fromkeys(methods, x))
     frozen = jit.freeze(traced(model, x))
     weights = {bytes(weight.untyped_storage()) for weight in model.parameters()}
-    for lowered in (fast, torch_glow.to_glow(script, methods), lower(frozen, x)):
+    for lowered in (fast, torch_glow.to_glow(script, methods), lower(frozen, x, backend)):
         stored = records(saved(lowered))
         large = [data for name, data in stored.items() if name.startswith(("data/", "constants/"))]
         assert sorted(data for data in large if len(data) > 8) == sorted(weights)
@@ -207,7 +207,7 @@ def test_map_location_moves_weights_and_the_devices_that_were_captured():
 
 def test_threads_share_a_loaded_module(backend):
     model = nn.Sequential(mlp(), Function(lambda x: x + 1 if x.size(0) > 2 else x - 1))
-    fast = lower(model, X)
+    fast = lower(model, X, backend)
     fast(X[:1])
     loaded = reloaded(fast)
 
@@ -215,7 +215,7 @@ def test_threads_share_a_loaded_module(backend):
 
 
 def test_saving_keeps_nothing_alive(backend):
-    fast = lower(mlp(), X)
+    fast = lower(mlp(), X, backend)
     storage = torch.multiprocessing.reductions.StorageWeakRef(
         next(fast.parameters()).untyped_storage()
     )

@@ -166,7 +166,7 @@ def test_dynamic_recurrent_layers(kind, dtype, is_deep, backend):
     layer = kind(12, 20, 1 + is_deep, bidirectional=is_deep, batch_first=is_deep)
     model = quantize_dynamic(Recurrent(layer).eval(), dtype=getattr(torch, dtype))
     x = torch.randn(4, 3, 12)
-    for ours in (torch_glow.jit.script(model), torch_glow.lower(model, x)):
+    for ours in (torch_glow.jit.script(model), torch_glow.lower(model, x, backend)):
         with compiled():
             expect_same(ours(x), model(x))
         assert not torch_glow.explain(ours, x).leftovers
@@ -265,7 +265,7 @@ def test_packed_weights_are_live_under_the_pass(backend):
 def test_lower_takes_a_snapshot_of_packed_weights(is_scripted, backend):
     layer, x = small_layer(), torch.randn(5, 40)
     expected = layer(x)
-    lowered = torch_glow.lower(torch_glow.jit.script(layer) if is_scripted else layer, x)
+    lowered = torch_glow.lower(torch_glow.jit.script(layer) if is_scripted else layer, x, backend)
     layer.bias().add_(1)
     with compiled():
         expect_same(lowered(x), expected)

@@ -130,7 +130,7 @@ def test_a_lowered_model_takes_and_gives_quantized_tensors(backend):
         return torch.quantize_per_tensor(torch.randn(2, 3, 8, 8), scale, 60, torch.quint8)
 
     model = nn.Sequential(nn.MaxPool2d(2), nn.ReLU(), nn.Flatten())
-    lowered = torch_glow.lower(model, codes(0.02))
+    lowered = torch_glow.lower(model, codes(0.02), backend)
     with compiled():
         for x in (codes(0.02), codes(0.07)):
             assert torch.equal(lowered(x), model(x))

@@ -41,9 +41,8 @@ inline std::string lower_case(std::string_view words) {
 template <typename Number>
 std::optional<Number> parse_number(std::string_view digits) {
   Number number{};
-  const char* last = digits.data() + digits.size();
-  const auto [end, error] = std::from_chars(digits.data(), last, number);
-  return error == std::errc() && end == last ? std::optional(number) : std::nullopt;
+  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), number);
+  return error == std::errc() && end == digits.end() ? std::optional(number) : std::nullopt;
 }
 
 }  // namespace glow
