@@ -2,6 +2,7 @@
 
 #include <ATen/core/class_type.h>
 #include <ATen/core/function.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/native/quantized/cpu/fbgemm_utils.h>
 
 #include <algorithm>
@@ -126,6 +127,41 @@ bool is_packed(const IValue& value) {
 
 const torch::CustomClassHolder* identity_of(const IValue& packed) {
   return holder_of(packed).get();
+}
+
+IValue copy_packed(const IValue& value, IValue::HashIdentityIValueMap& memo) {
+  const LastingMode lasting;
+  const at::NoGradGuard no_gradients;
+  value.visit([&](const IValue& part) {
+    if (!is_packed(part) || memo.contains(part)) return false;
+    const c10::ClassTypePtr type = part.toObjectRef().type();
+    const IValue state = copy_packed(type->getMethod("__getstate__")({part}), memo);
+    const auto copy = c10::ivalue::Object::create(c10::StrongTypePtr(nullptr, type), 1);
+    type->getMethod("__setstate__")({copy, state});
+    memo.emplace(part, copy);
+    return true;
+  });
+  return value.deepcopy(memo);
+}
+
+// The objects are copied afterwards, since a quantized convolution copies itself without the memo.
+IValue copy_module(const IValue& module, IValue::HashIdentityIValueMap& memo) {
+  module.visit([&](const IValue& part) {
+    if (is_packed(part)) memo.emplace(part, part);
+    return false;
+  });
+  IValue twin = module.deepcopy(memo);
+  IValue::HashIdentityIValueMap copies;
+  twin.visit([&](const IValue& part) {
+    if (!part.isObject()) return false;
+    const auto object = part.toObject();
+    for (size_t slot = 0; slot < object->slots().size(); ++slot) {
+      if (holds_packed(*object->type()->getAttribute(slot)))
+        object->setSlot(slot, copy_packed(object->getSlot(slot), copies));
+    }
+    return false;
+  });
+  return twin;
 }
 
 std::shared_ptr<const Unpacked> unpack(const IValue& packed) {

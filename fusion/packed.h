@@ -31,6 +31,11 @@ bool is_packed(const IValue& value);
 // The same for all the values that stand for one object.
 const torch::CustomClassHolder* identity_of(const IValue& packed);
 
+// These two are IValue::deepcopy, whose copy of a packed object would share the original's bias.
+// The first takes such an object or a container of them, and the second a TorchScript module.
+IValue copy_packed(const IValue& value, IValue::HashIdentityIValueMap& memo);
+IValue copy_module(const IValue& module, IValue::HashIdentityIValueMap& memo);
+
 // Each object is unpacked once. Null if it cannot be.
 std::shared_ptr<const Unpacked> unpack(const IValue& packed);
 // Frees what was unpacked from objects that have been dropped. It never waits.

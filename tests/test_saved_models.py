@@ -198,6 +198,8 @@ def statically(model):
 def test_quantized_models(backend, quantize, way):
     if quantize is not by_torch_glow and not hasattr(torch, "quint8"):
         pytest.skip("this PyTorch has no quantized tensors")
+    if quantize is not by_torch_glow and backend == "CUDA":
+        pytest.skip("the backend has no int8 products")
     fast = lower(way(quantize(mlp())), X, backend)
     loaded = reloaded(fast)
     for twin in (loaded, reloaded(loaded), pickle.loads(pickle.dumps(fast))):

@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/passes/inliner.h>
 
 #include "fusion/modes.h"
+#include "fusion/packed.h"
 #include "fusion/saved/archive.h"
 #include "fusion/saved/assemble.h"
 #include "fusion/saved/settings.h"
@@ -48,7 +49,7 @@ jit::Module copy_of(const jit::Module& module) {
   const DeferredChecks deferred;
   const IValue original = module._ivalue();
   auto memo = copies_of_views(original);
-  return {original.deepcopy(memo).toObject()};
+  return {copy_module(original, memo).toObject()};
 }
 
 }  // namespace

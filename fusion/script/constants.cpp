@@ -6,6 +6,7 @@
 #include <map>
 
 #include "fusion/modes.h"
+#include "fusion/packed.h"
 #include "torch_glow/runtime/mutex.h"
 
 namespace glow::fusion {
@@ -101,6 +102,13 @@ void copy_tensors_of(jit::Node* constant, const Copier& copy) {
   }
 }
 
+void copy_packed_of(jit::Node* constant) {
+  const Symbol value = c10::attr::value;
+  if (!constant->hasAttribute(value) || !holds_packed(*constant->output()->type())) return;
+  IValue::HashIdentityIValueMap memo;
+  constant->ival_(value, copy_packed(constant->ival(value), memo));
+}
+
 }  // namespace
 
 Storages::Storages(std::span<const at::Tensor> tensors) {
@@ -122,7 +130,9 @@ void own_constants(jit::Graph& graph, std::span<const at::Tensor> owned) {
     return kept.hold(tensor) ? tensor : with_same_strides(tensor);
   };
   for_each_node(graph.block(), [&](jit::Node* node) {
-    if (node->kind() == c10::prim::Constant) copy_tensors_of(node, copy);
+    if (node->kind() != c10::prim::Constant) return;
+    copy_tensors_of(node, copy);
+    copy_packed_of(node);
   });
 }
 

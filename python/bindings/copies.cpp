@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "fusion/host.h"
+#include "fusion/packed.h"
 #include "fusion/script/constants.h"
 #include "fusion/script/snapshot.h"
 #include "python/bindings/writes.h"
@@ -75,6 +76,13 @@ std::vector<std::optional<at::Tensor>> clone_bulk(const std::vector<at::Tensor>&
   return clones;
 }
 
+bool is_packed(const torch::jit::Object& object) { return fusion::is_packed(object._ivalue()); }
+
+torch::jit::Object clone_packed(const torch::jit::Object& packed) {
+  c10::IValue::HashIdentityIValueMap memo;
+  return fusion::copy_packed(packed._ivalue(), memo).toObject();
+}
+
 // A deep copy of a TorchScript module.
 torch::jit::Module clone_script(const torch::jit::Module& module) {
   auto memo = fusion::copies_of_views(module._ivalue());
@@ -88,7 +96,7 @@ torch::jit::Module clone_script(const torch::jit::Module& module) {
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (const auto& clone = clones[i]) memo.emplace(tensors[i], *clone);
   }
-  return {c10::IValue(module._ivalue()).deepcopy(memo).toObject()};
+  return {fusion::copy_module(module._ivalue(), memo).toObject()};
 }
 
 // Keeps the elements that tensors had when it began. A bulk tensor is only cloned when an operator
@@ -123,6 +131,8 @@ class Backup {
 }  // namespace
 
 void bind_copies(pybind11::module_& module) {
+  module.def("is_packed", is_packed);
+  module.def("clone_packed", clone_packed);
   module.def("clone_bulk", clone_bulk);
   module.def("clone_script", clone_script);
   module.def("own_constants", [](torch::jit::Graph& graph, const std::vector<at::Tensor>& owned) {

@@ -71,6 +71,7 @@ def snapshot(model: _Module) -> _Module:
         held = {id(tensor): tensor for _, tensor in held_tensors(model)}
         memo = {key: tensor.clone() for key, tensor in held.items() if not tensor.is_leaf}
         memo |= _bulk_copies(model, held.values())
+        memo |= {id(item): item for item in held_objects(model) if _native.is_packed(item)}
         closures = Closures(model, held.keys())
         memo |= closures.twins
         shared: dict[int, Any] = {}
@@ -80,6 +81,7 @@ def snapshot(model: _Module) -> _Module:
             shared = _uncopyable_attributes(model, memo)
             twin = copy.deepcopy(model, copies := memo | shared)
         _copy_graph_hooks(model, copies)
+        _copy_packed(twin)
         closures.fill(copies)
         # A ScriptModule copies its weights without telling the memo.
         for tensor in [*copies.values(), *(tensor for _, tensor in held_tensors(twin))]:
@@ -99,6 +101,14 @@ def _copy_graph_hooks(model: nn.Module, copies: dict[int, Any]) -> None:
             for name in _HOOK_TABLES:
                 own = {key: x for key, x in getattr(module, name).items() if is_users_hook(x)}
                 getattr(copies[id(module)], name).update(copy.deepcopy(own, copies))
+
+
+def _copy_packed(twin: nn.Module) -> None:
+    """PyTorch's copy of a packed object would share its bias with the original."""
+    packed = {id(item): item for item in held_objects(twin) if _native.is_packed(item)}
+    copies = {key: _native.clone_packed(item) for key, item in packed.items()}
+    for table in map(vars, twin.modules()):
+        table.update({name: copies[id(item)] for name, item in table.items() if id(item) in copies})
 
 
 def _bulk_copies(model: nn.Module, held: Iterable[Tensor]) -> dict[int, Any]:

@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_glow
 from observing import compiled, counting, falling_back, scripted, traced
+from tests.reloading import reloaded
 
 
 def random_weights(*shape, per_channel=True, centred=True, most=127):
@@ -261,14 +262,32 @@ def test_packed_weights_are_live_under_the_pass(backend):
     expect_same(fused_whole(script, x), layer(x))
 
 
-@pytest.mark.parametrize("is_scripted", [False, True])
-def test_lower_takes_a_snapshot_of_packed_weights(is_scripted, backend):
-    layer, x = small_layer(), torch.randn(5, 40)
-    expected = layer(x)
-    lowered = torch_glow.lower(torch_glow.jit.script(layer) if is_scripted else layer, x, backend)
-    layer.bias().add_(1)
-    with compiled():
-        expect_same(lowered(x), expected)
+def small_convolution():
+    layer = nnq.Conv1d(4, 6, 3)
+    layer.set_weight_bias(random_weights(6, 4, 3), torch.randn(6))
+    return nn.Sequential(nnq.Quantize(0.05, 128, torch.quint8), layer.eval())
+
+
+FORMS = {
+    "module": lambda model: model,
+    "scripted": torch_glow.jit.script,
+    "frozen": lambda model: torch_glow.jit.freeze(torch_glow.jit.script(model).eval()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("make", [lambda: nn.Sequential(small_layer()), small_convolution])
+@pytest.mark.parametrize("blocklist", [[], ["quantized::linear_dynamic", "quantized::conv1d"]])
+def test_lower_takes_a_snapshot_of_packed_weights(form, make, blocklist, backend):
+    model, inputs = make(), [torch.randn(5, 4, 40), torch.randn(2, 4, 40)]
+    lowered = torch_glow.lower(FORMS[form](model), inputs[0], backend, blocklist=blocklist)
+    reference = reloaded(lowered)
+    model[-1].bias().add_(5)
+    for twin in (lowered, reloaded(lowered)):
+        for x in inputs:
+            with counting() as growth:
+                expect_same(twin(x), reference(x))
+            assert growth["compiled_runs"] or blocklist
 
 
 def test_replaced_weights_are_freed(cpu_backend):
