@@ -69,7 +69,9 @@ def snapshot(model: _Module) -> _Module:
     with torch.inference_mode(False), torch.no_grad():
         # Pruning and weight_norm leave computed weights behind, which deepcopy refuses.
         held = {id(tensor): tensor for _, tensor in held_tensors(model)}
-        memo = {key: tensor.clone() for key, tensor in held.items() if not tensor.is_leaf}
+        memo: dict[int, Any] = {
+            key: tensor.clone() for key, tensor in held.items() if not tensor.is_leaf
+        }
         memo |= _bulk_copies(model, held.values())
         memo |= {id(item): item for item in held_objects(model) if _native.is_packed(item)}
         closures = Closures(model, held.keys())
