@@ -40,9 +40,8 @@ bool may_overlap_itself(const at::Tensor& tensor) {
 
 bool may_overlap_another(std::span<const at::Tensor* const> tensors,
                          std::span<const size_t> written) {
-  if (written.empty()) return false;
-  std::vector<Bytes> ranges;
-  ranges.reserve(tensors.size());
+  if (written.empty() || tensors.size() == 1) return false;
+  c10::SmallVector<Bytes, 16> ranges;
   for (const at::Tensor* tensor : tensors) ranges.push_back(bytes_of(tensor));
   for (const size_t index : written) ranges[index].is_written = true;
   std::ranges::sort(ranges, {}, &Bytes::start);

@@ -8,6 +8,7 @@
 #include "fusion/devices.h"
 #include "fusion/overlap.h"
 #include "fusion/quantized_tensors.h"
+#include "fusion/views.h"
 #include "torch_glow/ir/error.h"
 
 namespace glow::fusion {
@@ -134,9 +135,7 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs, b
     const at::Tensor& base = result.storage == aten::Result::Storage::Output
                                  ? buffers[result.index]
                                  : input(operands, result.index);
-    if (!result.view) return base;
-    return base.as_strided(result.view->shape, result.view->strides,
-                           base.storage_offset() + result.view->offset);
+    return result.view ? view_of(base, *result.view) : base;
   };
   for (const aten::Result& verdict : verdicts_) {
     const at::Tensor held = tensor_of(verdict);

@@ -1,6 +1,5 @@
 #include "fusion/quantized_tensors.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/quantize_per_tensor.h>
 #include <ATen/quantized/QTensorImpl.h>
@@ -19,10 +18,15 @@ at::QuantizerPtr quantizer_of(const at::Tensor& tensor) {
   return static_cast<at::QTensorImpl*>(tensor.unsafeGetTensorImpl())->quantizer();
 }
 
+// PyTorch's allocator aligns a block to 64 bytes, which takes longer than all the rest.
 template <typename T>
 at::Tensor holding(T number) {
-  at::Tensor tensor = at::detail::empty_cpu({}, c10::CppTypeToScalarType<T>::value);
-  *static_cast<T*>(tensor.unsafeGetTensorImpl()->mutable_data()) = number;
+  auto* held = new T(number);
+  c10::DataPtr data(held, held, [](void* start) { delete static_cast<T*>(start); }, at::kCPU);
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(c10::Storage::use_byte_size_t(), sizeof(T), std::move(data)),
+      c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<T>());
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous({});
   return tensor;
 }
 

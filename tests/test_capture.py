@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import torch_glow
 from tests.observing import compiled, counting, falling_back
+from tests.ways_in import Function
 from torch_glow._reads import tracing_paused
 
 
@@ -19,15 +20,6 @@ from torch_glow._reads import tracing_paused
 def inference():
     with torch.no_grad():
         yield
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args, **kwargs):
-        return self.function(*args, **kwargs)
 
 
 def captures(lowered):

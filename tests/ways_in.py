@@ -5,6 +5,15 @@ import torch
 from tools.stress import ways
 
 
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
 def exported(model, inputs):
     return ways.through_lower(torch.export.export(model, inputs), inputs)
 

@@ -46,8 +46,7 @@ bool Program::adopt_only_group(jit::Graph& graph) {
     return false;
   }
   for (const jit::Value* result : end->inputs()) {
-    if (result->node() != group) return false;
-    results_.push_back(result->offset());
+    results_.push_back(result->offset() + (result->node() == group ? graph.inputs().size() : 0));
   }
   for (const jit::Value* input : group->inputs()) group_inputs_.push_back(input->offset());
   group_ = make_group(group);
@@ -61,10 +60,13 @@ IValue Program::call_group(std::span<const IValue> inputs, Call call) const {
   for (const size_t index : group_inputs_) chosen.push_back(&inputs[index]);
   Outputs outputs;
   if (!call(Inputs{chosen.data(), chosen.size()}, outputs)) return {};
-  if (!returns_tuple_) return std::move(outputs[results_[0]]);
+  const auto result = [&](size_t index) -> IValue {
+    return index < inputs.size() ? inputs[index] : outputs[index - inputs.size()];
+  };
+  if (!returns_tuple_) return result(results_[0]);
   std::vector<IValue> items;
   items.reserve(results_.size());
-  for (const size_t index : results_) items.emplace_back(outputs[index]);
+  for (const size_t index : results_) items.push_back(result(index));
   return c10::ivalue::Tuple::create(std::move(items));
 }
 

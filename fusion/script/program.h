@@ -34,6 +34,7 @@ class Program {
   // Gives None unless the graph is one group and a backend runs the call. The inputs are then as
   // they were, as they are when a guard fails.
   IValue run_if_compiled(std::span<const IValue> inputs) const;
+  bool is_one_group() const { return group_ != nullptr; }
 
  private:
   bool adopt_only_group(jit::Graph& graph);
@@ -41,7 +42,7 @@ class Program {
   IValue call_group(std::span<const IValue> inputs, Call call) const;
 
   // When the graph is one group, it is called directly, and these say which inputs it takes and
-  // which of its outputs are returned.
+  // what is returned. The results number the inputs, and after them the group's outputs.
   std::shared_ptr<Group> group_;
   std::vector<size_t> group_inputs_, results_;
   bool returns_tuple_ = false;

@@ -1,5 +1,6 @@
 #include "python/bindings/fx.h"
 
+#include <ATen/core/grad_mode.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
@@ -10,7 +11,7 @@
 #include "fusion/fx/body.h"
 #include "fusion/group.h"
 #include "fusion/masks.h"
-#include "fusion/overlap.h"
+#include "python/bindings/builtin.h"
 #include "python/bindings/gil.h"
 
 namespace glow::python {
@@ -135,21 +136,20 @@ class FxGroup {
     group_ = std::make_shared<fusion::Group>(std::move(body));
   }
 
-  py::list run(const py::args& arguments) const {
+  py::list run(Arguments arguments) const {
     TORCH_CHECK_TYPE(arguments.size() == input_count_, "the group takes ", input_count_,
                      " arguments, not ", arguments.size());
     c10::SmallVector<IValue, 16> values;
     values.reserve(input_count_);
     c10::SmallVector<const IValue*, 16> inputs;
-    for (const py::handle argument : arguments)
+    for (PyObject* argument : arguments)
       inputs.push_back(&values.emplace_back(value_from(argument)));
     fusion::Outputs outputs;
     without_gil([&] { group_->run({inputs.data(), inputs.size()}, outputs); });
     py::list results(outputs.size());
     for (size_t i = 0; i < outputs.size(); ++i) {
-      PyObject* tensor = THPVariable_Wrap(std::move(outputs[i]));
-      if (tensor == nullptr) throw py::error_already_set();
-      PyList_SET_ITEM(results.ptr(), i, tensor);
+      PyList_SET_ITEM(results.ptr(), i,
+                      returned(THPVariable_Wrap(std::move(outputs[i]))).release().ptr());
     }
     return results;
   }
@@ -160,19 +160,47 @@ class FxGroup {
   std::shared_ptr<fusion::Group> group_;
 };
 
-bool writes_overlap(const py::tuple& arguments, const std::vector<size_t>& written) {
-  std::vector<const at::Tensor*> tensors(arguments.size());
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    PyObject* argument = PyTuple_GET_ITEM(arguments.ptr(), i);
-    if (!THPVariable_Check(argument)) continue;
-    const at::Tensor& tensor = THPVariable_Unpack(argument);
-    if (tensor.has_storage() && !tensor.key_set().has(c10::DispatchKey::Python) &&
-        !tensor.is_nested() && tensor.storage().data() != nullptr)
-      tensors[i] = &tensor;
+// A graph that is one group. It numbers its inputs, and after them the group's outputs.
+struct OnlyGroup {
+  py::object operator()(Arguments inputs) const {
+    TORCH_CHECK_TYPE(inputs.size() == input_count, "the graph takes ", input_count, " arguments");
+    c10::SmallVector<PyObject*, 16> chosen;
+    for (const size_t place : operands) chosen.push_back(inputs[place]);
+    const py::list outputs = group->run({chosen.data(), chosen.size()});
+    py::tuple tuple(results.size());
+    for (size_t i = 0; i < results.size(); ++i) {
+      const size_t place = results[i];
+      PyObject* result =
+          place < input_count ? inputs[place] : items_of(outputs)[place - input_count];
+      PyTuple_SET_ITEM(tuple.ptr(), i, Py_NewRef(result));
+    }
+    return tuple;
   }
-  TORCH_CHECK_INDEX(written.empty() || std::ranges::max(written) < tensors.size(),
-                    "no such argument");
-  return fusion::may_overlap_another(tensors, written);
+
+  std::shared_ptr<const FxGroup> group;
+  size_t input_count;
+  std::vector<size_t> operands, results;
+};
+
+// A function that takes its inputs in a list.
+struct Boxed {
+  py::object operator()(Arguments inputs) const {
+    const py::list list(inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) PyList_SET_ITEM(list.ptr(), i, Py_NewRef(inputs[i]));
+    return returned(PyObject_CallOneArg(function.ptr(), list.ptr()));
+  }
+
+  py::object function;
+};
+
+// A graph of ATen operators has autocast's casts in it already.
+template <typename Function>
+py::object entry_of(Function function, bool keeps_grad_mode) {
+  return builtin([function = std::move(function), keeps_grad_mode](Arguments inputs) {
+    const at::AutoGradMode gradients(keeps_grad_mode && at::GradMode::is_enabled());
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    return function(inputs);
+  });
 }
 
 // The operators that PyTorch runs between the groups of one graph.
@@ -191,25 +219,27 @@ struct FxLeftovers {
 
 }  // namespace
 
-Entry entry_of_group(py::handle object) {
-  if (!py::isinstance<FxGroup>(object)) return {};
-  return [group = object.cast<const FxGroup*>()](py::handle arguments) {
-    return group->run(py::reinterpret_borrow<py::args>(arguments));
-  };
-}
-
 void bind_fx(py::module_& module) {
-  py::class_<FxGroup>(module, "FxGroup")
+  py::class_<FxGroup, std::shared_ptr<FxGroup>>(module, "FxGroup")
       .def(
           py::init<const std::vector<at::Tensor>&, const std::vector<bool>&, std::optional<size_t>,
                    const py::list&, std::vector<int32_t>, const py::dict&, py::function, int64_t>())
       .def("run", torch::wrap_pybind_function([](const FxGroup& group, const py::args& arguments) {
-             return group.run(arguments);
+             return group.run(items_of(arguments));
            }));
   py::class_<FxLeftovers>(module, "FxLeftovers")
       .def(py::init<const std::vector<std::array<std::string, 4>>&>())
       .def("report", &FxLeftovers::report);
-  module.def("writes_overlap", writes_overlap);
+  module.def("group_entry", [](std::shared_ptr<FxGroup> group, size_t input_count,
+                               std::vector<size_t> operands, std::vector<size_t> results,
+                               bool keeps_grad_mode) {
+    return entry_of(
+        OnlyGroup{std::move(group), input_count, std::move(operands), std::move(results)},
+        keeps_grad_mode);
+  });
+  module.def("boxed_entry", [](py::object function, bool keeps_grad_mode) {
+    return entry_of(Boxed{std::move(function)}, keeps_grad_mode);
+  });
   module.def("draw_mask", torch::wrap_pybind_function_no_gil(fusion::draw_mask));
   module.def("has_dtype", [](at::ScalarType type) { return fusion::dtype_of(type).has_value(); });
   module.def("blocklist", [] {

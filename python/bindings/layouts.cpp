@@ -21,9 +21,17 @@ bool append_tensor(const at::Tensor& tensor, fusion::Key& key) {
   return true;
 }
 
-bool append(PyObject* argument, fusion::Key& key) {
+bool describe(Arguments arguments, fusion::Key& key) {
+  return std::ranges::all_of(arguments, [&](PyObject* argument) {
+    return THPVariable_CheckExact(argument) ? append_tensor(THPVariable_Unpack(argument), key)
+                                            : append_plain(argument, key);
+  });
+}
+
+}  // namespace
+
+bool append_plain(PyObject* argument, fusion::Key& key) {
   key.push_back(std::bit_cast<intptr_t>(Py_TYPE(argument)));
-  if (THPVariable_CheckExact(argument)) return append_tensor(THPVariable_Unpack(argument), key);
   if (PyLong_CheckExact(argument) || PyBool_Check(argument)) {
     int overflow = 0;
     key.push_back(PyLong_AsLongLongAndOverflow(argument, &overflow));
@@ -41,12 +49,6 @@ bool append(PyObject* argument, fusion::Key& key) {
   return true;
 }
 
-bool describe(Layouts::Arguments arguments, fusion::Key& key) {
-  return std::ranges::all_of(arguments, [&](PyObject* argument) { return append(argument, key); });
-}
-
-}  // namespace
-
 void Layouts::add(Arguments arguments) {
   fusion::Key key;
   if (!describe(arguments, key)) return;
@@ -59,11 +61,6 @@ bool Layouts::contains(Arguments arguments) const {
   if (!describe(arguments, key)) return false;
   // Comparing is several times as fast as hashing.
   return keys_.size() == 1 ? *keys_.begin() == key : keys_.contains(key);
-}
-
-Layouts::Arguments items_of(py::handle sequence) {
-  return {PySequence_Fast_ITEMS(sequence.ptr()),
-          static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()))};
 }
 
 void bind_layouts(py::module_& module) {

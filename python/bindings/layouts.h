@@ -2,10 +2,10 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include <span>
 #include <unordered_set>
 
 #include "fusion/operands.h"
+#include "python/bindings/builtin.h"
 
 namespace glow::python {
 
@@ -13,8 +13,6 @@ namespace glow::python {
 // and by the other arguments' values. The GIL protects it.
 class Layouts {
  public:
-  using Arguments = std::span<PyObject* const>;
-
   // It leaves out a call with an argument that is no plain tensor, number, string or None.
   void add(Arguments arguments);
   bool contains(Arguments arguments) const;
@@ -23,8 +21,8 @@ class Layouts {
   std::unordered_set<fusion::Key, fusion::KeyHash> keys_;
 };
 
-// Of a list or a tuple.
-Layouts::Arguments items_of(pybind11::handle sequence);
+// False unless it is a number, a string or None. What it appends starts with its type's address.
+bool append_plain(PyObject* argument, fusion::Key& key);
 
 void bind_layouts(pybind11::module_& module);
 

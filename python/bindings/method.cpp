@@ -1,12 +1,11 @@
 #include "python/bindings/method.h"
 
-#include <ATen/core/grad_mode.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "fusion/script/program.h"
-#include "python/bindings/fx.h"
+#include "python/bindings/form.h"
 #include "python/bindings/gil.h"
 #include "python/bindings/layouts.h"
 #include "python/bindings/settings.h"
@@ -21,9 +20,12 @@ using c10::IValue;
 
 py::object to_python(IValue value) {
   if (!value.isTensor()) return jit::toPyObject(std::move(value));
-  PyObject* tensor = THPVariable_Wrap(std::move(value).toTensor());
-  if (!tensor) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(tensor);
+  return returned(THPVariable_Wrap(std::move(value).toTensor()));
+}
+
+bool returns_plain_tuple(const jit::Graph& graph) {
+  const auto type = graph.outputs()[0]->type()->cast<c10::TupleType>();
+  return type && !type->name();
 }
 
 std::optional<IValue> object_of(const std::optional<jit::Module>& module) {
@@ -47,11 +49,12 @@ class Method {
          const std::vector<at::Tensor>& live)
       : program_(fused_copy(graph, module, settings, live)),
         schema_(std::move(schema)),
-        self_(object_of(module)) {}
+        self_(object_of(module)),
+        returns_plain_tuple_(returns_plain_tuple(*graph)) {}
 
   // Arguments as the schema has them.
   py::object call(const py::args& args, const py::kwargs& kwargs) const {
-    if (!schema_) return call_on_tensors(args);
+    if (!schema_) return call_on_tensors(items_of(args));
     const jit::Stack stack = jit::createStackForSchema(*schema_, args, kwargs, self_);
     return run(stack);
   }
@@ -60,24 +63,26 @@ class Method {
     return run(jit::createStackForSchema(schema_.value(), args, kwargs, self_), true);
   }
 
-  py::object call_on_tensors(py::handle args) const {
+  py::object call_on_tensors(Arguments args) const {
     const auto inputs = inputs_from(args);
     return run({inputs.data(), inputs.size()});
   }
 
-  py::object call_if_compiled(const py::args& args) const {
+  py::object call_if_compiled(Arguments args) const {
     const auto inputs = inputs_from(args);
     IValue result;
     without_gil([&] { result = program_.run_if_compiled({inputs.data(), inputs.size()}); });
-    return to_python(std::move(result));
+    return object_from(std::move(result));
   }
 
+  bool is_one_group() const { return program_.is_one_group(); }
+
  private:
-  c10::SmallVector<IValue, 8> inputs_from(py::handle args) const {
+  c10::SmallVector<IValue, 8> inputs_from(Arguments args) const {
     c10::SmallVector<IValue, 8> inputs;
     if (self_) inputs.push_back(*self_);
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args.ptr()); ++i) {
-      PyObject* argument = PyTuple_GET_ITEM(args.ptr(), i);
+    for (size_t i = 0; i < args.size(); ++i) {
+      PyObject* argument = args[i];
       TORCH_CHECK_TYPE(THPVariable_Check(argument), "argument ", i, " is not a tensor");
       inputs.emplace_back(THPVariable_Unpack(argument));
     }
@@ -87,62 +92,60 @@ class Method {
   py::object run(std::span<const IValue> inputs, bool dry = false) const {
     IValue result;
     without_gil([&] { result = program_.run(inputs, dry); });
-    return to_python(std::move(result));
+    return object_from(std::move(result));
+  }
+
+  // PyTorch would work out the type of every tensor in a tuple, to learn whether it has names.
+  py::object object_from(IValue result) const {
+    if (!returns_plain_tuple_ || !result.isTuple()) return to_python(std::move(result));
+    const auto& items = result.toTupleRef().elements();
+    py::tuple tuple(items.size());
+    for (size_t i = 0; i < items.size(); ++i)
+      PyTuple_SET_ITEM(tuple.ptr(), i, to_python(items[i]).release().ptr());
+    return tuple;
   }
 
   fusion::Program program_;
   std::optional<c10::FunctionSchema> schema_;
   std::optional<IValue> self_;
+  bool returns_plain_tuple_;
 };
 
-// The common call: plain tensors of known dtypes and ranks, passed by position.
+// The package's `Shortcut`, for calls of one form.
 struct Shortcut {
-  struct Input {
-    at::ScalarType type;
-    int64_t rank;
-    c10::Device device;
-  };
-
-  bool accepts(PyObject* args) const {
-    if (PyTuple_GET_SIZE(args) != std::ssize(inputs)) return false;
-    for (const py::dict& table : hooks) {
-      if (PyDict_GET_SIZE(table.ptr()) != 0) return false;
-    }
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      PyObject* argument = PyTuple_GET_ITEM(args, i);
-      if (!THPVariable_CheckExact(argument)) return false;
-      const at::Tensor& tensor = THPVariable_Unpack(argument);
-      if (tensor.scalar_type() != inputs[i].type || tensor.dim() != inputs[i].rank ||
-          tensor.device() != inputs[i].device || tensor.layout() != at::kStrided ||
-          tensor.is_nested() || (tensor.requires_grad() && at::GradMode::is_enabled())) {
-        return false;
-      }
-      // A model may behave differently when two of its arguments are one object.
-      for (size_t j = 0; j < i; ++j) {
-        if (argument == PyTuple_GET_ITEM(args, j)) return false;
-      }
-    }
-    return !jit::tracer::isTracing() && (!layouts || layouts->contains(items_of(args)));
+  Shortcut(py::handle described, fusion::Key key, std::vector<py::dict> hooks)
+      : key(std::move(key)),
+        hooks(std::move(hooks)),
+        function(described.attr("function")),
+        rebuild(described.attr("rebuild")),
+        state(described.attr("state")),
+        layouts(described.attr("layouts").cast<std::shared_ptr<Layouts>>()),
+        retry(described.attr("retry").cast<bool>()),
+        only_compiled(described.attr("only_compiled").cast<bool>()) {
+    if (py::isinstance<Method>(function)) method = function.cast<std::shared_ptr<Method>>();
   }
 
-  py::object call(PyObject* args) const {
-    if (method) return method->call_on_tensors(args);
-    const at::NoGradGuard no_gradients;
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    if (group) return group(args);
-    PyObject* result = PyObject_Call(function.ptr(), args, nullptr);
-    if (!result) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(result);
+  bool accepts(PyObject* args, PyObject* kwargs, Form& form) const {
+    return std::ranges::all_of(hooks, &py::dict::empty) && form.read(args, kwargs, key.size()) &&
+           form.key == key && !jit::tracer::isTracing() &&
+           (!layouts || layouts->contains(items_of(args)));
   }
 
-  py::object function;
-  std::shared_ptr<const Method> method;    // The function, if it is one.
-  Entry group;                             // Or if it is an FxGroup.
-  std::shared_ptr<const Layouts> layouts;  // Null if any sizes and strides will do.
-  std::vector<Input> inputs;
+  // Null if the general way must take the call.
+  py::object call(Arguments tensors) const {
+    if (!method) return call_with(function, tensors);
+    if (!only_compiled) return method->call_on_tensors(tensors);
+    py::object result = method->call_if_compiled(tensors);
+    return result.is_none() ? py::object() : std::move(result);
+  }
+
+  fusion::Key key;
   std::vector<py::dict> hooks;
-  py::object rebuild;  // None, or gives the results the model's structure.
-  bool retry;          // After an exception, the general way makes the call again.
+  py::object function, rebuild;
+  py::tuple state;
+  std::shared_ptr<const Method> method;  // The function, if it is one.
+  std::shared_ptr<const Layouts> layouts;
+  bool retry, only_compiled;
 };
 
 struct FastCall {
@@ -151,11 +154,11 @@ struct FastCall {
 };
 
 // Null with no exception set if the general way must take the call.
-PyObject* try_shortcut(const Shortcut& shortcut, PyObject* args) {
+PyObject* try_shortcut(const Shortcut& shortcut, Arguments tensors) {
   HANDLE_TH_ERRORS
   py::object result;
   try {
-    result = shortcut.call(args);
+    result = shortcut.call(tensors);
   } catch (const py::error_already_set& error) {
     // KeyboardInterrupt and SystemExit would not come again.
     if (!shortcut.retry || !error.matches(PyExc_Exception)) throw;
@@ -164,14 +167,17 @@ PyObject* try_shortcut(const Shortcut& shortcut, PyObject* args) {
     if (!shortcut.retry) throw;
     return nullptr;
   }
-  return (shortcut.rebuild.is_none() ? result : shortcut.rebuild(result)).release().ptr();
+  if (!result || shortcut.rebuild.is_none()) return result.release().ptr();
+  return PyObject_CallOneArg(shortcut.rebuild.ptr(), result.ptr());
   END_HANDLE_TH_ERRORS
 }
 
 PyObject* fast_call(PyObject* self, PyObject* args, PyObject* kwargs) {
   const auto shortcut = reinterpret_cast<FastCall*>(self)->shortcut;
-  if (shortcut && (!kwargs || PyDict_GET_SIZE(kwargs) == 0) && shortcut->accepts(args)) {
-    PyObject* result = try_shortcut(*shortcut, args);
+  if (Form form; shortcut && shortcut->accepts(args, kwargs, form)) {
+    const Arguments state = items_of(shortcut->state);
+    form.tensors.append(state.begin(), state.end());
+    PyObject* result = try_shortcut(*shortcut, {form.tensors.data(), form.tensors.size()});
     if (result || PyErr_Occurred()) return result;
   }
   PyObject* general = PyObject_GetAttrString(self, "_wrapped_call_impl");
@@ -202,6 +208,7 @@ int visit_fast_call(PyObject* self, visitproc visit, void* arg) {
   if (shortcut == nullptr) return 0;
   Py_VISIT(shortcut->function.ptr());
   Py_VISIT(shortcut->rebuild.ptr());
+  Py_VISIT(shortcut->state.ptr());
   for (const py::dict& table : shortcut->hooks) Py_VISIT(table.ptr());
   return 0;
 }
@@ -215,9 +222,7 @@ py::object make_fast_call_type() {
                                 {0, nullptr}};
   static PyType_Spec spec = {"torch_glow._native.FastCall", sizeof(FastCall), 0,
                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
-  PyObject* type = PyType_FromSpec(&spec);
-  if (!type) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(type);
+  return returned(PyType_FromSpec(&spec));
 }
 
 // A thread that compiles may need the GIL, to copy or free a tensor that Python knows.
@@ -245,8 +250,9 @@ void bind_methods(py::module_& module) {
                           }))
       .def("call_if_compiled",
            torch::wrap_pybind_function([](const Method& method, const py::args& args) {
-             return method.call_if_compiled(args);
+             return method.call_if_compiled(items_of(args));
            }))
+      .def_property_readonly("is_one_group", &Method::is_one_group)
       .def("__call__", torch::wrap_pybind_function(
                            [](const Method& method, const py::args& args,
                               const py::kwargs& kwargs) { return method.call(args, kwargs); }));
@@ -258,21 +264,18 @@ void bind_methods(py::module_& module) {
 
   const py::object type = make_fast_call_type();
   module.attr("FastCall") = type;
-  module.def(
-      "set_shortcut", [type](py::handle target, const py::object& function,
-                             const std::vector<at::Tensor>& examples, std::vector<py::dict> hooks,
-                             py::object rebuild, bool retry, std::shared_ptr<Layouts> layouts) {
-        TORCH_CHECK_TYPE(py::isinstance(target, type), "only a FastCall can have a shortcut");
-        auto method =
-            py::isinstance<Method>(function) ? function.cast<std::shared_ptr<Method>>() : nullptr;
-        Shortcut shortcut{function, std::move(method), entry_of_group(function), std::move(layouts),
-                          {},       std::move(hooks),  std::move(rebuild),       retry};
-        for (const at::Tensor& example : examples) {
-          shortcut.inputs.push_back({example.scalar_type(), example.dim(), example.device()});
-        }
-        reinterpret_cast<FastCall*>(target.ptr())->shortcut =
-            std::make_shared<const Shortcut>(std::move(shortcut));
-      });
+  module.def("form_of", [](const py::tuple& args, const py::dict& kwargs) {
+    std::optional<std::vector<int64_t>> key;
+    if (Form form; form.read(args.ptr(), kwargs.ptr()))
+      key.emplace(form.key.begin(), form.key.end());
+    return key;
+  });
+  module.def("set_shortcut", [type](py::handle target, py::handle described,
+                                    const std::vector<int64_t>& form, std::vector<py::dict> hooks) {
+    TORCH_CHECK_TYPE(py::isinstance(target, type), "only a FastCall can have a shortcut");
+    reinterpret_cast<FastCall*>(target.ptr())->shortcut = std::make_shared<const Shortcut>(
+        described, fusion::Key(form.begin(), form.end()), std::move(hooks));
+  });
 }
 
 }  // namespace glow::python

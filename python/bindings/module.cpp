@@ -8,6 +8,7 @@
 #include "fusion/script/pass.h"
 #include "python/bindings/attributes.h"
 #include "python/bindings/copies.h"
+#include "python/bindings/detour.h"
 #include "python/bindings/fx.h"
 #include "python/bindings/interrupts.h"
 #include "python/bindings/method.h"
@@ -84,6 +85,7 @@ PYBIND11_MODULE(_native, module) {
   bind_attributes(module);
   bind_copies(module);
   bind_fx(module);
+  bind_detour(module);
   bind_methods(module);
   bind_saved(module);
   bind_reports(module);

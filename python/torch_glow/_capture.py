@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,7 @@ from torch_glow._settings import Settings
 from torch_glow._sizes import are_sizes, departs_from_python
 from torch_glow._snapshot import held_objects, held_tensors, scripted_parts, storages_of, tensors_in
 from torch_glow._structure import Counters, Structure, is_subclass
+from torch_glow._templates import template_of
 from torch_glow._variables import Variables, integers_of, refusing_tests_of
 
 _C: Any = torch._C
@@ -124,16 +125,21 @@ class Capture:
 
     def __call__(self, tensors: Sequence[Tensor], arguments: Arguments) -> Any:
         """Raises if a guard fails, and has then changed nothing."""
-        if self.layout is not None and self.layout != layout_of(tensors):
+        results = self.run([*tensors, *self.state])
+        if self.rebuild is None:
+            return results
+        needs_arguments = self.outcome.needs_arguments
+        return self.rebuild(results, arguments) if needs_arguments else self.rebuild(results)
+
+    def run(self, operands: Sequence[Tensor]) -> Any:
+        """The method's results for a call's tensors and the state. It raises as a call does."""
+        if self.layout is not None and self.layout != layout_of(operands[: len(self.layout)]):
             raise RuntimeError("the model reads strides that differ from the traced ones")
-        operands = [*tensors, *self.state]
         # Compiled code writes only once all its guards have passed, so it needs no copies.
         results = self.method.call_if_compiled(*operands) if self.written else None
-        if results is None:
-            results = self._call_or_undo(operands)
-        return self.rebuild(results, arguments) if self.rebuild else results
+        return self._call_or_undo(operands) if results is None else results
 
-    def _call_or_undo(self, operands: list[Tensor]) -> Any:
+    def _call_or_undo(self, operands: Sequence[Tensor]) -> Any:
         saved = [(operands[i], operands[i].clone()) for i in self.written]
         draws = Draws(self._generators) if self._generators else None
         try:
@@ -152,8 +158,9 @@ class Capture:
 
     @property
     def is_direct(self) -> bool:
-        """Whether calling `method` and then `rebuild` is all there is to do."""
-        return self.layout is None and not (self.state or self.written or self.draws)
+        """Whether `run` does no more than to call `method`, while a backend runs that."""
+        may_undo = self.draws or (self.written and not self.method.is_one_group)
+        return self.layout is None and not may_undo
 
     def _capture_graph(self, model: nn.Module, structure: Structure, inputs: list[Tensor]) -> None:
         variables = Variables(model)
@@ -290,7 +297,8 @@ class Capture:
             return outcome.repeat(values, arguments)
 
         is_flat = type(output) is tuple and list(map(id, output)) == list(map(id, tensors))
-        is_plain = is_flat or isinstance(output, Tensor)
-        as_is = is_plain and not (any(sizes) or classes or outcome.edits_arguments)
-        self.rebuild = None if as_is else rebuild
+        are_plain = not (any(sizes) or classes or outcome.needs_arguments)
+        as_is = are_plain and (is_flat or isinstance(output, Tensor))
+        template = template_of(output, tensors) if are_plain else None
+        self.rebuild: Callable[..., Any] | None = None if as_is else template or rebuild
         return output if as_is and isinstance(output, Tensor) else tuple(tensors)

@@ -22,7 +22,7 @@ from torch_glow._saving.methods import Method
 from torch_glow._saving.replacing import replacing
 from torch_glow._saving.values import SaveError, flat
 from torch_glow._snapshot import held_tensors, snapshot, tensors_in
-from torch_glow._structure import is_subclass, split
+from torch_glow._structure import split
 
 
 class LoweredModule(_native.FastCall, nn.Module):
@@ -34,18 +34,21 @@ class LoweredModule(_native.FastCall, nn.Module):
         self._runner = runner
         self._types = types
         self._shortcut: Shortcut | None = None
+        self._form: list[int] | None = None
         if isinstance(runner, CaptureRunner):
             self.__class__ = _class_like(runner.source)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch._C._is_tracing():
             return record_call(self._runner, args, kwargs)
+        form = _native.form_of(args, kwargs)  # Before the call, which may reshape an input.
         result, shortcut = self._runner.run(args, kwargs)
-        if shortcut and shortcut != self._shortcut and not kwargs and _are_distinct_tensors(args):
-            self._install(shortcut, args)
+        is_new = shortcut != self._shortcut or form != self._form
+        if shortcut and form and is_new and shortcut.takes(args, kwargs):
+            self._install(shortcut, form)
         return result
 
-    def _install(self, shortcut: Shortcut, args: tuple[Tensor, ...]) -> None:
+    def _install(self, shortcut: Shortcut, form: list[int]) -> None:
         hooks = [
             self._forward_pre_hooks,
             self._forward_hooks,
@@ -53,10 +56,8 @@ class LoweredModule(_native.FastCall, nn.Module):
             torch_module._global_forward_hooks,
             shortcut.veto,
         ]
-        _native.set_shortcut(
-            self, shortcut.function, args, hooks, shortcut.rebuild, shortcut.retry, shortcut.layouts
-        )
-        self._shortcut = shortcut
+        _native.set_shortcut(self, shortcut, form, hooks)
+        self._shortcut, self._form = shortcut, form
 
     def _compile_for(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool = False
@@ -226,14 +227,3 @@ def _class_like(model: nn.Module) -> type[LoweredModule]:
         parameters = [own, *signature.parameters.values()]
         forward.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return type(type(model).__name__, (LoweredModule,), {"forward": forward})
-
-
-def _are_distinct_tensors(args: tuple[Any, ...]) -> bool:
-    are_tensors = all(
-        isinstance(t, Tensor)
-        and not is_subclass(t)
-        and t.layout == torch.strided
-        and not t.is_nested
-        for t in args
-    )
-    return are_tensors and len(set(map(id, args))) == len(args)

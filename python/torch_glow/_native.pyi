@@ -3,6 +3,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_glow._runners import Shortcut
 from torch_glow._settings import Settings
 
 _T = TypeVar("_T")
@@ -100,6 +101,8 @@ class Method:
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def call_if_compiled(self, *tensors: torch.Tensor) -> Any: ...
+    @property
+    def is_one_group(self) -> bool: ...
     def prepare(self, *args: Any, **kwargs: Any) -> Any: ...
 
 def draw_mask(mask: torch.Tensor, share: float, /) -> None: ...
@@ -119,6 +122,21 @@ class FxGroup:
     ) -> None: ...
     def run(self, *inputs: Any) -> list[torch.Tensor]: ...
 
+def group_entry(
+    group: FxGroup,
+    input_count: int,
+    operands: Sequence[int],
+    results: Sequence[int],
+    keeps_grad_mode: bool,
+    /,
+) -> Callable[..., Any]: ...
+def boxed_entry(
+    function: Callable[[list[Any]], Any], keeps_grad_mode: bool, /
+) -> Callable[..., Any]: ...
+def with_detour(
+    direct: Callable[..., Any], general: Callable[..., Any], written: Sequence[int], reports: bool
+) -> Callable[..., Any]: ...
+
 class FxLeftovers:
     def __init__(self, nodes: Sequence[tuple[str, str, str, str]], /) -> None: ...
     def report(self) -> None: ...
@@ -130,13 +148,11 @@ class Layouts:
 class FastCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
+def form_of(args: tuple[Any, ...], kwargs: dict[str, Any], /) -> list[int] | None: ...
 def set_shortcut(
     target: FastCall,
-    function: Callable[..., Any] | FxGroup,
-    examples: Sequence[torch.Tensor],
+    shortcut: Shortcut,
+    form: Sequence[int],
     hooks: Sequence[dict[int, Any]],
-    rebuild: Callable[[Any], Any] | None,
-    retry: bool,
-    layouts: Layouts | None,
     /,
 ) -> None: ...

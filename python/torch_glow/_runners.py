@@ -40,13 +40,20 @@ _MAX_CAPTURES = 16
 
 @dataclass(frozen=True)
 class Shortcut:
-    """How to repeat a call that had only positional tensors, without the runner."""
+    """How to repeat a call of plain tensors, values and containers without the runner."""
 
-    function: Callable[..., Any] | _native.FxGroup
+    function: Callable[..., Any]  # It takes the call's tensors, each once, and then the `state`.
     rebuild: Callable[[Any], Any] | None = None
     retry: bool = False  # After an exception, make the call again in the general way.
     veto: dict[int, Any] = field(default_factory=dict)  # It is not taken while this has items.
     layouts: _native.Layouts | None = None  # The only sizes and strides that it is taken for.
+    state: tuple[Tensor, ...] = field(default=(), compare=False)
+    only_compiled: bool = False  # The function is a method, and PyTorch may run none of it.
+    is_captured: bool = False  # The function knows what else the call has besides its tensors.
+
+    def takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        tensors = {id(x) for x in args if isinstance(x, Tensor)}
+        return self.is_captured or (len(tensors) == len(args) and not kwargs)
 
 
 class Runner(Protocol):
@@ -202,7 +209,7 @@ class _Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class _Watched:
-    """A shortcut's function, for a capture that depends on Python's values."""
+    """A shortcut's function, for a capture that needs more than its method."""
 
     capture: Capture
     exposure: Exposure
@@ -212,7 +219,7 @@ class _Watched:
         is_outdated = self.exposure and self.exposure.revision() != self.revision
         if is_outdated or not self.capture.watch.holds():
             raise RuntimeError("a value that the model reads has changed")
-        return self.capture.method(*tensors)
+        return self.capture.run(tensors)
 
 
 class CaptureRunner:
@@ -350,14 +357,19 @@ class CaptureRunner:
         self.exposure.end_shortcuts()
 
     def _shortcut(self, capture: Capture) -> Shortcut | None:
-        if not capture.is_direct:
+        if capture.outcome.needs_arguments:
             return None
         veto = self.exposure.veto
-        is_watched = capture.watch or self.exposure
-        function = (
-            _Watched(capture, self.exposure, self._revision) if is_watched else capture.method
+        is_watched = capture.watch or self.exposure or not capture.is_direct
+        return Shortcut(
+            _Watched(capture, self.exposure, self._revision) if is_watched else capture.method,
+            capture.rebuild,
+            retry=True,
+            veto=veto,
+            state=tuple(capture.state),
+            only_compiled=bool(capture.written),
+            is_captured=True,
         )
-        return Shortcut(function, capture.rebuild, retry=True, veto=veto)
 
     def _count_capture(self) -> None:
         self.capture_count += 1

@@ -6,23 +6,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd import descriptors
+from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Interpreter, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves
 
 from torch_glow import _native
-from torch_glow._fx import floats, nodes
+from torch_glow._fx import direct, floats, nodes, writes
 from torch_glow._fx.decompose import decompositions
 from torch_glow._fx.groups import Boxed
-from torch_glow._fx.program import Program
+from torch_glow._fx.program import Program, has_groups
 from torch_glow._fx.saved import save_before_writes, save_channels_last
 from torch_glow._settings import FP16_SWITCHES, changed, get_settings
 
@@ -38,7 +40,23 @@ def glow(
     options: Mapping[str, Any] | None = None,
     **_inductor_arguments: Any,
 ) -> Callable[..., Any]:
-    compiler = _Compiler(_overrides_of(options or {}), example_inputs)
+    compiler = _Compiler(module, example_inputs, _overrides_of(options or {}))
+    general = _through_autograd(module, example_inputs, compiler)
+    if compiler.keeps_writes:
+        general = _through_autograd(module, example_inputs, compiler)
+    if compiler.written or compiler.has_merged_inputs:
+        general = _unless_overlapping(general, module, compiler)
+    if compiler.fuses_nothing:
+        _LazyGraphModule.force_recompile(module)
+        return _native.with_detour(module.forward, general, written=[], reports=False)
+    if compiler.entry:
+        return _native.with_detour(compiler.entry, general, compiler.written, reports=True)
+    return general
+
+
+def _through_autograd(
+    module: GraphModule, example_inputs: Sequence[Any], compiler: "_Compiler"
+) -> Callable[..., Any]:
     through_autograd = aot_autograd(
         inference_compiler=functools.partial(compiler.forward, is_inference=True),
         fw_compiler=functools.partial(compiler.forward, is_inference=False),
@@ -46,15 +64,11 @@ def glow(
         partition_fn=_partition,
         decompositions=decompositions() | floats.DECOMPOSITIONS,
         keep_inference_input_mutations=True,
+        disable_functionalization=compiler.keeps_writes,
     )
     # Otherwise a draw that nobody reads is dropped, and all later numbers differ from eager's.
     with inductor_config.patch(fallback_random=True):
-        compiled = _native.watch_calls(
-            _note_origin, lambda: through_autograd(module, example_inputs)
-        )
-    if compiler.written or compiler.has_merged_inputs:
-        return _unless_overlapping(compiled, module, compiler)
-    return compiled
+        return _native.watch_calls(_note_origin, lambda: through_autograd(module, example_inputs))
 
 
 def _unless_overlapping(
@@ -113,12 +127,18 @@ def _note_origin(name: str) -> None:
 class _Compiler:
     """Compiles what AOTAutograd makes of one of Dynamo's graphs."""
 
-    def __init__(self, overrides: dict[str, Any], example_inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, original: GraphModule, example_inputs: Sequence[Any], overrides: dict[str, Any]
+    ) -> None:
         self.overrides = overrides
         self._are_parameters = [isinstance(x, nn.Parameter) for x in _flat(example_inputs)]
         self.has_nested_inputs = any(isinstance(x, list | tuple | dict) for x in example_inputs)
         self.written: list[int] = []  # Places among the flat inputs of Dynamo's graph.
         self.has_merged_inputs = False  # A written example overlaps another.
+        self.keeps_writes = False  # The first trace sets it, to ask for a second.
+        self.fuses_nothing = False
+        self.entry: Callable[..., Any] | None = None  # It needs none of AOTAutograd's wrappers.
+        self._original, self._input_types = original, list(map(type, example_inputs))
         self._parameters: set[StorageWeakRef | None] = set()
 
     def forward(self, module: GraphModule, inputs: Sequence[Any], is_inference: bool) -> Boxed:
@@ -128,7 +148,9 @@ class _Compiler:
             if not isinstance(node.meta.get("desc"), descriptors.ForwardTokenAOTInput)
         ]
         self.has_merged_inputs = any(isinstance(_source_of(x), _MERGED) for x in placeholders)
-        self._parameters = {_memory_of(node) for node in placeholders if self._is_parameter(node)}
+        self._parameters = {
+            nodes.memory_of(node) for node in placeholders if self._is_parameter(node)
+        }
         static = []
         if metadata := getattr(TracingContext.try_get(), "fw_metadata", None):
             static = [placeholders[place] for place in metadata.static_input_indices]
@@ -139,17 +161,37 @@ class _Compiler:
                 and isinstance(source := _source_of(node), descriptors.PlainAOTInput)
             ]
         # An optimizer's graph is one for inference too, but all that it reads keeps changing.
-        written = {_memory_of(node.args[0]) for node in module.graph.nodes if nodes.writes(node)}
+        written = {
+            nodes.memory_of(node.args[0]) for node in module.graph.nodes if nodes.writes(node)
+        }
         if is_inference and written.isdisjoint(self._parameters):
             for node in static:
                 node.meta[nodes.WEIGHT] = nodes.Weight.LIVE
-        return self._compile(module)
+        if is_inference and metadata and direct.is_plain(module.graph, metadata, self._input_types):
+            return self._compile_plain(module, metadata)
+        return _boxed(self._compile(module))
+
+    def _compile_plain(self, module: GraphModule, metadata: ViewAndMutationMeta) -> Boxed:
+        if (
+            not self.keeps_writes
+            and writes.copies_an_input(module.graph, metadata)
+            and not writes.writes_with_changing_float(self._original.graph)
+        ):
+            self.keeps_writes = True
+            return module  # It is never called.
+        if self.keeps_writes:
+            writes.make_views_late(module.graph)
+        direct.return_inputs_themselves(module.graph, metadata)
+        program = self._compile(module)
+        self.fuses_nothing = not has_groups(program.module())
+        self.entry = direct.direct_entry(module.graph, metadata, program.module())
+        return _boxed(program)
 
     def backward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
         for node in module.graph.find_nodes(op="placeholder"):
             if not isinstance(_source_of(node), descriptors.TangentAOTInput):
                 node.meta[nodes.SAVED] = True
-        return self._compile(module)
+        return _boxed(self._compile(module))
 
     def _is_parameter(self, placeholder: Node) -> bool:
         source = _source_of(placeholder)
@@ -157,22 +199,24 @@ class _Compiler:
             return self._are_parameters[source.idx]
         return isinstance(source, descriptors.ParamAOTInput)
 
-    def _compile(self, module: GraphModule) -> Boxed:
+    def _compile(self, module: GraphModule) -> Program:
         for node in module.graph.find_nodes(op="placeholder"):
-            if (memory := _memory_of(node)) and memory in self._parameters:
+            if (memory := nodes.memory_of(node)) and memory in self._parameters:
                 node.meta[nodes.OWNER] = True
         for node in module.graph.find_nodes(op="get_attr"):
             if all(user.target is aten.lift_fresh_copy.default for user in node.users):
                 node.meta[nodes.WEIGHT] = nodes.Weight.FROZEN
-        program = Program(module, self.overrides)
+        return Program(module, self.overrides)
 
-        def run(inputs: list[Any]) -> Any:
-            if torch._C._len_torch_dispatch_stack() and _is_first_call():
-                return _Unwatched(program.module()).boxed_run(inputs)
-            return program(inputs)
 
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+def _boxed(program: Program) -> Boxed:
+    def run(inputs: list[Any]) -> Any:
+        if torch._C._len_torch_dispatch_stack() and _is_first_call():
+            return _Unwatched(program.module()).boxed_run(inputs)
+        return program(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
 
 
 def _flat(inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -185,13 +229,6 @@ def _source_of(placeholder: Node) -> object:
     while isinstance(source, descriptors.SubclassGetAttrAOTInput):
         source = source.base
     return source
-
-
-def _memory_of(item: object) -> StorageWeakRef | None:
-    value = nodes.value_of(item) if isinstance(item, Node) else None
-    if not isinstance(value, Tensor) or value.layout != torch.strided:
-        return None
-    return StorageWeakRef(value.untyped_storage())  # type: ignore[no-untyped-call]
 
 
 def _is_first_call() -> bool:

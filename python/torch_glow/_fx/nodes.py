@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from torch_glow import _native
@@ -23,6 +24,7 @@ OWNER = "glow_owner"  # It is a parameter, or a view of one: plans last as long 
 SAVED = "glow_saved"  # On each input of a backward graph that is not a gradient.
 MODULE = "glow_module"  # The path of the module that it is part of.
 DECLINED = "glow_declined"  # Why a rule refused it.
+LATE = "glow_late"  # It is a view that belongs in the group of the next node.
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _PLAIN = (type(None), float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -54,6 +56,13 @@ def tensors_around(node: Node) -> Iterator[Tensor]:
     """Its operands and its results."""
     for each in (*node.all_input_nodes, node):
         yield from tensors_in(each)
+
+
+def memory_of(item: object) -> StorageWeakRef | None:
+    value = value_of(item) if isinstance(item, Node) else None
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return None
+    return StorageWeakRef(value.untyped_storage())  # type: ignore[no-untyped-call]
 
 
 def is_weight(node: Node) -> bool:

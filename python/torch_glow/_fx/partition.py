@@ -51,7 +51,7 @@ def partition(graph: Graph, blocklist: Collection[str]) -> tuple[list[Stage], di
             has_effect = lane is None and _has_effect(node)
             if has_effect:
                 first = max(first, last_effect)
-            if _may_write(node):
+            if _may_write(node) or nodes.LATE in node.meta:
                 first = len(stages) - 1
             elif any(map(nodes.tensors_in, node.all_input_nodes)) and node.target not in MASKS:
                 first = max(first, last_write)

@@ -3,7 +3,7 @@
 import collections
 import functools
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -57,6 +57,33 @@ class Program:
                 self._attributes, self._overrides, blocklist, self._graph, True
             )
         return self._functions[listed]
+
+
+def has_groups(compiled: GraphModule) -> bool:
+    """`compiled` is a program's `module()`."""
+    return any(isinstance(x, _native.FxGroup) for x in vars(compiled).values()) or any(
+        isinstance(child, _Body) for child in compiled.children()
+    )
+
+
+def entry_of(compiled: GraphModule, keeps_grad_mode: bool = False) -> Callable[..., Any]:
+    """A native function of the inputs of a program's `module()`, which turns autocast off."""
+    graph: Any = compiled.graph
+    calls = [n for n in graph.nodes if n.op.startswith("call") and not nodes.is_item(n)]
+    if len(calls) == 1 and calls[0].target == "run":
+        group, *operands = calls[0].args
+        inputs, results = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
+        places = {node: place for place, node in enumerate(inputs)}
+        places |= {item: len(inputs) + item.args[1] for item in calls[0].users}
+        if all(isinstance(x, Node) and x in places for x in (*operands, *results)):
+            return _native.group_entry(
+                getattr(compiled, group.target),
+                len(inputs),
+                [places[x] for x in operands],
+                [places[x] for x in results],
+                keeps_grad_mode,
+            )
+    return _native.boxed_entry(compiled.forward, keeps_grad_mode)
 
 
 def _assemble(

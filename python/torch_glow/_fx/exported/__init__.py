@@ -4,21 +4,19 @@ import copy
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from torch_glow import _native
 from torch_glow._exposure import Exposure, Revision
 from torch_glow._fx import nodes
 from torch_glow._fx.exported.graph import mark_weights, refuse_training, simplified
 from torch_glow._fx.exported.pickling import dump_graph, load_graph
 from torch_glow._fx.exported.saving import draft_of
 from torch_glow._fx.exported.signature import Promise, Signature
-from torch_glow._fx.program import Program
+from torch_glow._fx.program import Program, entry_of
 from torch_glow._runners import Shortcut, refuse_gradients
 from torch_glow._saving.methods import Draft, Method, Shape, drafted_method
 from torch_glow._saving.pinned import Pinned
@@ -40,9 +38,11 @@ class ExportedRunner:
 
     def _compile(self) -> None:
         module = self._with_weights(self.exposure.live())
-        compiled = Program(module, dataclasses.asdict(self.settings)).module()
-        self._function = compiled.forward
-        self._shortcut = self._shortcut_for(compiled)
+        self._function = entry_of(Program(module, dataclasses.asdict(self.settings)).module())
+        rebuild = operator.itemgetter(0) if self._results.is_leaf() else self._results.unflatten
+        layouts = self._signature.accepted
+        shortcut = Shortcut(self._function, rebuild, veto=self.exposure.veto, layouts=layouts)
+        self._shortcut = shortcut if self._signature.is_plain else None
 
     def _with_weights(self, live: Iterable[Tensor] = ()) -> GraphModule:
         held = dict(self._code.named_children())
@@ -75,25 +75,8 @@ class ExportedRunner:
                 revision = self.exposure.revision()
                 self._compile()
                 self._revision = revision
-        with torch.no_grad(), torch._C._DisableAutocast():
-            results = self._function(self._signature.checked(inputs))
+        results = self._function(*self._signature.checked(inputs))
         return self._results.unflatten(results), None if self.exposure else self._shortcut
-
-    def _shortcut_for(self, compiled: GraphModule) -> Shortcut | None:
-        if not self._signature.is_plain:
-            return None
-        function = self._function
-        call: Any = lambda *inputs: function(list(inputs))  # noqa: E731
-        places: Sequence[int] = range(self._results.num_leaves)
-        if only := _only_group(compiled):
-            call, places = only
-        unflatten = self._results.unflatten
-        rebuild: Callable[[Any], Any] = (
-            operator.itemgetter(places[0])
-            if self._results.is_leaf()
-            else lambda results: unflatten([results[place] for place in places])
-        )
-        return Shortcut(call, rebuild, veto=self.exposure.veto, layouts=self._signature.accepted)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load, (dump_graph(self._code), self.source, self._promise, Pinned(self.settings))
@@ -104,19 +87,6 @@ class ExportedRunner:
 
 def _load(pickled: bytes, *rest: Any) -> ExportedRunner:
     return ExportedRunner(load_graph(pickled), *rest)
-
-
-def _only_group(compiled: GraphModule) -> tuple[_native.FxGroup, list[int]] | None:
-    """If one group is all that there is: that group, and the places of the graph's results."""
-    graph: Any = compiled.graph
-    calls = [n for n in graph.nodes if n.op.startswith("call") and not nodes.is_item(n)]
-    if len(calls) != 1 or calls[0].target != "run":
-        return None
-    group, *operands = calls[0].args
-    results = graph.output_node().args[0]
-    if operands != graph.find_nodes(op="placeholder") or not set(results) <= set(calls[0].users):
-        return None
-    return getattr(compiled, group.target), [item.args[1] for item in results]
 
 
 def is_unedited(module: GraphModule) -> bool:

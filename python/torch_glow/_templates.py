@@ -1,0 +1,43 @@
+"""Builds a result of plain containers again around other tensors, faster than unpickling does."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+_Maker = Callable[[Sequence[Tensor]], Any]
+_IMMUTABLE = (type(None), bool, int, float, str)
+
+
+class _NotPlainError(Exception):
+    pass
+
+
+def template_of(result: object, tensors: Sequence[Tensor]) -> _Maker | None:
+    """A function of what replaces `tensors`. None if another class or a shared part is in it."""
+    places = {id(tensor): place for place, tensor in enumerate(tensors)}
+    seen: set[int] = set()
+
+    def maker_of(value: Any) -> _Maker:
+        kind = type(value)
+        if id(value) in places:
+            return operator.itemgetter(places[id(value)])
+        if kind in _IMMUTABLE:
+            return lambda _: value
+        if id(value) in seen:
+            raise _NotPlainError
+        seen.add(id(value))
+        if kind is dict and all(type(key) in _IMMUTABLE for key in value):
+            pairs = [(key, maker_of(item)) for key, item in value.items()]
+            return lambda given: {key: make(given) for key, make in pairs}
+        is_named = kind.__bases__ == (tuple,) and hasattr(kind, "_make") and not kind.__dictoffset__
+        if kind not in (tuple, list) and not is_named:
+            raise _NotPlainError
+        makers, join = list(map(maker_of, value)), kind._make if is_named else kind
+        return lambda given: join([make(given) for make in makers])
+
+    try:
+        return maker_of(result)
+    except _NotPlainError:
+        return None
