@@ -42,6 +42,8 @@ def is_users_code(code: CodeType, names: Mapping[str, Any]) -> bool:
 def is_model_code(names: Mapping[str, Any]) -> bool:
     """Whether these globals belong to no part of Python, PyTorch, NumPy or this package."""
     package = str(names.get("__name__", "")).partition(".")[0]
+    if package.startswith("namedtuple_"):  # Python writes their constructors.
+        return False
     return package not in _PLATFORM or is_users(names.get("__file__"))
 
 
