@@ -10,6 +10,7 @@
 #include "fusion/quantized_tensors.h"
 #include "fusion/views.h"
 #include "torch_glow/ir/error.h"
+#include "torch_glow/passes/split_updates.h"
 
 namespace glow::fusion {
 namespace {
@@ -30,7 +31,6 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
       untracked_(std::move(translation.untracked)),
       results_(std::move(translation.lowered.results)),
       quantized_(std::move(translation.lowered.quantized)),
-      write_backs_(std::move(translation.lowered.write_backs)),
       kinds_(std::move(translation.kinds)),
       tensor_operators_(translation.tensor_operators) {
   verdicts_.assign(results_.begin() + static_cast<int64_t>(output_count), results_.end());
@@ -41,46 +41,91 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
     }
   }
 
+  for (const auto& [input, output] : translation.lowered.write_backs)
+    writes_.push_back({input, output});
   constexpr const char* kFrozenWrite = "it writes to a frozen weight";
   Graph& graph = translation.lowered.graph;
   std::vector<Update> updates;
   for (Node& node : graph.nodes) {
     auto* input = std::get_if<op::Input>(&node.op);
     if (!input) continue;
-    const auto write = std::ranges::find(write_backs_, input->index, &aten::WriteBack::input);
-    if (write == write_backs_.end()) continue;
+    const auto write = std::ranges::find(writes_, input->index, &Write::input);
+    if (write == writes_.end()) continue;
     decline_unless(input->binding != Binding::Frozen, kFrozenWrite);
     input->binding = Binding::Activation;
     // A guard that fails needs the inputs as they were.
     if (verdicts_.empty() && input->strides == graph.outputs[write->output].strides)
       updates.push_back({write->input, write->output});
   }
-  for (const aten::WriteBack& write : write_backs_) {
+  for (const Write& write : writes_) {
     const int64_t index = write.input - std::ssize(frozen_.tensors);
     decline_unless(index >= 0, kFrozenWrite);
     written_.push_back(index);
-  }
-  for (const Output& output : graph.outputs) {
-    const TensorType& type = graph[output.node].type;
-    buffers_.push_back({scalar_type_of(type.dtype), type.shape, output.strides});
   }
   std::vector<const void*> weights;
   for (const at::Tensor* tensor : frozen_.tensors) {
     if (!tensor->is_cpu()) break;
     weights.push_back(tensor->unsafeGetTensorImpl()->data());
   }
+  const bool may_patch = device_ == Placement::kHost;
+  if (may_patch) write_in_patches(graph, updates);
   Placement with_weights = placement;
   with_weights.frozen = weights;
   with_weights.updates = updates;
   executable_ = compiler.compile_at(graph, with_weights);
-  for (const int64_t output : executable_->outputs_in_place())
-    buffers_[output].input = std::ranges::find(updates, output, &Update::output)->input;
+  if (may_patch && write_in_patches(graph, updates)) {
+    with_weights.updates = updates;
+    executable_ = compiler.compile_at(graph, with_weights);
+  }
+  add_buffers(graph);
   if (device_ != Placement::kHost) return;
   std::vector<int64_t> output_bytes;
   for (size_t i = 0; i < buffers_.size(); ++i) {
     if (!buffers_[i].input) output_bytes.push_back(graph[graph.outputs[i].node].type.bytes());
   }
   allowance.cover(output_bytes);
+}
+
+// Changes the graph where all of an input would be copied for the sake of a part: by any
+// executable, or by the one that has been made.
+bool Plan::write_in_patches(Graph& graph, std::vector<Update>& updates) {
+  const auto in_place = executable_ ? executable_->outputs_in_place() : std::vector<int64_t>();
+  std::vector<Update> copied;
+  for (const Write& write : writes_) {
+    if (!write.part && std::ranges::count(in_place, write.output) == 0 &&
+        std::ranges::count(quantized_, write.output, &aten::QuantizedOutput::output) == 0) {
+      copied.push_back({write.input, write.output});
+    }
+  }
+  if (copied.empty()) return false;
+  const std::vector<Patch> patches =
+      split_updates(graph, copied, executable_ ? Waste::Any : Waste::Stored);
+  const auto is_patched = [&](const auto& whole) {
+    return std::ranges::count(patches, whole.input, &Patch::input) > 0;
+  };
+  std::erase_if(writes_, is_patched);
+  std::erase_if(updates, is_patched);
+  for (const auto& [input, output, place, window] : patches) {
+    const TensorType& type = graph[graph.outputs[output].node].type;
+    writes_.push_back({input, output, {{type.shape, place.strides, place.offset}}});
+    if (!window) continue;
+    windows_.push_back({*window, input, place.offset * size_of(type.dtype)});
+    if (verdicts_.empty()) updates.push_back({*window, output});
+  }
+  return !patches.empty();
+}
+
+void Plan::add_buffers(const Graph& graph) {
+  for (const Output& output : graph.outputs) {
+    const TensorType& type = graph[output.node].type;
+    buffers_.push_back({scalar_type_of(type.dtype), type.shape, output.strides});
+  }
+  for (const int64_t output : executable_->outputs_in_place()) {
+    const Write& write = *std::ranges::find(writes_, output, &Write::output);
+    Buffer& buffer = buffers_[output];
+    buffer.input = write.input;
+    if (write.part) buffer.byte_offset = write.part->offset * size_of(*dtype_of(buffer.type));
+  }
 }
 
 at::Tensor Plan::allocate(const Buffer& buffer) const {
@@ -115,7 +160,8 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs, b
     const bool in_place =
         buffer.input && !dry && is_plainly_writable(input(operands, *buffer.input));
     buffers.push_back(in_place ? input(operands, *buffer.input) : allocate(buffer));
-    targets.push_back(buffers.back().unsafeGetTensorImpl()->mutable_data());
+    auto* start = static_cast<std::byte*>(buffers.back().unsafeGetTensorImpl()->mutable_data());
+    targets.push_back(in_place ? start + buffer.byte_offset : start);
   }
   // Even a frozen weight moves, when it is put into shared memory.
   c10::SmallVector<const void*, 128> sources;
@@ -123,6 +169,11 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs, b
     for (const at::Tensor* tensor : part->tensors) {
       sources.push_back(tensor->unsafeGetTensorImpl()->data());
     }
+  }
+  for (const Window& window : windows_) {
+    const void* start = input(operands, window.input).unsafeGetTensorImpl()->data();
+    sources.resize(window.index);
+    sources.push_back(static_cast<const std::byte*>(start) + window.byte_offset);
   }
   if (dry) {
     executable_->prepare({sources.data(), sources.size()}, threads);
@@ -149,12 +200,12 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs, b
     buffers[output] =
         as_quantized(buffers[output], {parameter(scale), parameter(zero_point), axis});
   if (!dry) {
-    for (const auto& write : write_backs_) {
+    for (const Write& write : writes_) {
       const at::Tensor& written = input(operands, write.input);
       if (written.is_same(buffers[write.output])) {
         written.unsafeGetTensorImpl()->bump_version();
       } else {
-        written.copy_(buffers[write.output]);
+        (write.part ? view_of(written, *write.part) : written).copy_(buffers[write.output]);
       }
     }
   }

@@ -33,8 +33,20 @@ class Plan {
     Shape shape;
     Strides strides;
     std::optional<int64_t> input;  // One that the executable can replace with it as it goes.
+    int64_t byte_offset = 0;       // Into that input.
+  };
+  // An input, or a part of it, gets the elements of a buffer.
+  struct Write {
+    int64_t input = 0, output = 0;
+    std::optional<aten::Result::View> part;
+  };
+  // The graph's input `index` starts inside one of the call's.
+  struct Window {
+    int64_t index = 0, input = 0, byte_offset = 0;
   };
 
+  bool write_in_patches(Graph& graph, std::vector<Update>& updates);
+  void add_buffers(const Graph& graph);
   at::Tensor allocate(const Buffer& buffer) const;
   const at::Tensor& input(const Operands& operands, int64_t index) const;
   const char* aliasing_obstacle(const Operands& operands) const;
@@ -47,7 +59,8 @@ class Plan {
   std::vector<Buffer> buffers_;
   std::vector<aten::Result> results_, verdicts_;
   std::vector<aten::QuantizedOutput> quantized_;
-  std::vector<aten::WriteBack> write_backs_;
+  std::vector<Write> writes_;
+  std::vector<Window> windows_;
   std::vector<size_t> written_;    // Their places among the call's tensors.
   std::vector<int64_t> detached_;  // Inputs that may come back through aten::detach.
   std::vector<Symbol> kinds_;

@@ -1,5 +1,10 @@
 """Writes to a small part of a large input, such as a cache of keys, must not copy the rest."""
 
+import itertools
+import mmap
+import os
+import tempfile
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +13,7 @@ from torch.testing import assert_close
 
 import torch_glow
 from observing import compiled, counting, scripted, traced
+from tests import ways_in
 from tools.stress.graphs import Function
 
 SHAPE = (12, 40, 33)
@@ -126,6 +132,116 @@ def test_an_input_that_cannot_be_written_directly_gets_a_whole_copy(cpu_backend,
     with compiled(), torch_glow.settings(jit_vs_glow_compare=True):
         actual = fused(*ours)
     assert_close([actual, *ours], [function(*theirs), *theirs], atol=1e-4, rtol=1e-4)
+
+
+def attend_in_layers(cache, new, places):
+    for layer in cache:
+        layer[0, :, 20], layer[1, :, 20] = new, new * 2
+        keys, values = layer[0, :, :21], layer[1, :, :21]
+        new = F.scaled_dot_product_attention(new[:, None], keys, values)[:, 0]
+    return new
+
+
+def scatter_in_layers(cache, new, places):
+    for i in range(3):
+        keys, values = (cache[i, j].index_copy_(1, places[j, None], new[:, None]) for j in (0, 1))
+        new = F.scaled_dot_product_attention(new[:, None], keys, values)[:, 0]
+    return new
+
+
+def write_and_return_prefix(cache, new, places):
+    cache[1, 1, :, 9] = new
+    return cache[1, 1, :, :10]
+
+
+def write_transposed(cache, new, places):
+    cache.transpose(0, 3)[5].add_(1)
+    return cache.view(-1)
+
+
+def write_transposed_and_attend(cache, new, places):
+    keys = cache.transpose(0, 3)
+    keys[5] += 1
+    return keys[:8] @ keys[:8].mT
+
+
+def read_a_neighbour_afterwards(cache, new, places):
+    cache[1, 0, 2].add_(new[0])
+    return cache[1, 0, 1].sum(0) + cache[2, 1].amax()
+
+
+def read_across_the_write(cache, new, places):
+    before = cache[:, :, 2, :9].sum()
+    cache[1, 0].index_add_(1, places, new[:, None].expand(-1, 2, -1))
+    return before + cache[1, 0, :, 7].sum()
+
+
+def write_diagonal(cache, new, places):
+    return cache[2, 1, 0].diagonal().add_(1)
+
+
+def write_around_pytorch(cache, new, places):
+    cache[0, 0, :, 3] = new
+    cache[1, 1, :, 4] = torch.special.i0e(cache[0, 0, :, 3])
+    return cache[1, 1, :, 4] + 1
+
+
+STACKED = [attend_in_layers, scatter_in_layers, write_and_return_prefix, write_transposed]
+STACKED += [write_transposed_and_attend, read_a_neighbour_afterwards, write_diagonal]
+
+
+def stacked_inputs(skipped=0):
+    """A cache of keys and values for three layers."""
+    cache = torch.randn(3 + skipped, 2, 4, 128, 32)[skipped:]
+    return cache, torch.randn(4, 32), torch.tensor([7, 2])
+
+
+@pytest.mark.parametrize("way", ["pass", "lower", "compile"])
+@pytest.mark.parametrize("function", [*STACKED, read_across_the_write])
+@torch.no_grad()
+def test_writes_within_a_stacked_cache_are_eagers(backend, fresh_dynamo, function, way):
+    fused = ways_in.WAYS[way](Function(function), *stacked_inputs())
+    for skipped in (0, 1):
+        ours = stacked_inputs(skipped)
+        theirs = [x.clone() for x in ours]
+        with compiled():
+            actual = fused(*ours)
+        assert_close([actual, *ours], [function(*theirs), *theirs], atol=1e-3, rtol=1e-4)
+        assert ours[0]._version > 0
+
+
+@pytest.mark.parametrize(
+    ("function", "way"),
+    [*itertools.product(STACKED, ["lower", "compile"]), (write_around_pytorch, "compile")],
+)
+@torch.no_grad()
+def test_the_rest_of_a_stacked_cache_is_not_written(cpu_backend, fresh_dynamo, function, way):
+    """A page of a private mapping follows its file until something is stored to it."""
+    cache, *others = stacked_inputs()
+    fused = ways_in.WAYS[way](Function(function), cache, *others)
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(cache.numpy().tobytes())
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        with compiled():
+            fused(torch.frombuffer(memory, dtype=cache.dtype).view_as(cache), *others)
+        os.pwrite(file.fileno(), b"mark", cache.nbytes - 4)
+    assert memory[-4:] == b"mark"
+
+
+def test_a_bad_index_in_a_later_layer_leaves_the_stacked_cache_to_pytorch(backend):
+    def add_in_layers(cache, new, places):
+        for i in range(2):
+            cache[i, 0].index_add_(1, places[i, None], new[:, None])
+
+    cache, new, places = stacked_inputs()
+    torch_glow.enableFusionPass()
+    fused = traced(lambda *inputs: add_in_layers(*inputs) or inputs[1] + 1, cache, new, places)
+    expected = cache.clone()
+    expected[0, 0, :, 7] += new
+    with torch.no_grad(), counting() as growth, pytest.raises(RuntimeError, match="out of"):
+        fused(cache, new, torch.tensor([7, 128]))
+    assert growth["fallback_runs"] == 1
+    assert_close(cache, expected)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

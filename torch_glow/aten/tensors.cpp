@@ -243,8 +243,8 @@ void TensorTable::write(Tensor tensor, Value value) {
   Value source = value;
   while (source.node().is_view()) source = source.operand(0);
   const auto* given = source.node().as<op::Input>();
-  const bool is_apart =
-      source.node().is<op::Fill>() || (given && held.input && given->index != held.input);
+  const bool is_apart = source.node().is<op::Fill, op::Scatter>() ||
+                        (given && held.input && given->index != held.input);
   if (numel(base.shape) >= std::max(kLeastPatched, kPatchesPerTensor * numel(target.shape)) &&
       held.value.node().is<op::Input, op::Concat>() && !is_apart) {
     value = builder_.add(op::Layout{order_of(target.strides)}, {value});
@@ -252,7 +252,9 @@ void TensorTable::write(Tensor tensor, Value value) {
   std::optional<Value> whole = splice(tensor, value);
   if (!whole) {
     const int64_t count = numel(base.shape);
-    const Value places = replay(tensor, reshape(builder_.iota(count), base.shape));
+    // They are stored on their own, or else the places of all the elements would be.
+    const Value places = builder_.add(op::Layout{all_axes(value.rank())},
+                                      {replay(tensor, reshape(builder_.iota(count), base.shape))});
     whole = reshape(
         builder_.add(op::Scatter{{op::kIndexed}}, {reshape(held.value, {count}), value, places}),
         base.shape);

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "torch_glow/kernels/coordinates.h"
+#include "torch_glow/runtime/backend.h"
+
+namespace glow {
+
+// An output that is the new value of a part of an input.
+struct Patch {
+  int64_t input = 0, output = 0;
+  StridedView place;
+  // An input that starts at the place, and is the only way in which the graph reads its memory.
+  std::optional<int64_t> window;
+};
+
+// The copies of old elements that are a reason to split.
+enum class Waste : uint8_t {
+  Stored,  // Those into temporaries, which even an update in place would make.
+  Any,
+};
+
+// Replaces each of these outputs that is mostly its input's old elements with outputs for the parts
+// that change. The first of them takes its index, and the other outputs keep theirs. Windows are
+// numbered after all the graph's inputs. The graph is left as it is if there are no patches.
+std::vector<Patch> split_updates(Graph& graph, std::span<const Update> updates, Waste waste);
+
+}  // namespace glow
