@@ -69,6 +69,13 @@ def backend(request, fresh_state):
 
 
 @pytest.fixture
+def int8_products(backend):
+    """For a test of the backend's own quantized products."""
+    if backend == "CUDA":
+        pytest.skip("the backend has no int8 products")
+
+
+@pytest.fixture
 def backends(request):
     """The names of all the backends under test, for a test that compares them."""
     return chosen_backends(request.config)

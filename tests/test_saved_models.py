@@ -195,11 +195,11 @@ def statically(model):
 @pytest.mark.parametrize("way", [lambda model: model, lambda model: traced(model, X), jit.script])
 @pytest.mark.parametrize("quantize", [by_torch_glow, dynamically, statically])
 @torch.no_grad()
-def test_quantized_models(backend, quantize, way):
+def test_quantized_models(backend, quantize, way, request):
     if quantize is not by_torch_glow and not hasattr(torch, "quint8"):
         pytest.skip("this PyTorch has no quantized tensors")
-    if quantize is not by_torch_glow and backend == "CUDA":
-        pytest.skip("the backend has no int8 products")
+    if quantize is not by_torch_glow:
+        request.getfixturevalue("int8_products")
     fast = lower(way(quantize(mlp())), X, backend)
     loaded = reloaded(fast)
     for twin in (loaded, reloaded(loaded), pickle.loads(pickle.dumps(fast))):
@@ -207,6 +207,14 @@ def test_quantized_models(backend, quantize, way):
             assert torch.equal(twin(X[:2]), fast(X[:2]))
         assert growth["compiled_runs"] == 2
     assert not list(loaded.children()) and not list(loaded.buffers())
+
+
+@pytest.mark.skipif(not hasattr(torch, "quint8"), reason="this PyTorch has no quantized tensors")
+@pytest.mark.parametrize("quantize", [dynamically, statically])
+def test_cuda_leaves_int8_products_to_pytorch(cuda_backend, quantize):
+    fast = lower(model := quantize(mlp()), X, "CUDA")
+    assert_close(reloaded(fast)(X), model(X))
+    assert torch_glow.explain(fast, X).fused_fraction < 1
 
 
 @pytest.mark.skipif(not hasattr(torch, "quint8"), reason="this PyTorch has no quantized tensors")

@@ -1,6 +1,7 @@
 """A lowered module goes through TorchScript's files, and then needs no Python."""
 
 import copy
+import errno
 import gc
 import pickle
 
@@ -139,6 +140,17 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path):
             save(link)
     assert_close(jit.load(path)(X), model(X))
     assert set(tmp_path.iterdir()) == {path, link} and path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_file_that_is_mounted_by_itself_is_written_in_place(tmp_path, monkeypatch):
+    def refuse(*paths):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    model, path = mlp(), tmp_path / "model.pt"
+    path.touch()
+    monkeypatch.setattr(type(path), "replace", refuse)
+    jit.save(lower(model, X, "Interpreter"), path)
+    assert_close(jit.load(path)(X), model(X))
 
 
 def test_the_file_holds_each_weight_once_as_the_model_has_it(backend):

@@ -34,6 +34,7 @@ def expect_exact(actual, product, x, weights, bias, relu):
     assert actual.int_repr().unique().numel() > 20
 
 
+@pytest.mark.usefixtures("int8_products")
 def test_sums_do_not_saturate(engine, backend):
     x = torch._make_per_tensor_quantized_tensor(torch.full([1, 64], 255, dtype=torch.uint8), 1, 0)
     weights = torch.quantize_per_tensor(torch.full([3, 64], 127.0), 1, 0, torch.qint8)
@@ -46,6 +47,7 @@ def test_sums_do_not_saturate(engine, backend):
     ("relu", "per_channel", "centred"),
     [(False, True, True), (True, False, True), (True, True, False), (False, False, False)],
 )
+@pytest.mark.usefixtures("int8_products")
 def test_linear(shape, relu, per_channel, centred, backend):
     weights = random_weights(90, 70, per_channel=per_channel, centred=centred)
     x, bias, op = random_codes(*shape), torch.randn(90), Q.linear_relu if relu else Q.linear
@@ -76,6 +78,7 @@ def convolution(case, weights, bias, relu):
 
 @pytest.mark.parametrize("case", CONVOLUTIONS, ids=str)
 @pytest.mark.parametrize("is_usual", [True, False])
+@pytest.mark.usefixtures("int8_products")
 def test_convolution(case, is_usual, backend):
     weights = random_weights(*case[1], per_channel=is_usual, centred=is_usual)
     x, bias = random_codes(*case[0]), torch.randn(case[1][0])
@@ -84,6 +87,7 @@ def test_convolution(case, is_usual, backend):
 
 
 @pytest.mark.parametrize("zero_point", [20, 255])
+@pytest.mark.usefixtures("int8_products")
 def test_padding_above_all_the_codes(zero_point, backend):
     weights = torch.quantize_per_tensor(torch.full([32, 32, 3, 3], 127.0), 1, 0, torch.qint8)
     packed = Q.conv2d_prepack(weights, None, [1, 1], [1, 1], [1, 1], 1)
@@ -102,6 +106,7 @@ def test_padding_above_all_the_codes(zero_point, backend):
 
 
 @pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.usefixtures("int8_products")
 def test_a_scripted_convolutions_padding_modes(mode, backend):
     layer, x = nnq.Conv2d(4, 6, 3, padding=1, padding_mode=mode), random_codes(1, 4, 7, 7)
     layer.set_weight_bias(random_weights(6, 4, 3, 3, most=63), torch.randn(6))
@@ -129,6 +134,7 @@ def test_each_engines_products(engine, cpu_backend):
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.usefixtures("int8_products")
 def test_dynamic_linear_over_any_range(per_channel, backend):
     packed = Q.linear_prepack(random_weights(50, 70, per_channel=per_channel), torch.randn(50))
     layer = Holding(lambda packed, x: Q.linear_dynamic(x, packed, True), packed)
@@ -163,6 +169,7 @@ class Recurrent(nn.Module):
 @pytest.mark.parametrize("dtype", ["qint8", "float16"])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("is_deep", [False, True])
+@pytest.mark.usefixtures("int8_products")
 def test_dynamic_recurrent_layers(kind, dtype, is_deep, backend):
     layer = kind(12, 20, 1 + is_deep, bidirectional=is_deep, batch_first=is_deep)
     model = quantize_dynamic(Recurrent(layer).eval(), dtype=getattr(torch, dtype))
@@ -246,6 +253,7 @@ def small_layer():
     return layer.eval()
 
 
+@pytest.mark.usefixtures("int8_products")
 def test_packed_weights_are_live_under_the_pass(backend):
     layer, other, x = small_layer(), small_layer(), torch.randn(5, 40)
     script, twin = torch_glow.jit.script(layer), torch_glow.jit.script(other)
@@ -278,6 +286,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("make", [lambda: nn.Sequential(small_layer()), small_convolution])
 @pytest.mark.parametrize("blocklist", [[], ["quantized::linear_dynamic", "quantized::conv1d"]])
+@pytest.mark.usefixtures("int8_products")
 def test_lower_takes_a_snapshot_of_packed_weights(form, make, blocklist, backend):
     model, inputs = make(), [torch.randn(5, 4, 40), torch.randn(2, 4, 40)]
     lowered = torch_glow.lower(FORMS[form](model), inputs[0], backend, blocklist=blocklist)

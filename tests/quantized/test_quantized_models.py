@@ -84,6 +84,7 @@ class Encoder(nn.Module):
 
 
 @pytest.mark.parametrize("way", ["traced", "frozen", "lowered"])
+@pytest.mark.usefixtures("int8_products")
 def test_dynamically_quantized_bert(way, backend):
     model = quantization.quantize_dynamic(Encoder().eval(), {nn.Linear})
     inputs = torch.randint(100, [2, 12]), (torch.arange(12) < torch.tensor([[12], [7]])).long()
@@ -116,6 +117,7 @@ class Mixed(nn.Module):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.usefixtures("int8_products")
 def test_a_model_from_fx_graph_mode(way, backend):
     fx = pytest.importorskip("torch.ao.quantization.quantize_fx")
     x = torch.randn(2, 4, 8, 8)

@@ -1,6 +1,7 @@
 """Writes a file so that a failure leaves the one that was there."""
 
 import contextlib
+import errno
 import os
 import shutil
 import tempfile
@@ -23,4 +24,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
         yield str(draft)
         if target.exists():
             shutil.copymode(target, draft)
-        draft.replace(target)
+        try:
+            draft.replace(target)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            shutil.copyfile(draft, target)  # It is mounted by itself, as into a container.
