@@ -9,6 +9,7 @@
 #include "backends/cpu/steps/chain_step.h"
 #include "torch_glow/ir/error.h"
 #include "torch_glow/ir/printer.h"
+#include "torch_glow/kernels/index_checks.h"
 #include "torch_glow/runtime/in_place.h"
 #include "torch_glow/runtime/memory_plan.h"
 
@@ -34,15 +35,18 @@ struct Program::Call {
   int workers;
   KernelWatcher* watcher;
   std::span<Relay::Counter> counters;
-  mutable std::atomic<bool> spoiled = false, failed = false;
+  mutable std::atomic<bool> spoiled = false, failed = false, strayed = false;
   mutable std::exception_ptr failure;  // The first that a step threw. It also spoils the call.
   // How long the caller worked in its team, and `Relay::help_received`.
   mutable Clock::duration worked{};
   mutable double help = 0;
 };
 
-Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_t first_constant,
+Program::Program(Graph graph, const std::vector<Strides>& strides, int64_t first_constant,
                  const StepContext& context, std::span<const Update> updates) {
+  // A write in place has to wait for every check.
+  const std::vector<Node> checking =
+      updates.empty() ? drop_index_checks(graph) : std::vector<Node>{};
   Schedule schedule = make_schedule(graph, strides);
   link_chains(schedule, context);
   outputs_in_place_ = update_in_place(schedule, updates);
@@ -84,6 +88,7 @@ Program::Program(const Graph& graph, const std::vector<Strides>& strides, int64_
         std::find_if_not(first + 1, schedule.kernels.end(), std::mem_fn(&Kernel::joins_previous));
     const std::span<const Kernel> kernels(first, end);
     Entry& entry = entries_.emplace_back(Entry{make_step(kernels, context)});
+    entry.checks_indices = std::ranges::count(checking, first->anchor) > 0;
     first->info.estimated_cycles = entry.step->cycles;
     for (; first != end; ++first) {
       kernels_.emplace_back(std::move(first->info)).joins_previous = !entry.slots.empty();
@@ -137,7 +142,7 @@ Program::Outcome Program::run(const Host& host, ArenaPool& arenas, const Pointer
   }
   if (watcher != nullptr) watcher->end();
   if (call.failure) std::rethrow_exception(call.failure);
-  const bool held = checks_hold(call);
+  const bool held = !call.strayed && checks_hold(call);
   if (lent.memory) arenas.give_back(std::move(lent));
   return call.spoiled ? Outcome::Spoiled : held ? Outcome::Done : Outcome::CheckFailed;
 }
@@ -234,6 +239,7 @@ void Program::run_share(const Call& call, const Entry& entry, int member, Worker
   worker.scratch =
       call.arena + shared_bytes_ + call.workers * slot_bytes_ + worker.rank * worker.scratch_stride;
   worker.spoiled = &call.spoiled;
+  if (entry.checks_indices) worker.strayed = &call.strayed;
   try {
     entry.step->run(worker);
   } catch (const std::exception&) {

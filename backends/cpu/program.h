@@ -14,7 +14,7 @@ namespace glow::cpu {
 class Program {
  public:
   // The graph has been through `optimize`. Inputs from `first_constant` on are a run's `constants`.
-  Program(const Graph& graph, const std::vector<Strides>& strides, int64_t first_constant,
+  Program(Graph graph, const std::vector<Strides>& strides, int64_t first_constant,
           const StepContext& context, std::span<const Update> updates = {});
 
   struct Pointers {
@@ -38,7 +38,8 @@ class Program {
     std::unique_ptr<Step> step;
     std::vector<Slot> slots;
     int most_workers = 1;
-    bool awaits_checks = false;  // It touches an output that may have an input's memory.
+    bool awaits_checks = false;   // It touches an output that may have an input's memory.
+    bool checks_indices = false;  // The run fails if its step meets an index out of range.
   };
   struct Call;
 

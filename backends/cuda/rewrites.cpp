@@ -5,6 +5,7 @@
 #include "backends/cuda/expand_bags.h"
 #include "backends/cuda/steps/step.h"
 #include "torch_glow/ir/composites.h"
+#include "torch_glow/ir/movement.h"
 #include "torch_glow/ir/rewrite.h"
 
 namespace glow::cuda {
@@ -13,6 +14,14 @@ namespace {
 Value in_products(const op::Attention& attention, const std::vector<Value>& operands) {
   const Value weights = safe_softmax(attention_scores(attention, operands), operands[0].rank() - 1);
   return matmul(cast(weights, operands[2].dtype()), operands[2]);
+}
+
+// The kernels fold one number, so the positions of extremes take a second scan.
+Value in_plain_scans(const op::Scan& scan, Value x) {
+  Builder& builder = *x.builder;
+  const Value best = builder.add(op::Scan{scan.combine, scan.axis}, {x});
+  const Value hits = is_float(x.dtype()) ? eq(x, best) | ne(x, x) : eq(x, best);
+  return builder.add(op::Scan{ScalarOp::Max, scan.axis}, {where(hits, positions(x, scan.axis), 0)});
 }
 
 // cuBLASLt cannot fuse the rounding that follows a half product, so its epilogue would be a kernel
@@ -71,6 +80,8 @@ Graph adapt_to_gpu(Graph graph, const Features& features) {
   return rewrite(
       graph, [&](Builder&, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
         if (const auto* sum = graph[id].as<op::BagSum>()) return expand_bags(*sum, operands);
+        if (const auto* scan = graph[id].as<op::Scan>(); scan != nullptr && scan->positions)
+          return in_plain_scans(*scan, operands[0]);
         if (graph[id].is<op::MatMul>()) return with_sums_held(operands, features);
         if (const auto* conv = graph[id].as<op::Conv>()) return with_whole_pixels(*conv, operands);
         const auto* attention = graph[id].as<op::Attention>();

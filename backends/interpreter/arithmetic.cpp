@@ -83,13 +83,18 @@ Array evaluate(const op::Reduce& reduce, const TensorType& type, const Operands&
 }
 
 Array evaluate(const op::Scan& scan, const TensorType& type, const Operands& in) {
+  const DType dtype = compute_type(scan.positions ? in[0].dtype() : type.dtype);
+  const Array elements = evaluate(op::Map{ScalarOp::Cast, dtype}, {dtype, type.shape}, in);
   Array out(type);
-  with_reader(type.dtype, [&](auto read) {
+  with_reader(dtype, [&](auto read) {
     for_each_line(type.shape, scan.axis, [&](int64_t first, int64_t stride) {
-      auto total = start_of<decltype(read(out, 0))>(scan.combine, type.dtype);
-      for (int64_t k = 0; k < type.shape[scan.axis]; ++k) {
-        total = primitive(scan.combine, total, read(in[0], first + k * stride));
-        out.set(first + k * stride, total);
+      auto total = start_of<decltype(read(out, 0))>(scan.combine, dtype);
+      for (int64_t k = 0, last = 0; k < type.shape[scan.axis]; ++k) {
+        const int64_t at = first + k * stride;
+        const auto element = read(elements, at);
+        total = primitive(scan.combine, total, element);
+        if (element == total || std::isnan(element)) last = k;
+        scan.positions ? out.set(at, last) : out.set(at, total);
       }
     });
   });

@@ -81,6 +81,14 @@ Array evaluate(const op::Gather& gather, const TensorType& type, const Operands&
 }
 
 Array evaluate(const op::Scatter& scatter, const TensorType& type, const Operands& in) {
+  if (scatter.combine && is_half(type.dtype)) {
+    const auto as = [](DType dtype, const Array& x) {
+      return evaluate(op::Map{ScalarOp::Cast, dtype}, {dtype, x.shape()}, {x});
+    };
+    Operands wide = in;
+    for (const size_t i : {0, 1}) wide[i] = as(DType::F32, in[i]);
+    return as(type.dtype, evaluate(scatter, wide[0].type(), wide));
+  }
   Array out(type);
   paste(out, in[0], Shape(type.rank()));
   const Array& updates = in[1];

@@ -186,6 +186,9 @@ LOOKUPS = {
     "embedding": lambda table, i: F.embedding(i, table),
     "gather": lambda table, i: table[:, 0].gather(0, i),
     "index_add": lambda table, i: table[:, 0].long().index_add(0, i, i),
+    "rows": lambda table, i: table.long().index_add(0, i, i[:, None].repeat(1, 3)),
+    "unused": lambda table, i: table + table[:, 0].long().scatter_add(0, i, i)[:0].sum(),
+    "bags": lambda table, i: F.embedding_bag(i, table.round(), T([0, 1, 1])),
 }
 
 
@@ -195,7 +198,9 @@ LOOKUPS = {
 def test_bad_indices_raise(backend, name, count, index):
     table, good = torch.randn(10, 3), torch.randint(10, (count,))
     bad = torch.cat([good[1:], T([index])])
-    raises_and_recovers(LOOKUPS[name], (table, good), (table, bad), "out of (range|bounds)")
+    raises_and_recovers(
+        LOOKUPS[name], (table, good), (table, bad), "out of (range|bounds)|valid range"
+    )
 
 
 def test_a_rewrite_leaves_the_value_for_its_other_user(like_eager):

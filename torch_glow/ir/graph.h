@@ -106,7 +106,7 @@ struct Gather {
 
 // Operands: the base, the updates, then index tensors of the updates' shape. The result is the base
 // with each update, in row-major order, stored at the place that Gather would read, or combined
-// with what is there by Add, Mul, Min or Max.
+// with what is there by Add, Mul, Min or Max. Half types are combined in F32, and rounded once.
 struct Scatter {
   Axes axes;
   std::optional<ScalarOp> combine;
@@ -125,6 +125,10 @@ struct Reduce {
 struct Scan {
   ScalarOp combine = ScalarOp::Add;
   int64_t axis = 0;
+  // With Min or Max, the result is the I64 position of the last extreme so far, or of the last NaN.
+  bool positions = false;
+  // Otherwise the result's, if not the operand's. Elements are first cast to its compute type.
+  std::optional<DType> dtype;
   bool operator==(const Scan&) const = default;
 };
 
@@ -147,6 +151,7 @@ struct BagSum {
   bool narrow = false;
   // An F32 scale or bias is rounded to F16, and before that clipped to its range.
   bool rounds = false, clips = false;
+  DType dtype = DType::F32;  // The result's, which may be a half type.
 
   int64_t number_bytes() const { return narrow ? 2 : 4; }
   int64_t code_bytes(int64_t row_bytes) const { return row_bytes - 2 * number_bytes(); }

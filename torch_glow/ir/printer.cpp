@@ -54,7 +54,9 @@ struct OpPrinter {
     out << "reduce " << info(op.combine).name << ' ' << Listed{op.axes};
   }
   void operator()(const op::Scan& op) const {
-    out << "scan " << info(op.combine).name << " axis=" << op.axis;
+    out << "scan " << info(op.combine).name << " axis=" << op.axis
+        << (op.positions ? " positions" : "");
+    if (op.dtype) out << " to " << *op.dtype;
   }
   void operator()(const op::ArgSort& op) const {
     out << "argsort axis=" << op.axis << (op.descending ? " descending" : "");
@@ -62,6 +64,7 @@ struct OpPrinter {
   void operator()(const op::BagSum& op) const {
     out << "bag_sum" << (op.narrow ? " narrow" : "") << (op.rounds ? " rounds" : "")
         << (op.clips ? " clips" : "");
+    if (op.dtype != DType::F32) out << " to " << op.dtype;
   }
   void operator()(const op::MatMul&) const { out << "matmul"; }
   void operator()(const op::Conv& op) const {

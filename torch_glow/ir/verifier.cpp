@@ -116,13 +116,13 @@ class Inference {
   TensorType operator()(const op::Scatter& scatter) const {
     expect(in(1).dtype == in(0).dtype, "updates of the base's dtype");
     expect_addresses(scatter.axes, 2, in(1).shape);
-    if (scatter.combine) expect_fold(*scatter.combine);
+    if (scatter.combine) expect_fold(*scatter.combine, compute_type(in(0).dtype));
     return in(0);
   }
 
   TensorType operator()(const op::Reduce& reduce) const {
     TensorType type = only();
-    expect_fold(reduce.combine);
+    expect_fold(reduce.combine, type.dtype);
     expect(std::ranges::adjacent_find(reduce.axes, std::greater_equal<>()) == reduce.axes.end(),
            "each axis once");
     for (int64_t axis : reduce.axes) {
@@ -133,9 +133,12 @@ class Inference {
   }
 
   TensorType operator()(const op::Scan& scan) const {
-    expect_fold(scan.combine);
+    const DType dtype = scan.dtype.value_or(only().dtype);
+    expect_fold(scan.combine, compute_type(dtype));
     expect(within(scan.axis, only().rank()), "an axis in range");
-    return only();
+    const bool is_extreme = scan.combine == ScalarOp::Min || scan.combine == ScalarOp::Max;
+    expect(!scan.positions || (is_extreme && !scan.dtype), "I64 positions of extremes");
+    return {scan.positions ? DType::I64 : dtype, only().shape};
   }
 
   TensorType operator()(const op::ArgSort& sort) const {
@@ -158,7 +161,8 @@ class Inference {
       expect(in(i).dtype == DType::I64 && in(i).rank() == 1 && in(i).shape[0] > 0,
              "vectors of I64");
     expect(count() == 3 || in(3) == TensorType{DType::F32, in(1).shape}, "a weight for each place");
-    return {DType::F32, {in(2).shape[0], width}};
+    expect(compute_type(sum.dtype) == DType::F32, "sums of F32 or of a half type");
+    return {sum.dtype, {in(2).shape[0], width}};
   }
 
   TensorType operator()(const op::MatMul&) const {
@@ -254,10 +258,10 @@ class Inference {
     decline(to_string(op_), " expects ", wanted, ", but got (", types, ")");
   }
 
-  void expect_fold(ScalarOp combine) const {
+  void expect_fold(ScalarOp combine, DType dtype) const {
     using enum ScalarOp;
     expect(combine == Add || combine == Mul || combine == Min || combine == Max, "a fold");
-    expect(accepts(info(combine).domain, in(0).dtype), "another dtype");
+    expect(accepts(info(combine).domain, dtype), "another dtype");
   }
 
   void expect_addresses(const Axes& axes, int64_t first_index, const Shape& shape) const {

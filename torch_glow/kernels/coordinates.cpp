@@ -114,6 +114,17 @@ Coordinates folded_coordinates(BodyBuilder& builder, const Graph& graph, const N
   return at;
 }
 
+bool covers_source(const op::Reindex& reindex, const Shape& source) {
+  Shape reached(source.size(), 1), readers(reindex.shape.size());
+  for (const auto& term : reindex.terms) {
+    if (std::abs(term.step) != 1 || reached[term.source] != 1 || ++readers[term.axis] > 1) {
+      return false;
+    }
+    reached[term.source] = reindex.shape[term.axis];
+  }
+  return reached == source;
+}
+
 NodeId base_of(const Graph& graph, NodeId id) {
   while (graph[id].is_view()) id = graph[id].operands[0];
   return id;

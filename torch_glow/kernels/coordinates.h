@@ -41,4 +41,7 @@ struct StridedView {
 // A chain of views as a window on the memory of its base, if strides can express it.
 std::optional<StridedView> as_strided(const Graph& graph, NodeId id, const Strides& base_strides);
 
+// Whether every element of the source is read.
+bool covers_source(const op::Reindex& reindex, const Shape& source);
+
 }  // namespace glow

@@ -40,18 +40,6 @@ struct Upstream {
   int64_t reduced = 0;  // The most elements that one of those reductions reads.
 };
 
-// Whether every element of the source is read.
-bool covers_source(const op::Reindex& reindex, const Shape& source) {
-  Shape reached(source.size(), 1), readers(reindex.shape.size());
-  for (const auto& term : reindex.terms) {
-    if (std::abs(term.step) != 1 || reached[term.source] != 1 || ++readers[term.axis] > 1) {
-      return false;
-    }
-    reached[term.source] = reindex.shape[term.axis];
-  }
-  return reached == source;
-}
-
 class Grouper {
  public:
   Grouper(const Graph& graph, const std::vector<Strides>& strides)

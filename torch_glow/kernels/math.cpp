@@ -79,8 +79,8 @@ class Expander {
 
   InstrId normal_cdf(InstrId x) {
     if (body_[x].dtype == DType::F64) {
-      const InstrId tail = op(Erfc, op(Mul, x, constant(-std::numbers::sqrt2 / 2, DType::F64)));
-      return op(Mul, tail, constant(0.5, DType::F64));
+      const InstrId tail = erfc(op(Mul, x, wide(-std::numbers::sqrt2 / 2)));
+      return op(Mul, tail, wide(0.5));
     }
     const InstrId centred = odd_rational(
         clamp(x, -6, 6),
@@ -89,39 +89,73 @@ class Expander {
     return clamp(op(Add, centred, real(0.5)), 0, 1);
   }
 
-  // Stirling's series in double, from 6 further on, and reflected for negative numbers.
-  InstrId log_gamma(InstrId narrow) {
+  // In double, and reflected for negative numbers.
+  InstrId log_gamma(InstrId given) {
     using std::numbers::pi;
-    const auto wide = [&](double value) { return constant(value, DType::F64); };
-    const InstrId x = convert(Cast, narrow, DType::F64), size = op(Abs, x);
-    const InstrId z = op(Add, size, wide(6)), inverse = op(Div, wide(1), z);
-    InstrId rising = size;
-    for (int i = 1; i < 6; ++i) rising = op(Mul, rising, op(Add, size, wide(i)));
-    const InstrId series = polynomial(
-        op(Mul, inverse, inverse),
-        {1.0 / 12, -1.0 / 360, 1.0 / 1260, -1.0 / 1680, 1.0 / 1188, -691.0 / 360360, 1.0 / 156});
-    const InstrId stirling =
-        op(MulAdd, op(Sub, z, wide(0.5)), op(Log, z),
-           op(Sub, op(MulAdd, series, inverse, wide(std::log(2 * pi) / 2)), z));
-    const InstrId negative = op(Lt, x, wide(0));
-    const InstrId sine = op(Abs, op(Sin, op(Mul, op(Sub, x, op(Round, x)), wide(pi))));
-    const InstrId reflected = op(Div, op(Mul, rising, wide(pi)), op(Mul, size, sine));
-    const InstrId total = op(Sub, stirling, op(Log, op(Select, negative, reflected, rising)));
-    const InstrId result = convert(Cast, op(Select, negative, op(Neg, total), total), DType::F32);
-    const InstrId is_root = op(Or, op(Eq, narrow, real(1)), op(Eq, narrow, real(2)));
-    return op(Select, op(Eq, op(Abs, narrow), real(kInfinity)), real(kInfinity),
-              op(Select, is_root, real(0), result));
+    const InstrId x = convert(Cast, given, DType::F64), size = op(Abs, x);
+    const InstrId whole = op(Round, size), rest = op(Sub, size, whole);
+    const InstrId plain = positive_log_gamma(size, whole, rest);
+    // Nearer to 0 both sides agree, and the product below would underflow.
+    const InstrId negative = op(Lt, x, wide(-0x1p-70)), is_pole = op(Eq, size, whole);
+    const InstrId product =
+        op(Mul, op(Abs, op(Sin, op(Mul, rest, wide(pi)))), op(Div, size, wide(pi)));
+    const InstrId reflected =
+        op(Sub, op(Neg, op(Log, op(Select, is_pole, wide(1), product))), plain);
+    const InstrId result =
+        op(Select, negative, op(Select, is_pole, wide(kInfinity), reflected), plain);
+    return convert(Cast, result, body_[given].dtype);
   }
 
-  // glibc's vector functions go lane by lane outside their domain, which is 10 times as slow.
-  InstrId from(double least, ScalarOp function, InstrId x) {
+  // Beyond these bounds the results round to 0.
+  InstrId erfc(InstrId x) {
     const DType dtype = body_[x].dtype;
-    const InstrId outside = op(Lt, x, constant(least, dtype));
-    const InstrId result = op(function, op(Select, outside, constant(1.0, dtype), x));
-    return op(Select, outside, constant(kNaN, dtype), result);
+    return unless(op(Lt, constant(dtype == DType::F32 ? 10.06 : 27.23, dtype), x), 0, Erfc, x);
+  }
+  InstrId wide_exp(InstrId x) { return unless(op(Lt, x, wide(-745.2)), 0, Exp, x); }
+
+  InstrId from(double least, ScalarOp function, InstrId x) {
+    return unless(op(Lt, x, constant(least, body_[x].dtype)), kNaN, function, x);
   }
 
  private:
+  // glibc's vector functions go lane by lane outside their domain and where they underflow, which
+  // is 10 times as slow.
+  InstrId unless(InstrId outside, double instead, ScalarOp function, InstrId x) {
+    const DType dtype = body_[x].dtype;
+    const InstrId result = op(function, op(Select, outside, constant(1.0, dtype), x));
+    return op(Select, outside, constant(instead, dtype), result);
+  }
+
+  // A small x = whole + rest is taken to 2 + rest by the recurrence, which keeps the roots at 1 and
+  // 2 accurate. The others have Stirling's series.
+  InstrId positive_log_gamma(InstrId x, InstrId whole, InstrId rest) {
+    constexpr int kLastSmall = 8;
+    const InstrId is_small = op(Le, whole, wide(kLastSmall)), rises = op(Lt, whole, wide(2));
+    InstrId factor =
+        op(Select, op(Eq, whole, wide(0)), op(MulAdd, x, x, x), op(Select, rises, x, wide(1)));
+    for (int step = 1; step + 2 <= kLastSmall; ++step) {
+      factor = op(Select, op(Lt, whole, wide(step + 2)), factor,
+                  op(Mul, factor, op(Sub, x, wide(step))));
+    }
+    const InstrId logarithm = op(Log, op(Select, is_small, factor, x));
+    const InstrId slope =
+        polynomial(rest, {0.42278433509846713, 0.3224670334241132, -0.06735230105319563,
+                          0.02058080842778338, -0.007385551028935545, 0.002890510330865901,
+                          -0.0011927539009983087, 0.0005096695196526673, -0.00022315497746292723,
+                          9.945761692157133e-05, -4.4923727564247656e-05, 2.050601970174762e-05,
+                          -9.45628851510172e-06, 4.3828545383846665e-06, -1.9743106888421067e-06,
+                          9.242852225162277e-07, -5.811277768921246e-07, 2.7475390051909663e-07});
+    const InstrId small = op(MulAdd, rest, slope, op(Select, rises, op(Neg, logarithm), logarithm));
+    const InstrId inverse = op(Div, wide(1), x);
+    const InstrId series = polynomial(
+        op(Mul, inverse, inverse),
+        {1.0 / 12, -1.0 / 360, 1.0 / 1260, -1.0 / 1680, 1.0 / 1188, -691.0 / 360360, 1.0 / 156});
+    const InstrId large =
+        op(MulAdd, op(Sub, x, wide(0.5)), op(Sub, logarithm, wide(1)),
+           op(MulAdd, series, inverse, wide((std::log(2 * std::numbers::pi) - 1) / 2)));
+    return op(Select, is_small, small, large);
+  }
+
   // x = n ln 2 + r. The first result holds n + bias in its low bits.
   std::pair<InstrId, InstrId> reduce_exponent(InstrId x, double bias) {
     const InstrId rounded = op(MulAdd, x, real(std::numbers::log2e), real(kRounder + bias));
@@ -160,6 +194,7 @@ class Expander {
     return append(body_, {.dtype = dtype, .number = Literal::of(value, dtype).bits});
   }
   InstrId real(double value) { return constant(value, DType::F32); }
+  InstrId wide(double value) { return constant(value, DType::F64); }
   InstrId integer(int64_t value) { return constant(value, DType::I32); }
   InstrId as_float(InstrId bits) { return convert(Bitcast, bits, DType::F32); }
 
@@ -194,9 +229,11 @@ Body expand_math(const Body& body) {
       if (instr.is_apply(Exp)) return expander.exp(x);
       if (instr.is_apply(Log)) return expander.log(x);
       if (instr.is_apply(Tanh)) return expander.tanh(x);
-      if (instr.is_apply(Lgamma)) return expander.log_gamma(x);
       if (instr.is_apply(Erf)) return expander.erf(x);
     }
+    if (instr.is_apply(Exp)) return expander.wide_exp(x);
+    if (instr.is_apply(Erfc)) return expander.erfc(x);
+    if (instr.is_apply(Lgamma)) return expander.log_gamma(x);
     if (instr.is_apply(Log1p)) return expander.from(-1, Log1p, x);
     if (instr.is_apply(Log) || instr.is_apply(Log2) || instr.is_apply(Log10))
       return expander.from(0, instr.op, x);

@@ -4,10 +4,10 @@
 
 namespace glow {
 
-// Spells the F32 forms of Exp, Log, Tanh, Erf, Lgamma and NormalCdf in arithmetic that vectorises,
-// and the F64 NormalCdf in Erfc. Exp and Log are within 2 ULP, Tanh and Erf within 6, NormalCdf
-// within 3e-7, and Lgamma within 1 ULP plus 1e-13. NaNs, infinities and subnormal numbers give what
-// <math.h> gives.
+// Spells Lgamma and the F32 forms of Exp, Log, Tanh, Erf and NormalCdf in arithmetic that
+// vectorises, and the F64 NormalCdf in Erfc. Exp and Log are within 2 ULP, Tanh and Erf within 6,
+// and NormalCdf within 3e-7. Lgamma is within 2e-15 of its size before it is rounded, plus 4e-15
+// below 0. NaNs, infinities and subnormal numbers give what <math.h> gives.
 Body expand_math(const Body& body);
 
 }  // namespace glow

@@ -24,6 +24,7 @@ bool is_weight_gradient(const Node& node) { return node.is<op::WeightGradient>()
 bool slides_window(const Node& node) { return is_conv(node) || is_weight_gradient(node); }
 
 bool is_gather(const Node& node) { return node.is<op::Gather>(); }
+bool may_absorb_casts(const Node& node) { return node.is<op::Scan, op::Scatter, op::BagSum>(); }
 bool is_matmul(const Node& node) { return node.is<op::MatMul>(); }
 bool folds_several_axes(const Node& node) {
   return node.is<op::Reduce>() && node.as<op::Reduce>()->axes.size() > 1;
@@ -36,6 +37,7 @@ constexpr std::array kPipeline{
     Pass{"crop_unread", crop_unread, is_matmul},
     Pass{"gather_first", gather_first, is_gather},
     Pass{"widen_rows", widen_rows, has_half_type},
+    Pass{"absorb_casts", absorb_casts, may_absorb_casts},
     Pass{"fold_batch_norm", fold_batch_norm, is_conv},
     Pass{"scale_weights", scale_weights, is_conv},
     Pass{"expand_weight_gradients", expand_weight_gradients, is_weight_gradient},

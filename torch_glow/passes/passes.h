@@ -50,6 +50,10 @@ Graph gather_first(const Graph& graph, const PassOptions& options = {});
 // Tiles broadcast their rows from memory, and would widen them again for each tap and each worker.
 Graph widen_rows(const Graph& graph, const PassOptions& options = {});
 
+// Lets a Scan, a Scatter or a BagSum read and write the narrow elements that casts around it would
+// widen and round in kernels of their own.
+Graph absorb_casts(const Graph& graph, const PassOptions& options = {});
+
 // Moves a per-channel scale and shift that follow a convolution into its weights and bias. Does
 // nothing where the convolution has another user or any of them is not a weight.
 Graph fold_batch_norm(const Graph& graph, const PassOptions& options = {});

@@ -5,6 +5,7 @@
 #include <array>
 #include <utility>
 
+#include "backends/cpu/codegen/checked_index.h"
 #include "backends/cpu/codegen/primitives.h"
 #include "torch_glow/ir/error.h"
 #include "torch_glow/ir/numbers.h"
@@ -15,8 +16,6 @@ namespace {
 
 using enum DType;
 
-// Sums of so many vectors leave half of the registers free.
-constexpr int64_t kVectors = 8;
 // Rows are fetched ahead, since they lie anywhere in a large table.
 constexpr int64_t kRowsAhead = 16, kLineBytes = 64;
 
@@ -28,7 +27,8 @@ class BagGenerator {
   void generate() {
     const int64_t entries =
         is_float(spec_.table) ? spec_.row_length : sum_.code_bytes(spec_.row_length);
-    const int64_t block = kVectors * f_.target.lanes(F32) / per_byte_,
+    // The sums leave half of the registers free.
+    const int64_t block = f_.target.vector_registers / 2 * f_.target.lanes(F32) / per_byte_,
                   whole = entries / block * block;
     const Val count = integer(offsetof(BagArguments, place_count));
     const Val last_bag = f_.sub(integer(offsetof(BagArguments, bag_count)), f_.number(1));
@@ -42,7 +42,7 @@ class BagGenerator {
                                                    start_of(f_.add(bag, f_.number(1))));
               const auto sum_block = [&](Val entry, int64_t size) {
                 const Val at = f_.mul(f_.add(f_.mul(bag, f_.number(entries)), entry),
-                                      f_.number(per_byte_ * size_of(F32)));
+                                      f_.number(per_byte_ * size_of(sum_.dtype)));
                 store_sums(first, limit, entry, static_cast<int>(size),
                            f_.advance(f_.pointer_argument(offsetof(BagArguments, result)), at));
               };
@@ -64,9 +64,9 @@ class BagGenerator {
   // A negative number counts as a large one.
   Val clamped(Val x, Val most) { return f_.ir.CreateSelect(f_.ir.CreateICmpULT(x, most), x, most); }
 
-  Val row_at(Val i) {
-    const Val place = clamped(element(offsetof(BagArguments, places), I64, i),
-                              f_.sub(integer(offsetof(BagArguments, rows)), f_.number(1)));
+  Val place_at(Val i) { return element(offsetof(BagArguments, places), I64, i); }
+
+  Val row_at(Val place) {
     return f_.advance(f_.pointer_argument(offsetof(BagArguments, table)),
                       f_.mul(place, integer(offsetof(BagArguments, row_stride))));
   }
@@ -94,8 +94,9 @@ class BagGenerator {
 
   void prefetch(Val i, Val entry, int size) {
     const Val last = f_.sub(integer(offsetof(BagArguments, place_count)), f_.number(1));
-    const Val later = f_.ir.CreateGEP(
-        f_.type(spec_.table), row_at(f_.min(f_.add(i, f_.number(kRowsAhead)), last)), entry);
+    // A prefetch may go anywhere, so its place is not checked.
+    const Val place = place_at(f_.min(f_.add(i, f_.number(kRowsAhead)), last));
+    const Val later = f_.ir.CreateGEP(f_.type(spec_.table), row_at(place), entry);
     const int64_t bytes = size * size_of(spec_.table);
     for (int64_t line = 0; line < bytes; line += kLineBytes) f_.prefetch(f_.advance(later, line));
     f_.prefetch(
@@ -125,7 +126,10 @@ class BagGenerator {
     }
     f_.loop(first, limit, 1, [&](Val i) {
       prefetch(i, entry, size);
-      const Val row = row_at(i), pair = is_float(spec_.table) ? nullptr : numbers(row, i);
+      const Val row =
+          row_at(emit_checked_index(f_, place_at(i), integer(offsetof(BagArguments, rows)),
+                                    f_.pointer_argument(offsetof(BagArguments, strayed))));
+      const Val pair = is_float(spec_.table) ? nullptr : numbers(row, i);
       for (int at = 0; at < size; at += lanes) {
         const int width = width_at(at);
         if (pair == nullptr) {
@@ -151,10 +155,12 @@ class BagGenerator {
     });
     for (int at = 0; at < size; at += lanes) {
       const std::vector<Variable>& own = totals[at / lanes];
-      f_.store(sum_.narrow ? ir.CreateShuffleVector(own[0].get(), own[1].get(),
+      const Val sums = sum_.narrow
+                           ? ir.CreateShuffleVector(own[0].get(), own[1].get(),
                                                     llvm::createInterleaveMask(width_at(at), 2))
-                           : own[0].get(),
-               f_.advance(into, at * per_byte_ * size_of(F32)));
+                           : own[0].get();
+      f_.store(emit_cast(f_, sums, F32, sum_.dtype),
+               f_.advance(into, at * per_byte_ * size_of(sum_.dtype)));
     }
   }
 

@@ -18,6 +18,7 @@ struct BagArguments {
   const void *table, *places, *starts, *weights;
   void* result;
   int64_t rows, row_stride, place_count, bag_count, begin, end;
+  bool* strayed;  // Set by a place that is out of range.
 };
 
 Function<BagArguments> bag_function(Jit& jit, const BagSpec& spec);

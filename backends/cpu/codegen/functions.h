@@ -46,6 +46,8 @@ struct LoopSpec {
   // The slots of matrices that one inner loop reads once, along their rows or down a few of them.
   // They are prefetched in the order of their addresses.
   Shape streams;
+  // Whether the last outer loop is run whole, so that a call's steps are those of the others.
+  bool whole_rows = false;
 };
 
 struct LoopArguments {

@@ -24,13 +24,15 @@ class LoopGenerator {
         body_(emitter_.body),
         stages_(plan_row_stages(body_, spec.keeps_rows)) {}
 
-  // The last outer loop runs on its own, and the others count up around it like an odometer.
+  // The last loop of the call's steps runs on its own, and the others count up around it like an
+  // odometer.
   void generate() {
     auto& ir = f_.ir;
     Point outside = emitter_.start(spec_.width);
     emitter_.emit_available(outside);
-    const Loop& last = body_.outer.back();
-    const int width = spec_.inner_vectors ? 1 : spec_.width;
+    const size_t levels = body_.outer.size() - (spec_.whole_rows ? 1 : 0);
+    const Loop& last = body_.outer[levels - 1];
+    const int width = spec_.inner_vectors || spec_.whole_rows ? 1 : spec_.width;
     const Val steps = step_count(last, width);
     const Val begin = f_.integer_argument(offsetof(LoopArguments, begin));
     const Val end = f_.integer_argument(offsetof(LoopArguments, end));
@@ -39,17 +41,18 @@ class LoopGenerator {
       f_.loop(from, to, 1, [&](Val step) {
         Point point = row;
         point.values[last.variable] = step_start(last, width, step);
+        if (spec_.whole_rows) return emit_whole_row(point);
         if (spec_.rows == 1) return emit_points({&point, 1});
         emit_tile(point, first_row);
       });
     };
-    if (body_.outer.size() == 1) return run_last(outside, begin, end);
+    if (levels == 1) return run_last(outside, begin, end);
 
     const Variable first = f_.variable(ir.CreateURem(begin, steps));
     const Variable left = f_.variable(f_.sub(end, begin));
     std::vector<Variable> digits;
     Val rest = ir.CreateUDiv(begin, steps);
-    for (size_t i = body_.outer.size() - 1; i-- > 0;) {
+    for (size_t i = levels - 1; i-- > 0;) {
       const Val extent = outer_steps(i);
       digits.insert(digits.begin(), f_.variable(i == 0 ? rest : ir.CreateURem(rest, extent)));
       rest = ir.CreateUDiv(rest, extent);
@@ -114,6 +117,20 @@ class LoopGenerator {
     return !spec_.inner_vectors && total <= 2 * kMostUnrolledCost;
   }
 
+  void emit_whole_row(Point& row) {
+    emitter_.emit_available(row);
+    const Loop& loop = body_.outer.back();
+    const Val steps = step_count(loop, spec_.width);
+    const auto* known = llvm::dyn_cast<llvm::ConstantInt>(steps);
+    const bool unrolled =
+        known != nullptr && known->getSExtValue() * cost(body_) <= kMostUnrolledCost;
+    count_up(steps, unrolled, [&](Val step) {
+      Point point = row;
+      point.values[loop.variable] = step_start(loop, spec_.width, step);
+      emit_points({&point, 1});
+    });
+  }
+
   // What the rows have in common is computed once.
   void emit_tile(Point& shared, Val first_row) {
     emitter_.emit_available(shared);
@@ -153,14 +170,17 @@ class LoopGenerator {
   }
 
   DType sum_type(InstrId id) const {
+    // LLVM packs and unpacks a vector of bits in each step of a loop.
+    if (body_[id].dtype == DType::Bool) return DType::U8;
     const bool wider =
         spec_.sums_in_double && body_[id].op == ScalarOp::Add && body_[id].dtype == DType::F32;
     return wider ? DType::F64 : body_[id].dtype;
   }
 
   Val neutral(InstrId id, DType dtype) {
-    return f_.splat(emit_literal(f_, f_.number(identity(body_[id].op, dtype).bits), dtype),
-                    spec_.width);
+    return f_.splat(
+        emit_literal(f_, f_.number(identity(body_[id].op, body_[id].dtype).bits), dtype),
+        spec_.width);
   }
 
   Val fold(InstrId id, Val a, Val b) {
@@ -344,7 +364,8 @@ void generate_rectangle(FunctionBuilder& f, const RectangleSpec& spec) {
 Function<LoopArguments> loop_function(Jit& jit, const LoopSpec& spec) {
   const std::string key =
       text("loops ", spec.inner_vectors, spec.sums_in_double, spec.keeps_rows, spec.prefetches,
-           spec.in_place, Listed{spec.streams}, ' ', spec.width, 'x', spec.rows, ' ', spec.body);
+           spec.in_place, spec.whole_rows, Listed{spec.streams}, ' ', spec.width, 'x', spec.rows,
+           ' ', spec.body);
   return Function<LoopArguments>(jit.request(key, [spec](FunctionBuilder& f) {
     f.inputs_change = spec.in_place;
     LoopGenerator(f, spec).generate();

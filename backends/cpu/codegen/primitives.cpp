@@ -105,11 +105,6 @@ Val shift(FunctionBuilder& f, bool left, Val a, Val count, DType dtype) {
 
 Val call(FunctionBuilder& f, const std::string& name, const std::vector<Val>& operands) {
   llvm::Type* type = operands[0]->getType();
-  if (name.starts_with("lgamma")) {
-    // The plain form writes a global sign, which threads would fight over.
-    const auto function = f.module.getOrInsertFunction(name + "_r", type, type, f.ir.getPtrTy());
-    return f.ir.CreateCall(function, {operands[0], f.stack_memory(f.ir.getInt32Ty(), 1)});
-  }
   const std::vector<llvm::Type*> types(operands.size(), type);
   auto* result = f.ir.CreateCall(
       f.module.getOrInsertFunction(name, llvm::FunctionType::get(type, types, false)), operands);
@@ -281,10 +276,10 @@ Val emit_primitive(FunctionBuilder& f, ScalarOp op, std::span<const Val> operand
     case Atanh:
     case Erf:
     case Erfc:
-    case Lgamma:
     case Pow:
     case Atan2:
     case Hypot: return library_call(f, op, operands, from);
+    case Lgamma:
     case NormalCdf: break;
   }
   fail(info(op).name, " was not expanded");

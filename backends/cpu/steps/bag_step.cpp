@@ -26,10 +26,12 @@ class BagStep final : public Step {
   void run(const Worker& worker) const override {
     const Range mine = worker.share(bags_);
     std::byte* const* slots = worker.slots;
+    bool strayed = false;
     function_({slots[0], slots[1], slots[2], spec_.weighted ? slots[3] : nullptr,
                slots[result_slot_], table_.type.shape[0],
                table_.strides.value()[0] * size_of(spec_.table), places_, bags_, mine.begin,
-               mine.end});
+               mine.end, &strayed});
+    if (strayed && worker.strayed != nullptr) *worker.strayed = true;
   }
 
  private:

@@ -1,8 +1,7 @@
-// For the steps that are plain C++: walking tensors line by line, by element type.
+// Walking tensors line by line, and by element type.
 #pragma once
 
 #include <array>
-#include <type_traits>
 
 #include "backends/cpu/steps/step.h"
 #include "torch_glow/ir/error.h"
@@ -27,24 +26,6 @@ auto with_element_type(DType dtype, Visit visit) {
   return visit(double{});
 }
 
-// Calls `visit` with a function object for Add, Mul, Min or Max. Integers wrap.
-template <typename T, typename Visit>
-auto with_fold(ScalarOp combine, Visit visit) {
-  using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-  switch (combine) {
-    case ScalarOp::Add:
-      return visit([](T a, T b) {
-        return static_cast<T>(static_cast<Wrapping>(a) + static_cast<Wrapping>(b));
-      });
-    case ScalarOp::Mul:
-      return visit([](T a, T b) {
-        return static_cast<T>(static_cast<Wrapping>(a) * static_cast<Wrapping>(b));
-      });
-    case ScalarOp::Min: return visit([](T a, T b) { return a < b || a != a ? a : b; });
-    default: return visit([](T a, T b) { return a > b || a != a ? a : b; });
-  }
-}
-
 // The starts of the lines of several tensors, as offsets in elements. An axis that the lines run
 // along is given the extent 1.
 class Lines {
@@ -64,8 +45,10 @@ class Lines {
   template <typename Visit>
   void for_each(Range lines, Visit visit) const {
     if (lines.size() == 0) return;
-    std::vector<int64_t> state(shape_.size() + tensors_);
-    int64_t* at = state.data();
+    std::array<int64_t, 12> few{};
+    const size_t needed = shape_.size() + tensors_;
+    std::vector<int64_t> many(needed > few.size() ? needed : 0);
+    int64_t* at = many.empty() ? few.data() : many.data();
     int64_t* offsets = at + shape_.size();
     const auto move = [&](size_t axis, int64_t steps) {
       at[axis] += steps;
@@ -89,6 +72,22 @@ class Lines {
   Shape shape_;
   Strides strides_;  // [axis, tensor]
 };
+
+// An axis that steps over the whole of a later one in every tensor gives that one its extent.
+inline void merge_axes(Shape& shape, const std::vector<Strides>& strides) {
+  size_t inner = shape.size();
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    if (shape[axis] == 1) continue;
+    const auto continues = [&](const Strides& each) {
+      return each[axis] == each[inner] * shape[inner];
+    };
+    if (inner < shape.size() && std::ranges::all_of(strides, continues)) {
+      shape[inner] *= std::exchange(shape[axis], 1);
+    } else {
+      inner = axis;
+    }
+  }
+}
 
 inline Shape without_axis(Shape shape, int64_t axis) {
   shape[axis] = 1;

@@ -19,6 +19,9 @@ constexpr int64_t kMostSharingRows = 6;
 constexpr int64_t kLeastPrefetched = 1 << 18, kLongestPrefetchedRow = 1 << 13;
 // In elements. Two such blocks of rows fit the second-level cache.
 constexpr int64_t kLargestStreamedBlock = 1 << 16;
+// Rows of so few vectors take longer to count than to copy, and are run whole if there are enough
+// of them to share out.
+constexpr int64_t kMostWholeRowSteps = 16, kLeastWholeRows = 64;
 
 // Several vectors at once hide the latency of long chains, unless they crowd the registers.
 int choose_width(const Body& body, const Loop& loop, const Target& target) {
@@ -117,6 +120,9 @@ class LoopStep final : public Step {
     if (spec.rows > 1)
       steps_ =
           steps_ / body.outer.end()[-2].extent * ceil_div(body.outer.end()[-2].extent, spec.rows);
+    const int64_t row_steps = ceil_div(vector_loop.extent, spec.width);
+    spec.whole_rows = body.inner.empty() && !tiled && row_steps <= kMostWholeRowSteps &&
+                      steps_ >= kLeastWholeRows * row_steps;
     spec.keeps_rows = !body.inner.empty() && inner_steps * spec.width <= kLongestKeptRow;
     spec.prefetches = inner && trip_count(body.inner) <= kLongestPrefetchedRow &&
                       trip_count(body.outer) * trip_count(body.inner) >= kLeastPrefetched;
@@ -127,6 +133,7 @@ class LoopStep final : public Step {
              (cost(body) + (tiled ? 16 : 2)) / 2;
     // However short a row is, it fetches a cache line.
     cycles = std::max(cycles, kLineCycles * (trip_count(body.outer) / body.outer.back().extent));
+    if (spec.whole_rows) steps_ /= row_steps;
   }
 
   void run(const Worker& worker) const override {

@@ -1,100 +1,103 @@
+// Workers divide the bundles of lines.
+#include <bit>
+
+#include "backends/cpu/codegen/scan_function.h"
 #include "backends/cpu/steps/lines.h"
 
 namespace glow::cpu {
 namespace {
 
-// Lines that are scanned side by side: a few to overlap their chains of latency, and many when they
-// are neighbours in memory.
-constexpr int64_t kFewLines = 4, kManyLines = 256;
-
-template <typename T>
-using Sum = std::conditional_t<std::is_integral_v<T>, T, double>;
-
-struct StridePair {
-  int64_t in = 0, out = 0;
-};
-
-struct Bundle {
-  const std::byte* in = nullptr;
-  std::byte* out = nullptr;
-  int64_t lines = 0, length = 0;
-  StridePair along, across;
-};
-
-template <typename T, typename Fold>
-void scan(Bundle bundle) {
-  const T* in = reinterpret_cast<const T*>(bundle.in);
-  T* out = reinterpret_cast<T*>(bundle.out);
-  const auto run = [&]<int64_t kMost>(std::array<Sum<T>, kMost> sums, int64_t lines,
-                                      StridePair across) {
-    for (int64_t i = 0; i < lines; ++i) sums[i] = out[i * across.out] = in[i * across.in];
-    for (int64_t step = bundle.length; step > 1; --step) {
-      in += bundle.along.in;
-      out += bundle.along.out;
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < lines; ++i)
-        out[i * across.out] = static_cast<T>(sums[i] = Fold()(sums[i], in[i * across.in]));
-    }
-  };
-  if (bundle.lines == 1) return run.template operator()<1>({}, 1, {});
-  if (bundle.lines == kFewLines)
-    return run.template operator()<kFewLines>({}, kFewLines, bundle.across);
-  run.template operator()<kManyLines>({}, bundle.lines, bundle.across);
-}
+// Lines that are neighbours in memory go into vectors, unless they have fewer elements than this
+// between them, and a call would cost more than they do.
+constexpr int64_t kLeastNeighbouring = 64;
 
 class ScanStep final : public Step {
  public:
-  explicit ScanStep(const Kernel& kernel) : element_bytes_(size_of(kernel.operands[0].type.dtype)) {
-    const auto [combine, axis] = *kernel.anchor.value().as<op::Scan>();
-    scan_ = with_element_type(kernel.operands[0].type.dtype, [combine = combine]<typename T>(T) {
-      return with_fold<Sum<T>>(combine, []<typename Fold>(Fold) { return &scan<T, Fold>; });
-    });
-    Strides in = kernel.operands[0].strides.value(), out = kernel.result.value().strides.value();
+  ScanStep(const Kernel& kernel, Jit& jit)
+      : spec_{*kernel.anchor.value().as<op::Scan>(), kernel.operands[0].type.dtype,
+              kernel.result.value().type.dtype} {
+    const int64_t axis = spec_.scan.axis;
+    const Strides &in = kernel.operands[0].strides.value(),
+                  &out = kernel.result.value().strides.value();
     Shape shape = kernel.operands[0].type.shape;
     cycles = 2 * numel(shape);
     const int64_t length = std::exchange(shape[axis], 1);
+    merge_axes(shape, {in, out});
 
-    size_t side = axis;
-    for (size_t other = 0; other < shape.size(); ++other) {
-      if (shape[other] > 1) side = other;
+    auto side = static_cast<size_t>(std::ranges::max_element(shape) - shape.begin());
+    bool neighbours = false;
+    for (size_t i = 0; i < shape.size(); ++i) {
+      if (shape[i] == 1 || in[i] != 1 || out[i] != 1) continue;
+      neighbours = i == side || shape[i] * length >= kLeastNeighbouring;
+      if (neighbours) side = i;
     }
-    breadth_ = shape[side];
-    full_ = {nullptr,
-             nullptr,
-             out[side] == 1 ? kManyLines : kFewLines,
-             length,
-             {in[axis], out[axis]},
-             {in[side], out[side]}};
-    // A third tensor counts the lines.
-    Strides counter(shape.size());
-    counter[side] = full_.lines;
-    in[side] *= full_.lines;
-    out[side] *= full_.lines;
-    shape[side] = ceil_div(breadth_, full_.lines);
-    lines_ = Lines(shape, {in, out, counter});
+    all_ = {.length = length,
+            .breadth = std::exchange(shape[side], 1),
+            .in_along = in[axis],
+            .out_along = out[axis],
+            .in_across = in[side],
+            .out_across = out[side]};
+    lines_ = Lines(shape, {in, out});
+    choose_bundle(neighbours, jit.target);
+    bundles_ = ceil_div(all_.breadth, all_.span);
+    most_shares = bundles_ * lines_.count();
+    function_ = scan_function(jit, spec_);
   }
 
   void run(const Worker& worker) const override {
-    lines_.for_each(worker.share(lines_.count()), [&](const int64_t* offsets) {
-      Bundle bundle = full_;
-      bundle.in = worker.slots[0] + offsets[0] * element_bytes_;
-      bundle.out = worker.slots[1] + offsets[1] * element_bytes_;
-      bundle.lines = std::min(full_.lines, breadth_ - offsets[2]);
-      scan_(bundle);
-    });
+    const Range mine = worker.share(most_shares);
+    if (mine.size() == 0) return;
+    ScanArguments arguments = all_;
+    int64_t passed = mine.begin / bundles_ * bundles_;
+    lines_.for_each({mine.begin / bundles_, ceil_div(mine.end, bundles_)},
+                    [&](const int64_t* offsets) {
+                      arguments.in = worker.slots[0] + offsets[0] * size_of(spec_.from);
+                      arguments.out = worker.slots[1] + offsets[1] * size_of(spec_.to);
+                      arguments.begin = std::max<int64_t>(mine.begin - passed, 0);
+                      arguments.end = std::min(mine.end - passed, bundles_);
+                      function_(arguments);
+                      passed += bundles_;
+                    });
   }
 
  private:
-  int64_t element_bytes_, breadth_ = 0;
-  void (*scan_)(Bundle) = nullptr;
-  Bundle full_;
+  void choose_bundle(bool neighbours, const Target& target) {
+    const int64_t breadth = all_.breadth;
+    const ScalarOp combine = spec_.scan.combine;
+    const bool is_extreme = combine == ScalarOp::Min || combine == ScalarOp::Max;
+    const DType element = spec_.scan.positions ? spec_.from : spec_.to;
+    const int lanes = target.lanes(size_of(element) == 8 ? DType::F64 : DType::F32);
+    spec_.long_lines = all_.length > INT32_MAX;
+    spec_.along = all_.in_along == 1 && all_.out_along == 1 && all_.length >= int64_t{2} * lanes &&
+                  (is_extreme || !is_float(element));
+    if (spec_.along) {
+      spec_.width = lanes;
+      all_.span = 1;
+    } else if (neighbours) {
+      const auto even = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(breadth)));
+      spec_.width = static_cast<int>(breadth < 4 ? breadth : std::min<int64_t>(lanes, even));
+      const int64_t part = ceil_div(breadth, ceil_div(breadth, kMostScanLines));
+      all_.span = std::min(breadth, round_up(part, spec_.width));
+      const int64_t vectors = ceil_div(all_.span, spec_.width);
+      spec_.vectors = vectors > kMostScanVectors ? 0 : static_cast<int>(vectors);
+    } else {
+      // A few lines overlap their chains of latency, but must leave a second worker something.
+      const int64_t most = lines_.count() > 1 ? breadth : ceil_div(breadth, 2);
+      all_.span = spec_.vectors = static_cast<int>(std::min(most, kMostScanVectors));
+    }
+  }
+
+  ScanSpec spec_;
+  ScanArguments all_;
   Lines lines_;
+  int64_t bundles_ = 0;  // At each of the starts that `lines_` gives.
+  Function<ScanArguments> function_;
 };
 
 }  // namespace
 
-std::unique_ptr<Step> make_scan_step(const Kernel& kernel) {
-  return std::make_unique<ScanStep>(kernel);
+std::unique_ptr<Step> make_scan_step(const Kernel& kernel, const StepContext& context) {
+  return std::make_unique<ScanStep>(kernel, context.jit);
 }
 
 }  // namespace glow::cpu

@@ -12,8 +12,7 @@ constexpr int64_t kShortLine = 64;
 // When at most one element in this many is wanted, a heap of the best so far rejects most at a
 // glance.
 constexpr int64_t kFewWanted = 16;
-// So few of a short line are found one by one.
-constexpr int64_t kMostSelected = 3;
+constexpr size_t kLinesAtOnce = 8;
 
 template <typename Key>
 struct Entry {
@@ -53,45 +52,28 @@ std::span<Entry<Key>> radix_sort(std::span<Entry<Key>> entries, std::span<Entry<
   return entries;
 }
 
-// Stable, and without branches: an entry's place is the number of entries that come before it.
+// A number for each of several short lines.
 template <typename Key>
-std::span<Entry<Key>> counting_sort(std::span<const Entry<Key>> entries,
-                                    std::span<Entry<Key>> sorted) {
-  using Signed = std::make_signed_t<Key>;
-  const auto signed_key = [](Key key) {
-    return static_cast<Signed>(key + std::numeric_limits<Signed>::min());
-  };
-  std::array<uint8_t, kShortLine> ties{};
-  constexpr size_t kAtOnce = 16;
-  for (size_t first = 0; first < entries.size(); first += kAtOnce) {
-    const size_t count = std::min(kAtOnce, entries.size() - first);
-    std::array<Signed, kAtOnce> keys{}, smaller{};
-    for (size_t i = 0; i < count; ++i) keys[i] = signed_key(entries[first + i].key);
-    for (const Entry<Key>& other : entries) {
-      const Signed key = signed_key(other.key);
-#pragma omp simd
-      for (size_t i = 0; i < kAtOnce; ++i) smaller[i] += key < keys[i];
-    }
-    for (size_t i = 0; i < count; ++i) sorted[smaller[i] + ties[smaller[i]]++] = entries[first + i];
-  }
-  return sorted;
-}
+using Lanes = std::array<std::make_signed_t<Key>, kLinesAtOnce>;
 
-// The first entries of a stable sort of a short line, one pass for each, and without branches.
+// Each key's place in a stable sort is the number of keys that come before it. It takes no
+// branches.
 template <typename Key>
-std::span<Entry<Key>> select_least(std::span<Entry<Key>> entries, std::span<Entry<Key>> least) {
-  for (Entry<Key>& next : least) {
-    size_t best = 0;
-    Key lowest = entries[0].key;
-    for (size_t i = 1; i < entries.size(); ++i) {
-      best = entries[i].key < lowest ? i : best;
-      lowest = std::min(lowest, entries[i].key);
+void rank_keys(std::span<const Lanes<Key>> keys, Lanes<Key>* ranks) {
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const Lanes<Key> key = keys[i];
+    Lanes<Key> rank;
+    rank.fill(static_cast<int>(i));
+    for (size_t earlier = 0; earlier < i; ++earlier) {
+#pragma omp simd
+      for (size_t lane = 0; lane < kLinesAtOnce; ++lane) {
+        const int passes = key[lane] < keys[earlier][lane] ? 1 : 0;
+        rank[lane] -= passes;
+        ranks[earlier][lane] += passes;
+      }
     }
-    next = entries[best];
-    for (size_t i = 0; i + 1 < entries.size(); ++i) entries[i] = entries[i + (i >= best)];
-    entries = entries.first(entries.size() - 1);
+    ranks[i] = rank;
   }
-  return least;
 }
 
 template <typename T, typename Key>
@@ -112,6 +94,7 @@ class SortStep final : public Step {
   }
 
   void run(const Worker& worker) const override {
+    if (held_ == length_ && length_ <= kShortLine) return sort_short_lines(worker);
     lines_.for_each(worker.share(lines_.count()), [&](const int64_t* offsets) {
       const auto sorted = sort_line(reinterpret_cast<const T*>(worker.slots[0]) + offsets[0],
                                     reinterpret_cast<Entry<Key>*>(worker.scratch));
@@ -122,6 +105,40 @@ class SortStep final : public Step {
   }
 
  private:
+  void sort_short_lines(const Worker& worker) const {
+    const int64_t length = length_, count = sort_.count, in_stride = in_stride_,
+                  out_stride = out_stride_;
+    // The sign bit makes signed numbers of the keys, which vectors compare.
+    const Key flip = (sort_.descending ? ~Key{0} : 0) ^ (Key{1} << (8 * sizeof(Key) - 1));
+    std::array<Lanes<Key>, kShortLine> keys, ranks;
+    std::fill_n(keys.begin(), length, Lanes<Key>{});
+    std::array<int64_t*, kLinesAtOnce> outs{};
+    size_t lanes = 0;
+    const auto finish = [&] {
+      rank_keys<Key>(std::span(keys).first(length), ranks.data());
+      for (size_t lane = 0; lane < lanes; ++lane) {
+        int64_t* out = outs[lane];
+        if (count == length) {
+          for (int64_t i = 0; i < length; ++i) out[ranks[i][lane] * out_stride] = i;
+          continue;
+        }
+        std::array<uint8_t, kShortLine> order;
+        for (int64_t i = 0; i < length; ++i) order[ranks[i][lane]] = static_cast<uint8_t>(i);
+        for (int64_t i = 0; i < count; ++i) out[i * out_stride] = order[i];
+      }
+      lanes = 0;
+    };
+    lines_.for_each(worker.share(lines_.count()), [&](const int64_t* offsets) {
+      const T* line = reinterpret_cast<const T*>(worker.slots[0]) + offsets[0];
+      for (int64_t i = 0; i < length; ++i)
+        keys[i][lanes] =
+            static_cast<std::make_signed_t<Key>>(ordered<Key>(line[i * in_stride]) ^ flip);
+      outs[lanes] = reinterpret_cast<int64_t*>(worker.slots[1]) + offsets[1];
+      if (++lanes == kLinesAtOnce) finish();
+    });
+    if (lanes > 0) finish();
+  }
+
   std::span<Entry<Key>> sort_line(const T* line, Entry<Key>* scratch) const {
     const Key flip = sort_.descending ? ~Key{0} : 0;
     const auto entry = [line, flip, stride = in_stride_](int64_t i) {
@@ -131,12 +148,7 @@ class SortStep final : public Step {
     const int64_t length = length_, held = held_;
     const std::span<Entry<Key>> entries(scratch, held);
     for (int64_t i = 0; i < held; ++i) entries[i] = entry(i);
-    if (held == length) {
-      const std::span<Entry<Key>> spare(scratch + length, length);
-      if (length <= kShortLine && sort_.count <= kMostSelected)
-        return select_least(entries, spare.first(sort_.count));
-      return length <= kShortLine ? counting_sort<Key>(entries, spare) : radix_sort(entries, spare);
-    }
+    if (held == length) return radix_sort<Key>(entries, {scratch + length, scratch + 2 * length});
     std::ranges::make_heap(entries, std::less<>());
     const int64_t stride = in_stride_;
     for (int64_t i = held; i < length; ++i) {

@@ -35,6 +35,8 @@ struct Worker {
   // Set when a fast algorithm has met data that it gets wrong. The run then stops early.
   std::atomic<bool>* spoiled = nullptr;
   int64_t scratch_stride = 0;
+  // If given, a Scatter or a BagSum sets it when an index is out of range.
+  std::atomic<bool>* strayed = nullptr;
 
   // What another share has left in its scratch memory in an earlier phase is still there.
   std::byte* scratch_of(int share) const { return scratch + (share - rank) * scratch_stride; }
@@ -88,8 +90,8 @@ std::unique_ptr<Step> make_winograd_step(const Kernel& kernel, const StepContext
 
 std::unique_ptr<Step> make_attention_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_recurrence_step(const Kernel& kernel, const StepContext& context);
-std::unique_ptr<Step> make_scan_step(const Kernel& kernel);
+std::unique_ptr<Step> make_scan_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_sort_step(const Kernel& kernel);
-std::unique_ptr<Step> make_scatter_step(const Kernel& kernel);
+std::unique_ptr<Step> make_scatter_step(const Kernel& kernel, const StepContext& context);
 
 }  // namespace glow::cpu

@@ -161,7 +161,7 @@ Returns running_extreme(const Site& call) {
   const Ref self = call.self();
   const int64_t axis = wrap_axis(call.integer("dim"), self.rank());
   const Value x = at_least_1d(self.computed()), best = scan(extreme_of(call), x, axis);
-  const Value last = scan(Max, where(hits(x, best), positions(x, axis), 0), axis);
+  const Value last = call.builder().add(op::Scan{extreme_of(call), axis, true}, {x});
   return {call.fresh(reshape(best, self.shape()), self.dtype()),
           call.fresh(reshape(last, self.shape()), DType::I64)};
 }

@@ -1,0 +1,227 @@
+#include "backends/cpu/codegen/scan_function.h"
+
+#include <llvm/IR/MDBuilder.h>
+
+#include <array>
+
+#include "backends/cpu/codegen/primitives.h"
+#include "torch_glow/ir/error.h"
+
+namespace glow::cpu {
+namespace {
+
+using enum DType;
+
+// A fold so far. It is a total alone, or else an integer key that grows with the extreme, and the
+// bits of that extreme's result. Comparing floats would make the chain twice as long.
+using State = std::vector<Val>;
+
+class ScanGenerator {
+ public:
+  ScanGenerator(FunctionBuilder& f, const ScanSpec& spec)
+      : f_(f),
+        spec_(spec),
+        combine_(spec.scan.combine),
+        element_(compute_type(spec.scan.positions ? spec.from : spec.to)),
+        keyed_(spec.scan.positions ||
+               (is_float(element_) && (combine_ == ScalarOp::Min || combine_ == ScalarOp::Max))),
+        key_(size_of(element_) == 8 ? I64 : I32),
+        total_(keyed_               ? (spec.scan.positions ? (spec.long_lines ? I64 : I32) : key_)
+               : is_float(element_) ? F64
+               : size_of(element_) < 4 ? I32
+                                       : element_) {}
+
+  void generate() {
+    const Val span = integer(offsetof(ScanArguments, span));
+    const Val last = f_.sub(integer(offsetof(ScanArguments, breadth)), span);
+    f_.loop(integer(offsetof(ScanArguments, begin)), integer(offsetof(ScanArguments, end)), 1,
+            [&](Val bundle) {
+              const Val first = f_.min(f_.mul(bundle, span), last);
+              spec_.along ? scan_along(first) : scan_across(first, span);
+            });
+  }
+
+ private:
+  // Room for the states of several vectors, which LLVM keeps in registers if it can tell them
+  // apart.
+  struct Store {
+    std::vector<llvm::Type*> types;
+    std::vector<Val> places;
+  };
+
+  Val integer(size_t argument) { return f_.integer_argument(argument); }
+  Val spread(Val scalar, int width) { return width == 1 ? scalar : f_.splat(scalar, width); }
+
+  Store make_store(int width, int64_t count) {
+    Store store;
+    for (const Val part : neutral(width)) {
+      store.types.push_back(part->getType());
+      store.places.push_back(f_.stack_memory(part->getType(), static_cast<int>(count)));
+    }
+    return store;
+  }
+
+  State get(const Store& store, Val i) {
+    State state;
+    for (size_t part = 0; part < store.types.size(); ++part) {
+      llvm::Type* type = store.types[part];
+      state.push_back(f_.load(type, f_.ir.CreateGEP(type, store.places[part], i)));
+    }
+    return state;
+  }
+
+  void set(const Store& store, Val i, const State& state) {
+    for (size_t part = 0; part < state.size(); ++part)
+      f_.store(state[part], f_.ir.CreateGEP(store.types[part], store.places[part], i));
+  }
+
+  State neutral(int width) {
+    const auto constant = [&](Literal value, DType dtype) {
+      return spread(emit_literal(f_, f_.number(value.bits), dtype), width);
+    };
+    if (!keyed_) return {constant(identity(combine_, element_), total_)};
+    return {constant(identity(ScalarOp::Max, key_), key_), constant({0}, total_)};
+  }
+
+  State fold(const State& earlier, const State& later) {
+    auto& ir = f_.ir;
+    if (!keyed_)
+      return {emit_primitive(f_, combine_, std::array{earlier[0], later[0]}, total_, total_)};
+    const Val result =
+        ir.CreateSelect(ir.CreateICmpSGT(earlier[0], later[0]), earlier[1], later[1]);
+    // LLVM would branch on the data.
+    if (auto* select = llvm::dyn_cast<llvm::SelectInst>(result)) {
+      select->setMetadata(llvm::LLVMContext::MD_unpredictable,
+                          llvm::MDBuilder(ir.getContext()).createUnpredictable());
+    }
+    return {ir.CreateBinaryIntrinsic(llvm::Intrinsic::smax, earlier[0], later[0]), result};
+  }
+
+  // Both zeros have one key, and every NaN has the greatest.
+  Val key_of(Val x) {
+    auto& ir = f_.ir;
+    const bool greatest = combine_ == ScalarOp::Max;
+    if (!is_float(element_)) {
+      const Val key = emit_cast(f_, x, element_, key_);
+      return greatest ? key : ir.CreateNot(key);
+    }
+    llvm::Type* type = f_.shaped_like(x, f_.type(key_));
+    const Val most = llvm::ConstantInt::get(type, identity(ScalarOp::Min, key_).bits);
+    const Val bits = ir.CreateBitCast(greatest ? x : ir.CreateFNeg(x), type);
+    const Val sign = ir.CreateAShr(bits, 8 * size_of(key_) - 1);
+    const Val key = f_.sub(ir.CreateXor(ir.CreateAnd(bits, most), sign), sign);
+    return ir.CreateSelect(ir.CreateFCmpUNO(x, x), most, key);
+  }
+
+  Val address(size_t base, size_t along, size_t across, DType dtype, Val line, Val i) {
+    const Val offset =
+        f_.add(f_.mul(line, integer(across)), spec_.along ? i : f_.mul(i, integer(along)));
+    return f_.ir.CreateGEP(f_.memory_type(dtype), f_.pointer_argument(base), offset);
+  }
+
+  State read(Val line, Val i, int width) {
+    auto& ir = f_.ir;
+    llvm::Type* type = f_.memory_type(spec_.from);
+    Val x = f_.read(width == 1 ? type : llvm::FixedVectorType::get(type, width),
+                    address(offsetof(ScanArguments, in), offsetof(ScanArguments, in_along),
+                            offsetof(ScanArguments, in_across), spec_.from, line, i));
+    if (spec_.from == Bool) x = ir.CreateIsNotNull(x);
+    x = emit_cast(f_, x, spec_.from, element_);
+    if (!keyed_) return {emit_cast(f_, x, element_, total_)};
+    if (!spec_.scan.positions)
+      return {key_of(x), ir.CreateBitCast(x, f_.shaped_like(x, f_.type(total_)))};
+    const Val position = spread(ir.CreateTrunc(i, f_.type(total_)), width);
+    return {key_of(x), spec_.along && width > 1
+                           ? f_.add(position, f_.lane_numbers(f_.type(total_), width))
+                           : position};
+  }
+
+  void write(Val line, Val i, const State& state) {
+    Val result = state.back();
+    DType dtype = total_;
+    if (keyed_ && !spec_.scan.positions) {
+      result = f_.ir.CreateBitCast(result, f_.shaped_like(result, f_.type(element_)));
+      dtype = element_;
+    }
+    f_.store(emit_cast(f_, result, dtype, spec_.to == Bool ? U8 : spec_.to),
+             address(offsetof(ScanArguments, out), offsetof(ScanArguments, out_along),
+                     offsetof(ScanArguments, out_across), spec_.to, line, i));
+  }
+
+  // Takes one element of `width` lines.
+  void advance(const Store& store, Val vector, Val line, Val i, int width) {
+    const State state = fold(get(store, vector), read(line, i, width));
+    set(store, vector, state);
+    write(line, i, state);
+  }
+
+  void scan_across(Val first, Val span) {
+    const int width = spec_.width;
+    const Store store =
+        make_store(width, spec_.vectors > 0 ? spec_.vectors : kMostScanLines / width);
+    const auto for_each_vector = [&](llvm::function_ref<void(Val)> emit) {
+      for (int vector = 0; vector < spec_.vectors; ++vector) emit(f_.number(vector));
+      if (spec_.vectors > 0) return;
+      const Val count = f_.ir.CreateUDiv(f_.add(span, f_.number(width - 1)), f_.number(width));
+      f_.loop(f_.number(0), count, 1, emit);
+    };
+    for_each_vector([&](Val vector) { set(store, vector, neutral(width)); });
+    f_.loop(f_.number(0), integer(offsetof(ScanArguments, length)), 1, [&](Val i) {
+      for_each_vector([&](Val vector) {
+        Val start = f_.mul(vector, f_.number(width));
+        if (width > 1) start = f_.min(start, f_.sub(span, f_.number(width)));
+        advance(store, vector, f_.add(first, start), i, width);
+      });
+    });
+  }
+
+  // Lane i gets lane `pick(i)`, or the neutral state if that is negative.
+  State shuffled(State state, llvm::function_ref<int(int)> pick) {
+    std::vector<int> picks(spec_.width);
+    for (int lane = 0; lane < spec_.width; ++lane)
+      picks[lane] = pick(lane) < 0 ? 2 * spec_.width + pick(lane) : pick(lane);
+    const State others = neutral(spec_.width);
+    for (size_t part = 0; part < state.size(); ++part)
+      state[part] = f_.ir.CreateShuffleVector(state[part], others[part], picks);
+    return state;
+  }
+
+  void scan_along(Val line) {
+    const int width = spec_.width;
+    const Val zero = f_.number(0), length = integer(offsetof(ScanArguments, length));
+    const Val whole = f_.ir.CreateAnd(length, f_.number(-width));
+    const Store carried = make_store(width, 1), rest = make_store(1, 1);
+    set(carried, zero, neutral(width));
+    f_.loop(zero, whole, width, [&](Val i) {
+      State own = read(line, i, width);
+      for (int distance = 1; distance < width; distance *= 2)
+        own = fold(shuffled(own, [&](int lane) { return lane - distance; }), own);
+      const State before = get(carried, zero);
+      write(line, i, fold(before, own));
+      set(carried, zero, fold(before, shuffled(own, [&](int) { return width - 1; })));
+    });
+    State state = get(carried, zero);
+    for (Val& part : state) part = f_.ir.CreateExtractElement(part, uint64_t{0});
+    set(rest, zero, state);
+    f_.loop(whole, length, 1, [&](Val i) { advance(rest, zero, line, i, 1); });
+  }
+
+  FunctionBuilder& f_;
+  const ScanSpec& spec_;
+  ScalarOp combine_;
+  DType element_;
+  bool keyed_;
+  DType key_, total_;  // Of a state's first part if it is keyed, and of its last.
+};
+
+}  // namespace
+
+Function<ScanArguments> scan_function(Jit& jit, const ScanSpec& spec) {
+  const std::string key =
+      text("scan ", info(spec.scan.combine).name, spec.scan.positions, spec.along, spec.long_lines,
+           ' ', spec.from, ' ', spec.to, ' ', spec.width, 'x', spec.vectors);
+  return Function<ScanArguments>(
+      jit.request(key, [spec](FunctionBuilder& f) { ScanGenerator(f, spec).generate(); }));
+}
+
+}  // namespace glow::cpu
