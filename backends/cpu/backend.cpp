@@ -6,6 +6,7 @@
 #include <map>
 
 #include "backends/cpu/constants.h"
+#include "backends/cpu/matrix_units.h"
 #include "backends/cpu/sparse_store.h"
 #include "torch_glow/kernels/winograd.h"
 #include "torch_glow/passes/fold_constants.h"
@@ -154,6 +155,8 @@ class Planner : public std::enable_shared_from_this<Planner> {
                                            std::move(constants), std::move(direct));
   }
 
+  const Target& target() const { return target_; }
+
  private:
   const Host& host_;
   Target target_;
@@ -176,6 +179,7 @@ class CpuCompiler final : public Compiler {
   std::shared_ptr<const Executable> compile_at(const Graph& graph,
                                                const Placement& placement) override {
     decline_unless(placement.device == Placement::kHost, "a tensor is not on the CPU");
+    leave_to_matrix_units(graph, planner_->target());
     return planner_->plan(graph, true, placement);
   }
 

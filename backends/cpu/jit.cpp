@@ -249,10 +249,11 @@ std::string generate(Unit& unit, const Target& target, const Jit::Generator& gen
 std::string description_of(const Target& target) {
   // Does not compile once Target has a member that is missing here.
   const auto& [cpu, features, vector_bytes, vector_registers, l2_bytes, spare_adders, triple,
-               integer_dot, l1_bytes, bf16_dot] = target;
+               integer_dot, l1_bytes, bf16_dot, bf16_tiles] = target;
   return text("LLVM ", LLVM_VERSION_STRING, " glibc ", gnu_get_libc_version(), ' ', cpu, ' ',
               features, ' ', vector_bytes, ' ', vector_registers, ' ', l2_bytes, spare_adders,
-              triple, static_cast<int>(integer_dot), ' ', l1_bytes, ' ', bf16_dot, '\n');
+              triple, static_cast<int>(integer_dot), ' ', l1_bytes, ' ', bf16_dot, bf16_tiles,
+              '\n');
 }
 
 }  // namespace

@@ -51,6 +51,7 @@ Target host_target_without(const std::vector<std::string_view>& prefixes) {
   if (features.lookup("dotprod")) target.integer_dot = IntegerDot::ArmSigned;
   if (features.lookup("i8mm")) target.integer_dot = IntegerDot::ArmMixed;
   target.bf16_dot = wide && features.lookup("avx512bf16");
+  target.bf16_tiles = features.lookup("amx-bf16");
   return target;
 }
 

@@ -29,7 +29,8 @@ struct Target {
   std::string foreign_triple;
   IntegerDot integer_dot = IntegerDot::None;
   int64_t l1_bytes = 32 << 10;
-  bool bf16_dot = false;  // Whether one instruction adds two products of BF16 numbers to an F32.
+  bool bf16_dot = false;    // Whether one instruction adds two products of BF16 numbers to an F32.
+  bool bf16_tiles = false;  // Whether it has AMX, which only PyTorch uses.
 
   int lanes(DType dtype) const { return vector_bytes / static_cast<int>(size_of(dtype)); }
   // Packed weights are cut into panels of two vectors.
