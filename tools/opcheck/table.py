@@ -208,6 +208,7 @@ LAYERS = [
     row("conv3d", VOLUME, x(3, 4, 2, 3, 3)),
     row("conv_transpose1d", BATCH, x(3, 5, 4), x(5), [3], [1], [2]),
     row("conv_transpose2d", IMAGE, x(4, 3, 3, 4), None, [2, 2], [1, 0], [1, 0], 2, [1, 2]),
+    row("conv_transpose2d", x(3, 4, 1, 1), x(4, 3, 2, 5), x(6), [3, 1], [0, 0], [2, 0], 2),
     row("conv_transpose3d", VOLUME, x(4, 3, 2, 2, 2), x(3), [2, 1, 2]),
     row("convolution", IMAGE, x(4, 1, 3, 3), None, [2], [1], [1], False, [0], 4),
     row("_convolution", IMAGE, x(5, 4, 1, 1), x(5), [1], [0], [1], False, [0], 1, *[False] * 4),

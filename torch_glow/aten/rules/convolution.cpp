@@ -71,6 +71,20 @@ struct Transposed {
   }
 };
 
+// Each tap of the window meets a single pixel once, which is a matmul. `weights` is as below.
+Value spread_pixel(Value x, Value weights, const Transposed& plan) {
+  const int64_t groups = weights.extent(0), channels = weights.extent(1);
+  const Value rows = transpose(reshape(x, {x.extent(0), groups, channels}), 0, 1);
+  const Value products = matmul(
+      rows, reshape(weights, {groups, channels, numel(weights.shape()) / (groups * channels)}));
+  Shape shape{x.extent(0), groups * weights.extent(2)}, after(2);
+  for (int64_t i = 0; i < std::ssize(plan.extents); ++i) {
+    shape.push_back(weights.extent(i + 3));
+    after.push_back(plan.extents[i] - shape.back());
+  }
+  return pad(reshape(transpose(products, 0, 1), shape), Shape(shape.size()), after, 0.0);
+}
+
 // `weights` is [G, C, O, window...].
 Value transposed(const Site& call, Value x, Value weights, const op::Conv& conv) {
   const int64_t spatial = std::ssize(conv.stride);
@@ -86,7 +100,9 @@ Value transposed(const Site& call, Value x, Value weights, const op::Conv& conv)
                        plan.extents[i] > 0,
                    "the stride, dilation and padding give no output");
   }
-  return plan(x, weights);
+  const bool is_seed = numel(x.shape()) == x.extent(0) * x.extent(1) &&
+                       conv.dilation == Shape(spatial, 1) && conv.pad_before == Shape(spatial, 0);
+  return is_seed ? spread_pixel(x, weights, plan) : plan(x, weights);
 }
 
 op::Conv window_of(const Site& call, Ref weight) {
