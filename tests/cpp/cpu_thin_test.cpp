@@ -1,5 +1,8 @@
 // Contractions whose shapes or dtypes take other ways than the usual tiles.
+#include <cmath>
+
 #include "tests/cpp/cpu_harness.h"
+#include "torch_glow/ir/error.h"
 
 namespace glow::testing {
 namespace {
@@ -10,12 +13,18 @@ struct Convolution {
 };
 
 TEST(CpuThin, FewFiltersShareTheRowsOfAPlanarImage) {
-  const std::vector<Convolution> cases{
-      {{1, 1, 9, 77}, {1, 1, 1, 7, 7}, 1, 3},      {{2, 1, 6, 40}, {1, 7, 1, 3, 3}, 1, 1},
-      {{1, 5, 7, 70}, {1, 3, 5, 3, 3}, 1, 1},      {{1, 65, 4, 35}, {1, 5, 65, 3, 3}, 1, 1},
-      {{1, 64, 4, 35}, {1, 4, 64, 3, 3}, 1, 1},    {{1, 500, 3, 34}, {1, 2, 500, 3, 3}},
-      {{2, 12, 5, 50}, {3, 13, 4, 3, 3}, 1, 1},    {{1, 6, 15, 37}, {6, 1, 1, 13, 13}, 1, 6},
-      {{1, 3, 4, 5, 33}, {1, 2, 3, 3, 3, 3}, 1, 1}};
+  const std::vector<Convolution> cases{{{1, 1, 9, 77}, {1, 1, 1, 7, 7}, 1, 3},
+                                       {{2, 1, 6, 40}, {1, 7, 1, 3, 3}, 1, 1},
+                                       {{1, 5, 7, 70}, {1, 3, 5, 3, 3}, 1, 1},
+                                       {{1, 65, 4, 35}, {1, 5, 65, 3, 3}, 1, 1},
+                                       {{1, 64, 4, 35}, {1, 4, 64, 3, 3}, 1, 1},
+                                       {{1, 500, 3, 34}, {1, 2, 500, 3, 3}},
+                                       {{2, 12, 5, 50}, {3, 13, 4, 3, 3}, 1, 1},
+                                       {{1, 6, 15, 37}, {6, 1, 1, 13, 13}, 1, 6},
+                                       {{1, 3, 4, 5, 33}, {1, 2, 3, 3, 3, 3}, 1, 1},
+                                       {{3, 1, 28, 28}, {1, 6, 1, 5, 5}},
+                                       {{2, 1, 9, 13}, {1, 4, 1, 3, 3}},
+                                       {{1, 1, 7, 33}, {1, 20, 1, 3, 3}, 1, 1}};
   for (const Convolution& test : cases) {
     for (DType dtype : {DType::F32, DType::F16}) {
       Builder b;
@@ -23,6 +32,53 @@ TEST(CpuThin, FewFiltersShareTheRowsOfAPlanarImage) {
       const Value filters = add_input(b, {dtype, test.filters}, Binding::Live);
       EXPECT_TRUE(cpu_agrees({maximum(conv(x, filters, test.stride, test.padding), -1)}))
           << Listed{test.filters} << dtype;
+    }
+  }
+}
+
+TEST(CpuThin, OnlyTheFilledQuartersOfALastPanelAreMultiplied) {
+  for (const DType dtype : {DType::F32, DType::F64, DType::F16, DType::BF16}) {
+    for (const Shape& size :
+         {Shape{53, 7, 3}, Shape{30, 34, 8}, Shape{5, 801, 12}, Shape{61, 9, 16}, Shape{49, 1, 24},
+          Shape{2, 6, 21}, Shape{47, 135, 40}, Shape{31, 18, 85}}) {
+      Builder b;
+      const Value x = add_input(b, {dtype, {size[0], size[1]}});
+      const Value product = matmul(x, add_input(b, {dtype, {size[1], size[2]}}, Binding::Frozen));
+      EXPECT_TRUE(cpu_agrees({product + add_input(b, {product.dtype(), {size[2]}})}))
+          << Listed{size} << dtype;
+    }
+  }
+}
+
+TEST(CpuThin, AnInfinityStaysInItsRowAtAnOddDepth) {
+  for (const DType dtype : {DType::F32, DType::BF16}) {
+    for (const Shape& size : {Shape{9, 7, 10}, Shape{9, 131, 300}, Shape{60, 131, 50}}) {
+      Builder b;
+      const Value x = add_input(b, {dtype, {size[0], size[1]}});
+      const Graph graph =
+          finish({matmul(x, add_input(b, {dtype, {size[1], size[2]}})),
+                  matmul(x, transpose(add_input(b, {dtype, {size[2], size[1]}}), 0, 1))});
+      Arrays inputs = random_inputs(graph);
+      for (const int64_t i : {size[1], 4 * size[1] - 1}) inputs[0].set(i, HUGE_VAL);
+      inputs[2].set(2 * size[1], HUGE_VAL);
+      EXPECT_TRUE(matches_interpreter(cpu::make_compiler, graph, inputs)) << Listed{size} << dtype;
+    }
+  }
+}
+
+TEST(CpuThin, DoublesAreReadInPlace) {
+  for (const Shape& size : {Shape{9, 530, 11}, Shape{20, 37, 300}, Shape{70, 259, 43}}) {
+    for (const Binding binding : {Binding::Activation, Binding::Live}) {
+      Builder b;
+      const auto input = [&](const Shape& shape) {
+        return add_input(b, {DType::F64, shape}, binding);
+      };
+      const Value x = add_input(b, {DType::F64, {size[0], size[1]}});
+      const Value turned = transpose(add_input(b, {DType::F64, {size[1], size[0]}}), 0, 1);
+      EXPECT_TRUE(cpu_agrees_in(3, {matmul(x, input({size[1], size[2]})),
+                                    matmul(x, transpose(input({size[2], size[1]}), 0, 1)),
+                                    matmul(turned, input({size[1], size[2]}))}))
+          << Listed{size};
     }
   }
 }
@@ -60,13 +116,17 @@ TEST(CpuThin, RowsNarrowerThanAPanelAreReadInPlace) {
 TEST(CpuThin, AFewQueriesReadKeysAndValuesInPlace) {
   for (const Shape& size :
        {Shape{1, 601, 80}, Shape{3, 5, 64}, Shape{6, 33, 17}, Shape{2, 1, 16}}) {
-    for (const bool causal : {false, true}) {
+    for (const auto& [causal, dtype] :
+         {std::pair(false, DType::F32), {true, DType::F32}, {false, DType::F64}}) {
       Builder b;
+      const auto input = [&b, type = dtype](const Shape& shape) {
+        return add_input(b, {type, shape});
+      };
       const auto heads = [&](int64_t count, int64_t length) {
-        return transpose(floats(b, {2, length, count, size[2]}), 1, 2);
+        return transpose(input({2, length, count, size[2]}), 1, 2);
       };
       const std::vector operands{heads(3, size[0]), heads(1, size[1]), heads(3, size[1]),
-                                 floats(b, {2, 1, 1, size[1]})};
+                                 input({2, 1, 1, size[1]})};
       EXPECT_TRUE(cpu_agrees_in(1, {b.add(op::Attention{0.3, causal}, operands)})) << Listed{size};
     }
   }
@@ -75,7 +135,8 @@ TEST(CpuThin, AFewQueriesReadKeysAndValuesInPlace) {
 TEST(CpuBfloat16, MatMulsOfAnyDepth) {
   for (const Shape& size :
        {Shape{1, 64, 128}, Shape{2, 1, 9}, Shape{5, 2, 33}, Shape{13, 3, 16}, Shape{7, 1701, 33},
-        Shape{9, 1702, 35}, Shape{1, 166, 70}, Shape{61, 130, 200}, Shape{55, 700, 45}}) {
+        Shape{9, 1702, 35}, Shape{1, 166, 70}, Shape{61, 130, 200}, Shape{55, 700, 45},
+        Shape{1, 131, 290}, Shape{14, 65, 50}, Shape{55, 515, 77}, Shape{3, 769, 5}}) {
     for (const Binding binding : {Binding::Frozen, Binding::Activation}) {
       Builder b;
       const auto input = [&](const Shape& shape) {
@@ -87,6 +148,28 @@ TEST(CpuBfloat16, MatMulsOfAnyDepth) {
           << Listed{size};
     }
   }
+}
+
+TEST(CpuBfloat16, LargeProductsAreLeftToPyTorchWhereItHasMatrixUnits) {
+  const auto refusal = [](bool tiles, DType dtype, const Shape& size) -> std::string {
+    cpu::Target target = cpu::host_target();
+    target.bf16_tiles = tiles;
+    Builder b;
+    const Value x = add_input(b, {dtype, {size[0], size[1]}});
+    try {
+      cpu::make_compiler_for(host(), target)
+          ->compile(finish({matmul(x, add_input(b, {dtype, {size[1], size[2]}}))}));
+    } catch (const Unsupported& error) {
+      return error.what();
+    }
+    return "";
+  };
+  EXPECT_NE(refusal(true, DType::BF16, {128, 768, 768}).find("AMX"), std::string::npos);
+  EXPECT_EQ(refusal(false, DType::BF16, {128, 768, 768}), "");
+  EXPECT_EQ(refusal(true, DType::F32, {128, 768, 768}), "");
+  // Few rows, little work, and few terms for each result.
+  for (const Shape& size : {Shape{4, 4096, 4096}, Shape{64, 256, 256}, Shape{4096, 64, 512}})
+    EXPECT_EQ(refusal(true, DType::BF16, size), "") << Listed{size};
 }
 
 TEST(CpuBfloat16, ConvolutionsOfAnyChannels) {

@@ -48,7 +48,7 @@ class Arranger {
     if (is_integer_product(node)) return arrange_integers(node.op, std::move(operands));
     if (multiplies_pairs(node, operands, options_))
       return arrange_pairs(node.op, operands[0], operands[1], in_place);
-    in_place &= operands[0].dtype() == DType::F32;
+    in_place &= !is_half(operands[0].dtype());
     const int64_t last = node.type.rank() - 1;
     if (const auto* conv = node.as<op::Conv>())
       return arrange_conv(*conv, operands[0], operands[1], in_place);
@@ -180,17 +180,16 @@ class Arranger {
     auto* conv = std::get_if<op::Conv>(&op);
     const Axes order = conv != nullptr ? channels_last(x.rank()) : all_axes(x.rank());
     const int64_t depth = conv != nullptr ? 2 : weights.rank() - 2;
-    if (const auto view = view_of(weights);
-        in_place && conv == nullptr && view && lies_in_pairs(weights.shape(), view->strides)) {
+    if (in_place && conv == nullptr &&
+        (has_unit_stride(weights, depth) || has_unit_stride(weights, depth + 1)))
       return builder_.add(std::move(op), {rows(x, order), weights});
-    }
-    if (weights.extent(depth) % 2 != 0) {
-      for (auto [operand, axis] : {std::pair(&x, order.back()), std::pair(&weights, depth)}) {
-        Shape after(operand->rank());
-        after[axis] = 1;
-        *operand = pad(*operand, Shape(after.size()), after, 0.0);
-      }
-    }
+    const auto made_even = [](Value operand, int64_t axis) {
+      Shape after(operand.rank());
+      after[axis] = operand.extent(axis) % 2;
+      return pad(operand, Shape(after.size()), after, 0.0);
+    };
+    weights = made_even(weights, depth);
+    if (conv != nullptr) x = made_even(x, 1);
     if (conv != nullptr && x.extent(1) < kFewChannels && weights.shape().back() > 1)
       x = with_rows_padded(*conv, x, builder_.fill(0.0, x.dtype()));
     const Axes depth_last = with_last(all_axes(weights.rank()), depth);
@@ -200,8 +199,9 @@ class Arranger {
     words.push_back(2);
     const Value packed = panels(reshape(filters, words), all_axes(std::ssize(words)),
                                 conv != nullptr ? 1 : depth, 1);
-    return builder_.add(std::move(op), {rows(x, order), permute(reshape(packed, filters.shape()),
-                                                                inverse(depth_last))});
+    weights = permute(reshape(packed, filters.shape()), inverse(depth_last));
+    if (conv == nullptr) weights = slice(weights, depth, 0, x.shape().back());
+    return builder_.add(std::move(op), {rows(x, order), weights});
   }
 
   std::optional<StridedView> view_of(Value x) {

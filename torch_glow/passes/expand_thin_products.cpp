@@ -4,6 +4,7 @@
 #include "torch_glow/ir/rewrite.h"
 #include "torch_glow/kernels/coordinates.h"
 #include "torch_glow/kernels/layouts.h"
+#include "torch_glow/kernels/loop_order.h"
 #include "torch_glow/passes/passes.h"
 #include "torch_glow/passes/weights.h"
 
@@ -23,6 +24,8 @@ constexpr int64_t kFewTaps = 9;
 constexpr int64_t kLongestSum = 512, kMostParts = 8;
 // So many rows go through a matrix together, in less time than it takes to pack it.
 constexpr int64_t kFewRows = 6;
+// From this depth on, multiplying pairs in place is faster even for one row.
+constexpr int64_t kLeastPairedDepth = 64;
 // Batches of matrices with no more columns or depth than this.
 constexpr int64_t kTinyColumns = 4, kTinyDepth = 8;
 
@@ -71,17 +74,42 @@ Value planar_conv(const op::Conv& conv, const std::vector<Value>& operands,
   return reshape(total.value(), result.shape);
 }
 
+// Whether vectors had better run along the rows of an input that has them in one piece, since a
+// group's few filters are not worth putting its channels last and back.
+bool is_faster_planar(const Node& conv, const std::vector<Value>& operands,
+                      const PassOptions& options) {
+  const int64_t panel = options.panel_bytes / size_of(conv.type.dtype),
+                width = conv.type.shape.back();
+  const Shape filters = operands[1].shape();
+  if (4 * filters[1] > 3 * panel || 4 * width < panel) return false;
+  if (has_narrow_groups(filters, panel)) return 2 * filters[1] <= panel && width >= panel;
+  // Cycles for one group at one pixel, fitted to 30 layers on Zen 5.
+  const auto real = [](int64_t count) { return static_cast<double>(count); };
+  const double depth = real(numel(filters) / (filters[0] * filters[1]));
+  const double vectors = real(ceil_div(width, vector_width(panel / 2, width))) / real(width);
+  const double planar = real(filters[1]) * vectors * (0.75 * depth + 4);
+  const double at_once = is_integer_product(conv)                    ? 4
+                         : multiplies_pairs(conv, operands, options) ? 2
+                                                                     : 1;
+  const double tiles =
+      depth / at_once * std::max(0.4, 0.27 * real(ceil_div(4 * filters[1], panel))) +
+      0.5 * real(filters[2]) + 24;
+  return planar < tiles;
+}
+
 // Of a matmul whose second operand may change. Beyond these, tiles are faster.
 int64_t most_expanded_rows(const Graph& graph, Layouts& layouts, const Node& product,
                            const std::vector<Value>& operands, const PassOptions& options) {
   const NodeId right = product.operands[1];
   const auto view = as_strided(graph, right, layouts.strides(base_of(graph, right)));
   if (!view || operands[1].dtype() == DType::F32) return 1;
-  if (view->strides.back() == 1) return kFewRows;
-  return multiplies_pairs(product, operands, options) &&
-                 lies_in_pairs(operands[1].shape(), view->strides)
-             ? 0
-             : 1;
+  const bool has_rows = view->strides.back() == 1;
+  const Shape shape = operands[1].shape();
+  if (multiplies_pairs(product, operands, options) && shape.end()[-2] >= kLeastPairedDepth &&
+      (has_rows ? shape.back() >= kManyColumns : view->strides.end()[-2] == 1)) {
+    return 0;
+  }
+  return has_rows ? kFewRows : 1;
 }
 
 }  // namespace
@@ -93,15 +121,10 @@ Graph expand_thin_products(const Graph& graph, const PassOptions& options) {
       graph, [&](Builder&, NodeId id, const std::vector<Value>& operands) -> std::optional<Value> {
         const Node& node = graph[id];
         if (const auto* conv = node.as<op::Conv>(); conv != nullptr && !options.for_gpu) {
-          // Vectors run along the rows of an input that has them in one piece, when a group's few
-          // filters are not worth putting its channels last and back.
           const int64_t panel = options.panel_bytes / size_of(node.type.dtype);
-          // A single channel is last already, and pairs make tiles twice as fast.
-          const bool has_rival =
-              operands[0].extent(1) == 1 || multiplies_pairs(node, operands, options);
-          const bool planar = (has_rival ? 4 : 2) * operands[1].extent(1) <= panel &&
-                              node.type.shape.back() >= panel && conv->stride.back() == 1 &&
-                              layouts.strides(node.operands[0]).back() == 1;
+          const bool planar = conv->stride.back() == 1 &&
+                              layouts.strides(node.operands[0]).back() == 1 &&
+                              is_faster_planar(node, operands, options);
           const Shape filters = operands[1].shape();
           const int64_t span = 8 * conv->stride.back() + filters.back() * conv->dilation.back();
           if (!planar && !(has_narrow_groups(filters, panel) &&

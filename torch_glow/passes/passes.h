@@ -96,7 +96,8 @@ Graph share_reshaped_copies(const Graph& graph, const PassOptions& options = {})
 //               The weights of either stay in place if `is_packed_as_it_goes`, and a MatMul's
 //               first operand may then have M innermost
 //               For I8 weights beside U8, see integer_panels.h
-//               If it `multiplies_pairs`, the depth is made even, and each pair lies innermost
+//               If it `multiplies_pairs`, the weights' depth is made even, and each pair lies
+//               innermost
 //   WeightGradient  channels innermost in both
 //   Attention   E innermost, either of the last two axes innermost twice, and S innermost
 //   Recurrence  H innermost, but for the weights: [gates, panels, H in, panel]

@@ -52,27 +52,21 @@ std::optional<Value> channel_vector(Value value) {
   return reshape(value, {value.extent(1)});
 }
 
-bool lies_in_pairs(const Shape& shape, const Strides& strides) {
-  const size_t depth = shape.size() - 2;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (axis != depth && shape[axis] > 1 && strides[axis] % 2 != 0) return false;
-  }
-  return strides[depth] == 1 && shape[depth] % 2 == 0 && shape[depth] >= 2 * kLeastDepth;
-}
-
 bool is_packed_as_it_goes(const Graph& graph, const std::vector<Binding>& bindings,
                           const Node& product) {
   if (!product.is<op::MatMul, op::Conv>()) return false;
   const NodeId b = product.operands[1];
   const DType dtype = graph[b].type.dtype;
-  if (graph[product.operands[0]].type.dtype != dtype ||
-      (dtype != DType::F32 && dtype != DType::BF16) || bindings[b] == Binding::Frozen ||
+  if (graph[product.operands[0]].type.dtype != dtype || !is_float(dtype) || dtype == DType::F16 ||
+      bindings[b] == Binding::Frozen ||
       (bindings[b] == Binding::Live && !graph[base_of(graph, b)].is<op::Input>())) {
     return false;
   }
   const Shape &weights = graph[b].type.shape, &result = product.type.shape;
   if (product.is<op::MatMul>()) {
-    return (bindings[b] == Binding::Activation || result.end()[-2] <= kMostRows) &&
+    // Tiles of pairs are so fast that they need their weights prefetched, as packed ones are.
+    return ((bindings[b] == Binding::Activation && dtype != DType::BF16) ||
+            result.end()[-2] <= kMostRows) &&
            weights.end()[-2] >= kLeastDepth;
   }
   const bool pointwise = numel(weights) == result[1] * weights[2];

@@ -17,13 +17,10 @@ void extend_bindings(const Graph& graph, std::vector<Binding>& bindings);
 // The vector along axis 1, if the value is the same along every other axis.
 std::optional<Value> channel_vector(Value value);
 
-// Whether a matmul's second operand, of a half type, can be read as a matrix of words that each
-// hold two neighbours along the depth, and is deep enough for that to pay.
-bool lies_in_pairs(const Shape& shape, const Strides& strides);
-
 // Whether a matmul or a convolution had better copy its second operand into panels as it goes. A
 // packed copy of an activation would pass through memory, and one of a live weight would have to be
-// checked against every byte of it. A backend can do so for F32, and for BF16 that `lies_in_pairs`.
+// checked against every byte of it. A backend can do so for F32 and F64, and for a matmul that
+// `multiplies_pairs`.
 bool is_packed_as_it_goes(const Graph& graph, const std::vector<Binding>& bindings,
                           const Node& product);
 

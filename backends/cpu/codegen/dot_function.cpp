@@ -8,33 +8,34 @@ namespace {
 using Values = std::vector<Val>;
 
 // The sum of each vector's lanes, side by side.
-Val sums_of_four(FunctionBuilder& f, std::span<const Variable> vectors) {
-  const int lanes = f.target.lanes(DType::F32);
-  const auto fold = [&](Val a, Val b, int run) {
-    // Within each 16 bytes: runs of `a` and `b` in turns, from their first halves or their second.
-    std::array<std::vector<int>, 2> picks;
-    for (int half : {0, 1}) {
-      for (int i = 0; i < lanes; ++i)
-        picks[half].push_back(i / 4 * 4 + 2 * half + (run == 1 ? i % 4 / 2 : i % 2) +
-                              i / run % 2 * lanes);
-    }
-    return f.ir.CreateFAdd(f.ir.CreateShuffleVector(a, b, picks[0]),
-                           f.ir.CreateShuffleVector(a, b, picks[1]));
+Val sums_of_four(FunctionBuilder& f, DType dtype, std::span<const Variable> vectors) {
+  const int lanes = f.target.lanes(dtype);
+  // Each run of four lanes gets a part of each sum.
+  const auto part = [&](size_t i) {
+    const Val x = vectors[i].get();
+    return lanes >= kDotColumns ? x
+                                : f.ir.CreateShuffleVector(
+                                      x, llvm::Constant::getNullValue(x->getType()), {0, 1, 2, 3});
   };
-  const Val low = fold(vectors[0].get(), vectors[1].get(), 1);
-  Val sums = fold(low, fold(vectors[2].get(), vectors[3].get(), 1), 2);
+  const auto fold = [&](size_t i) {
+    const Val first = part(i);
+    return emit_neighbour_sums(f, first, part(i + 1), kDotColumns);
+  };
+  const Val low = fold(0);
+  Val sums = emit_neighbour_sums(f, low, fold(2), kDotColumns);
   for (int half = lanes / 2; half >= kDotColumns; half /= 2)
     sums = f.ir.CreateFAdd(f.lanes(sums, 0, half), f.lanes(sums, half, half));
   return sums;
 }
 
-// With `fresh`, only those lanes count.
-void add_products(FunctionBuilder& f, const Values& rows, const Values& columns, Val k, Val fresh,
-                  const std::vector<Variable>& sums, bool bf16_pairs) {
-  llvm::Type* type = f.vector(DType::F32, f.target.lanes(DType::F32));
+// With `fresh`, only the bits that are set in it count.
+void add_products(FunctionBuilder& f, DType dtype, const Values& rows, const Values& columns,
+                  Val offset, Val fresh, const std::vector<Variable>& sums, bool bf16_pairs) {
+  llvm::Type* type = f.vector(dtype, f.target.lanes(dtype));
   const auto load = [&](Val start) {
-    const Val x = f.load(type, f.ir.CreateGEP(f.ir.getFloatTy(), start, k));
-    return fresh == nullptr ? x : f.ir.CreateSelect(fresh, x, llvm::Constant::getNullValue(type));
+    const Val x = f.load(type, f.advance(start, offset));
+    if (fresh == nullptr) return x;
+    return f.ir.CreateBitCast(f.ir.CreateAnd(f.ir.CreateBitCast(x, fresh->getType()), fresh), type);
   };
   Values left;
   for (Val row : rows) left.push_back(load(row));
@@ -47,14 +48,16 @@ void add_products(FunctionBuilder& f, const Values& rows, const Values& columns,
   }
 }
 
-void generate_dots(FunctionBuilder& f, int height, bool bf16_pairs) {
+void generate_dots(FunctionBuilder& f, DType dtype, int height, bool bf16_pairs) {
   using Arguments = DotArguments;
   auto& ir = f.ir;
-  const int lanes = f.target.lanes(DType::F32);
+  const int lanes = f.target.lanes(dtype);
   const auto integer = [&](size_t offset) { return f.integer_argument(offset); };
   const Val depth = integer(offsetof(Arguments, depth)),
             count = integer(offsetof(Arguments, columns));
-  const Val whole = ir.CreateAnd(depth, f.number(-lanes));
+  const Val bytes = f.sub(f.mul(depth, f.number(size_of(dtype))),
+                          f.mul(integer(offsetof(Arguments, odd)), f.number(2)));
+  const Val whole = ir.CreateAnd(bytes, f.number(-f.target.vector_bytes));
   const Variable ahead = f.variable(f.pointer_argument(offsetof(Arguments, prefetch)));
   Values rows(height);
   for (int r = 0; r < height; ++r) {
@@ -71,27 +74,28 @@ void generate_dots(FunctionBuilder& f, int height, bool bf16_pairs) {
                              f.mul(column, integer(offsetof(Arguments, column_stride))));
     }
     std::vector<Variable> sums;
-    for (int i = 0; i < height * kDotColumns; ++i)
-      sums.push_back(f.zeroed(f.vector(DType::F32, lanes)));
-    f.loop(f.number(0), whole, lanes, [&](Val k) {
+    for (int i = 0; i < height * kDotColumns; ++i) sums.push_back(f.zeroed(f.vector(dtype, lanes)));
+    f.loop(f.number(0), whole, f.target.vector_bytes, [&](Val offset) {
       for (int64_t i = 0; i < dot_prefetches(f.target); ++i) {
         f.prefetch(ahead.get());
         ahead.set(f.advance(ahead.get(), integer(offsetof(Arguments, prefetch_step))));
       }
-      add_products(f, rows, columns, k, nullptr, sums, bf16_pairs);
+      add_products(f, dtype, rows, columns, offset, nullptr, sums, bf16_pairs);
     });
-    f.when(ir.CreateICmpNE(whole, depth), [&] {
-      const Val last = f.sub(depth, f.number(lanes));
-      const Val seen = f.splat(ir.CreateTrunc(f.sub(whole, last), ir.getInt32Ty()), lanes);
-      add_products(f, rows, columns, last,
-                   ir.CreateICmpSGE(f.lane_numbers(ir.getInt32Ty(), lanes), seen), sums,
-                   bf16_pairs);
+    f.when(ir.CreateICmpNE(whole, bytes), [&] {
+      const int halves = f.target.lanes(DType::I16);
+      const Val last = f.sub(bytes, f.number(f.target.vector_bytes));
+      const Val seen = ir.CreateTrunc(ir.CreateLShr(f.sub(whole, last), 1), ir.getInt16Ty());
+      const Val fresh =
+          ir.CreateICmpSGE(f.lane_numbers(ir.getInt16Ty(), halves), f.splat(seen, halves));
+      add_products(f, dtype, rows, columns, last,
+                   ir.CreateSExt(fresh, f.vector(DType::I16, halves)), sums, bf16_pairs);
     });
 
     const Val resume = ir.CreateIsNotNull(integer(offsetof(Arguments, a_offset)));
-    Val place = ir.CreateGEP(ir.getFloatTy(), f.pointer_argument(offsetof(Arguments, sums)), first);
+    Val place = ir.CreateGEP(f.type(dtype), f.pointer_argument(offsetof(Arguments, sums)), first);
     for (size_t r = 0; r < rows.size(); ++r) {
-      const Val four = sums_of_four(f, std::span(sums).subspan(r * kDotColumns));
+      const Val four = sums_of_four(f, dtype, std::span(sums).subspan(r * kDotColumns));
       f.store(
           ir.CreateFAdd(four, f.load(four->getType(), ir.CreateSelect(resume, place, f.zeros()))),
           place);
@@ -102,10 +106,10 @@ void generate_dots(FunctionBuilder& f, int height, bool bf16_pairs) {
 
 }  // namespace
 
-Function<DotArguments> dot_function(Jit& jit, int rows, bool bf16_pairs) {
+Function<DotArguments> dot_function(Jit& jit, DType dtype, int rows, bool bf16_pairs) {
   return Function<DotArguments>(
-      jit.request(text("dots ", rows, ' ', bf16_pairs),
-                  [=](FunctionBuilder& f) { generate_dots(f, rows, bf16_pairs); }));
+      jit.request(text("dots ", dtype, ' ', rows, ' ', bf16_pairs),
+                  [=](FunctionBuilder& f) { generate_dots(f, dtype, rows, bf16_pairs); }));
 }
 
 }  // namespace glow::cpu

@@ -89,9 +89,10 @@ constexpr DType sum_type(DType weights) {
 // How a float tile reads its operands.
 struct TileForm {
   // These take steps of their own along the depth.
-  bool strided_a = false;   // Its rows then lie side by side, and only the first has an address.
-  bool strided_b = false;   // Its tile then prefetches nothing.
-  bool bf16_pairs = false;  // Each F32 element of both stands for two BF16 ones.
+  bool strided_a = false;    // Its rows then lie side by side, and only the first has an address.
+  bool strided_b = false;    // Its tile then prefetches nothing.
+  bool bf16_pairs = false;   // Each F32 element of both stands for two BF16 ones.
+  bool split_pairs = false;  // B then has the second of each pair half a step after the first.
 };
 
 struct TileSpec {
@@ -100,7 +101,7 @@ struct TileSpec {
   // Takes the sums from the registers. Without one they are stored.
   std::optional<BodySpec> epilogue;
   TileForm form;
-  bool halved = false;  // Only the first vector of a single panel of floats is multiplied.
+  int quarters = 0;  // If not 0, so many quarters of a single panel are multiplied: up to three.
 };
 
 struct TileArguments {
@@ -121,6 +122,9 @@ struct TileArguments {
   // For words: a run's address, divided by its size, plus this is the address of its bound.
   int64_t bounds = 0;
   int64_t a_step = 0, b_step = 0;  // For operands that are strided.
+  int64_t odd = 0;  // 1 if the last of each row's BF16 pairs has only its first number.
+  // So many tiles are made one below another. Each prefetches this far after the one before.
+  int64_t row_tiles = 1, prefetch_stride = 0;
 };
 
 // The most that `prefetch_step` can be without skipping lines.
@@ -140,7 +144,8 @@ struct PanelArguments {
 };
 
 inline int64_t least_transposed_depth(DType dtype) { return 16 / size_of(dtype); }
-Function<PanelArguments> panel_function(Jit& jit, DType dtype);
+// With `squares`, it takes a vector of each column at a time, and the depth is at least that.
+Function<PanelArguments> panel_function(Jit& jit, DType dtype, bool squares);
 
 // Copies rows, whose elements lie side by side, into whole panels that follow each other.
 struct PanelRowsArguments {
@@ -150,6 +155,16 @@ struct PanelRowsArguments {
 };
 
 Function<PanelRowsArguments> panel_rows_function(Jit& jit, int64_t panel_row_bytes);
+
+// The same for BF16 rows, each two of which make a row of pairs. What they lack is filled with
+// zeros.
+struct PanelPairsArguments {
+  const std::byte* source = nullptr;
+  int64_t row_stride = 0, rows = 0, columns = 0;
+  std::byte* into = nullptr;
+};
+
+Function<PanelPairsArguments> panel_pairs_function(Jit& jit);
 
 // Element k of row r becomes the F32 at into + k * stride + 4 * r.
 struct TransposeSpec {
@@ -197,7 +212,7 @@ struct SparseArguments {
 
 Function<SparseArguments> sparse_function(Jit& jit, int vectors);
 
-// ---- Dot products: a few F32 rows times columns whose elements lie side by side too.
+// ---- Dot products: a few rows of floats times columns whose elements lie side by side too.
 
 inline constexpr int kMostDotRows = 6, kDotColumns = 4;
 inline int dot_rows(const Target& target) { return kMostDotRows * target.vector_registers / 32; }
@@ -213,12 +228,13 @@ struct DotArguments {
   // `dot_prefetches` steps are taken for each vector of the depth.
   const std::byte* prefetch = nullptr;
   int64_t prefetch_step = 0;
+  int64_t odd = 0;  // As in TileArguments.
 };
 
 inline int64_t dot_prefetches(const Target& target) {
   return kDotColumns * target.vector_bytes / 64;
 }
-Function<DotArguments> dot_function(Jit& jit, int rows, bool bf16_pairs = false);
+Function<DotArguments> dot_function(Jit& jit, DType dtype, int rows, bool bf16_pairs = false);
 
 // ---- Paired products: F32 tiles with a quarter fewer multiplications.
 

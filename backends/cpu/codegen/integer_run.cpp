@@ -6,6 +6,7 @@
 
 #include <bit>
 
+#include "backends/cpu/codegen/narrow_panels.h"
 #include "torch_glow/passes/integer_panels.h"
 
 namespace glow::cpu {
@@ -26,13 +27,15 @@ constexpr int kSteps = kRunDepth / kWordDepth;
 
 class Run {
  public:
-  Run(FunctionBuilder& f, std::span<const Val> rows, std::span<const Val> panels,
+  Run(FunctionBuilder& f, std::span<const Val> rows, std::span<const Val> panels, int quarters,
       std::span<const Variable> sums)
       : f_(f),
         ir_(f.ir),
         rows_(rows),
         panels_(panels),
         sums_(sums),
+        quarters_(quarters),
+        steps_(quarters > 0 ? kSteps / 2 : kSteps),
         bytes_(f.vector(DType::I8, f.target.lanes(DType::I8))),
         shorts_(f.vector(DType::I16, f.target.lanes(DType::I16))),
         words_(f.vector(DType::I32, f.target.lanes(DType::I32))) {}
@@ -95,7 +98,7 @@ class Run {
   // On Zen 3 this is 1.37 times as fast as widening each pair.
   void add_in_shorts() {
     Totals totals(sums_.size());
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < steps_; ++step) {
       multiply(totals, step,
                [&](Val total, Val a, Val b) { return plus(total, x86(kBytePairs, {a, b})); });
     }
@@ -105,14 +108,14 @@ class Run {
 
   void add_words(Product product, Prepare prepare = nullptr) {
     Totals totals = current();
-    for (int step = 0; step < kSteps; ++step) multiply(totals, step, product, prepare);
+    for (int step = 0; step < steps_; ++step) multiply(totals, step, product, prepare);
     keep(totals);
   }
 
   // The even bytes and then the odd ones, each widened to 16 bits.
   void add_halves() {
     Totals totals = current();
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < steps_; ++step) {
       for (const bool odd : {false, true}) {
         multiply(
             totals, step, [&](Val sum, Val a, Val b) { return plus(sum, short_pairs(a, b)); },
@@ -138,7 +141,7 @@ class Run {
     });
     for (int64_t v = 0; v < vectors(); ++v) {
       Val lost = llvm::Constant::getNullValue(words_);
-      for (int step = 0; step < kSteps; ++step) lost = dot(lost, least, column(v, step));
+      for (int step = 0; step < steps_; ++step) lost = dot(lost, least, column(v, step));
       for (int64_t i = v; i < std::ssize(sums_); i += vectors())
         sums_[i].set(f_.sub(sums_[i].get(), lost));
     }
@@ -149,21 +152,34 @@ class Run {
     const auto prepared = [&](Val x, bool is_row) { return prepare ? prepare(x, is_row) : x; };
     for_each_tile_place(std::ssize(rows_), vectors(), [&](int64_t r, int64_t v) {
       if (right[v] == nullptr) right[v] = prepared(column(v, step), false);
-      if (left[r] == nullptr) {
-        const Val word = ir_.CreateAlignedLoad(
-            ir_.getInt32Ty(), f_.advance(rows_[r], kWordDepth * step), llvm::Align(1));
-        left[r] = prepared(f_.splat(word, f_.target.lanes(DType::I32)), true);
-      }
+      if (left[r] == nullptr) left[r] = prepared(row(r, step), true);
       Val& total = totals[r * vectors() + v];
       total = product(total, left[r], right[v]);
       if (f_.target.integer_dot == IntegerDot::Pairs) total = f_.pinned(total);
     });
   }
 
-  int64_t vectors() const { return 2 * std::ssize(panels_); }
+  int64_t vectors() const { return quarters_ > 0 ? quarters_ : 2 * std::ssize(panels_); }
+
+  Val row(int64_t r, int step) {
+    if (quarters_ > 0)
+      return repeated_pair(f_, DType::I32, f_.advance(rows_[r], 2 * kWordDepth * step),
+                           2 * kWordDepth);
+    return f_.splat(f_.load(ir_.getInt32Ty(), f_.advance(rows_[r], kWordDepth * step)),
+                    f_.target.lanes(DType::I32));
+  }
+
   Val column(int64_t v, int step) {
-    const int64_t offset = step * f_.target.panel_bytes() + v % 2 * f_.target.vector_bytes;
-    return f_.load(bytes_, f_.advance(panels_[v / 2], offset));
+    const int64_t row_bytes = f_.target.panel_bytes();
+    if (quarters_ == 0)
+      return f_.load(bytes_,
+                     f_.advance(panels_[v / 2], step * row_bytes + v % 2 * f_.target.vector_bytes));
+    const Val words =
+        zipped_rows(f_, DType::I32, quarters_, v, [&](int row, int64_t first, int width) {
+          return f_.load(f_.vector(DType::I32, width),
+                         f_.advance(panels_[0], (2 * step + row) * row_bytes + kWordDepth * first));
+        });
+    return ir_.CreateBitCast(words, bytes_);
   }
 
   Totals current() const {
@@ -201,14 +217,15 @@ class Run {
   llvm::IRBuilder<>& ir_;
   std::span<const Val> rows_, panels_;
   std::span<const Variable> sums_;
+  int quarters_, steps_;
   llvm::Type *bytes_, *shorts_, *words_;
 };
 
 }  // namespace
 
 void add_integer_run(FunctionBuilder& f, std::span<const Val> rows, std::span<const Val> panels,
-                     Val bounds, std::span<const Variable> sums) {
-  Run(f, rows, panels, sums).add(bounds);
+                     int quarters, Val bounds, std::span<const Variable> sums) {
+  Run(f, rows, panels, quarters, sums).add(bounds);
 }
 
 }  // namespace glow::cpu

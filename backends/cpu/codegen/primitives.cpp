@@ -200,6 +200,29 @@ Val emit_bf16_dot(FunctionBuilder& f, Val a, Val b, Val sums) {
                               {sums, f.ir.CreateBitCast(a, pairs), f.ir.CreateBitCast(b, pairs)});
 }
 
+Val emit_zip(FunctionBuilder& f, Val a, Val b, int64_t side, int64_t half) {
+  const int64_t lanes = llvm::cast<llvm::FixedVectorType>(a->getType())->getNumElements();
+  std::vector<int> picks(lanes);
+  for (int64_t i = 0; i < lanes; ++i)
+    picks[i] = static_cast<int>(i / side * side + (half * side + i % side) / 2 + i % 2 * lanes);
+  return f.ir.CreateShuffleVector(a, b, picks);
+}
+
+Val emit_neighbour_sums(FunctionBuilder& f, Val a, Val b, int64_t side) {
+  const int64_t lanes = llvm::cast<llvm::FixedVectorType>(a->getType())->getNumElements();
+  std::array<Val, 2> terms{};
+  for (int second : {0, 1}) {
+    std::vector<int> picks(lanes);
+    for (int64_t i = 0; i < lanes; ++i) {
+      const int64_t place = 2 * (i % side) + second;
+      picks[i] = static_cast<int>(i / side * side + place % side + place / side * lanes);
+    }
+    terms[second] = f.ir.CreateShuffleVector(a, b, picks);
+  }
+  return a->getType()->isFPOrFPVectorTy() ? f.ir.CreateFAdd(terms[0], terms[1])
+                                          : f.add(terms[0], terms[1]);
+}
+
 Val emit_sum_of_lanes(FunctionBuilder& f, Val floats) {
   auto* total = llvm::cast<llvm::Instruction>(
       f.ir.CreateFAddReduce(llvm::ConstantFP::getNegativeZero(f.ir.getFloatTy()), floats));

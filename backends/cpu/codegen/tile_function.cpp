@@ -1,6 +1,7 @@
 // The two generators that keep a tile of sums in registers.
 #include "backends/cpu/codegen/body_emitter.h"
 #include "backends/cpu/codegen/integer_run.h"
+#include "backends/cpu/codegen/narrow_panels.h"
 #include "backends/cpu/codegen/primitives.h"
 #include "torch_glow/ir/error.h"
 
@@ -20,45 +21,75 @@ class TileGenerator {
         spec_(spec),
         dtype_(sum_type(spec.weights)),
         lanes_(f.target.lanes(dtype_)),
-        vectors_(spec.halved ? 1 : 2 * spec.panels),
+        vectors_(spec.quarters > 0 ? spec.quarters : 2 * spec.panels),
         prefetch_rows_(spec.weights == DType::I8 && f.target.vector_bytes < 64 ? 4 : 2) {}
 
   void generate() {
-    f_.loop(f_.number(0), integer(offsetof(TileArguments, tiles)), 1, [&](Val tile) {
-      const Val first_column = f_.mul(tile, f_.number(int64_t{vectors_} * lanes_));
-      sums_.clear();
-      // The registers then hold sums of 16 bits.
-      const bool in_memory = !is_float(dtype_) && f_.target.integer_dot == IntegerDot::Pairs;
-      odd_sums_.clear();
-      for (int i = 0; i < spec_.rows * vectors_; ++i) {
-        sums_.push_back(f_.zeroed(f_.vector(dtype_, lanes_), in_memory));
-        if (spec_.halved) odd_sums_.push_back(f_.zeroed(f_.vector(dtype_, lanes_)));
-      }
-      multiply(tile);
-      for (size_t i = 0; i < odd_sums_.size(); ++i)
-        sums_[i].set(f_.ir.CreateFAdd(sums_[i].get(), odd_sums_[i].get()));
-      // Adding the earlier blocks' sums last keeps each chain of roundings as short as a block.
-      f_.when(f_.ir.CreateIsNotNull(integer(offsetof(TileArguments, resume))), [&] {
-        for_each_stored_sum(first_column, [&](const Variable& sum, Val place) {
-          const std::array parts{sum.get(), f_.load(f_.vector(dtype_, lanes_), place)};
-          sum.set(emit_primitive(f_, ScalarOp::Add, parts, dtype_, dtype_));
-        });
-      });
-      if (spec_.epilogue) return finish(*spec_.epilogue, first_column);
-      for_each_stored_sum(first_column,
-                          [&](const Variable& sum, Val place) { f_.store(sum.get(), place); });
+    f_.loop(f_.number(0), integer(offsetof(TileArguments, row_tiles)), 1, [&](Val down) {
+      row_tile_ = down;
+      generate_row_of_tiles();
     });
   }
 
  private:
-  Val integer(size_t offset) { return f_.integer_argument(offset); }
+  // Each row's sums, in the order of their columns. The last may be half a vector.
+  using Results = std::vector<std::vector<Variable>>;
 
-  void for_each_stored_sum(Val first_column, llvm::function_ref<void(const Variable&, Val)> visit) {
+  Val integer(size_t offset) { return f_.integer_argument(offset); }
+  Val first_row() { return f_.mul(row_tile_, f_.number(spec_.rows)); }
+
+  void generate_row_of_tiles() {
+    f_.loop(f_.number(0), integer(offsetof(TileArguments, tiles)), 1, [&](Val tile) {
+      const Val first_column = f_.mul(tile, f_.number(int64_t{2} * spec_.panels * lanes_));
+      sums_.clear();
+      // The registers then hold sums of 16 bits.
+      const bool in_memory = !is_float(dtype_) && f_.target.integer_dot == IntegerDot::Pairs;
+      for (int i = 0; i < spec_.rows * vectors_; ++i)
+        sums_.push_back(f_.zeroed(f_.vector(dtype_, lanes_), in_memory));
+      spare_sums_.clear();
+      const bool few =
+          is_float(dtype_) && (spec_.quarters == 1 || (spec_.rows <= 2 && sums_.size() <= 4));
+      while (few && spare_sums_.size() < sums_.size())
+        spare_sums_.push_back(f_.zeroed(f_.vector(dtype_, lanes_)));
+      multiply(tile);
+      for (size_t i = 0; i < spare_sums_.size(); ++i)
+        sums_[i].set(f_.ir.CreateFAdd(sums_[i].get(), spare_sums_[i].get()));
+      const Results results = collect();
+      // Adding the earlier blocks' sums last keeps each chain of roundings as short as a block.
+      f_.when(f_.ir.CreateIsNotNull(integer(offsetof(TileArguments, resume))), [&] {
+        for_each_stored_sum(results, first_column, [&](const Variable& sum, Val place) {
+          const Val own = sum.get();
+          const std::array parts{own, f_.load(own->getType(), place)};
+          sum.set(emit_primitive(f_, ScalarOp::Add, parts, dtype_, dtype_));
+        });
+      });
+      if (spec_.epilogue) return finish(results, *spec_.epilogue, first_column);
+      for_each_stored_sum(results, first_column,
+                          [&](const Variable& sum, Val place) { f_.store(sum.get(), place); });
+    });
+  }
+
+  Results collect() {
+    Results results(spec_.rows);
+    for (size_t r = 0; r < results.size(); ++r) {
+      const auto row = std::span(sums_).subspan(r * vectors_, vectors_);
+      if (spec_.quarters == 0) {
+        results[r].assign(row.begin(), row.end());
+      } else {
+        for (Val sum : column_sums(f_, dtype_, row)) results[r].push_back(f_.variable(sum));
+      }
+    }
+    return results;
+  }
+
+  void for_each_stored_sum(const Results& results, Val first_column,
+                           llvm::function_ref<void(const Variable&, Val)> visit) {
     Val row = f_.ir.CreateGEP(f_.type(dtype_), f_.pointer_argument(offsetof(TileArguments, sums)),
                               first_column);
-    for (int r = 0; r < spec_.rows; ++r) {
-      for (int v = 0; v < vectors_; ++v)
-        visit(sums_[r * vectors_ + v], f_.advance(row, int64_t{v} * f_.target.vector_bytes));
+    row = f_.advance(row, f_.mul(first_row(), integer(offsetof(TileArguments, sums_stride))));
+    for (const std::vector<Variable>& sums : results) {
+      for (int64_t v = 0; v < std::ssize(sums); ++v)
+        visit(sums[v], f_.advance(row, v * f_.target.vector_bytes));
       row = f_.advance(row, integer(offsetof(TileArguments, sums_stride)));
     }
   }
@@ -69,11 +100,15 @@ class TileGenerator {
     const Val start = f_.advance(f_.pointer_argument(offsetof(TileArguments, b)),
                                  f_.mul(f_.mul(tile, f_.number(spec_.panels)), panel_stride));
     const Variable b = f_.variable(start);
-    const Variable ahead =
-        f_.variable(f_.advance(start, integer(offsetof(TileArguments, prefetch_offset))));
-    const Variable table = f_.variable(f_.pointer_argument(offsetof(TileArguments, a)));
+    const Variable ahead = f_.variable(f_.advance(
+        start, f_.add(integer(offsetof(TileArguments, prefetch_offset)),
+                      f_.mul(row_tile_, integer(offsetof(TileArguments, prefetch_stride))))));
+    const Variable table = f_.variable(
+        ir.CreateGEP(ir.getPtrTy(), f_.pointer_argument(offsetof(TileArguments, a)), first_row()));
     const Variable blocks = f_.variable(integer(offsetof(TileArguments, blocks)));
-    const Val depth = integer(offsetof(TileArguments, depth));
+    const Val odd = spec_.form.bf16_pairs ? integer(offsetof(TileArguments, odd)) : f_.number(0);
+    const Val depth = f_.sub(integer(offsetof(TileArguments, depth)), odd);
+    const int64_t element = size_of(dtype_), together = spec_.quarters > 0 ? 2 : 1;
     const Val unrolled = ir.CreateAnd(depth, f_.number(-kUnroll));
 
     f_.repeat([&] {
@@ -85,14 +120,22 @@ class TileGenerator {
       if (spec_.form.strided_a) column_of_a_ = f_.variable(rows[0]);
       f_.loop(f_.number(0), unrolled, kUnroll, [&](Val k) {
         if (!is_float(dtype_)) return integer_steps(rows, k, b, ahead, panel_stride);
-        for (int u = 0; u < kUnroll; ++u) {
+        for (int64_t u = 0; u < kUnroll; u += together) {
           if (u % prefetch_rows_ == 0 && !spec_.form.strided_b) prefetch(ahead, panel_stride);
-          step(rows, f_.add(k, f_.number(u)), b, panel_stride);
-          if (spec_.halved) std::swap(sums_, odd_sums_);
+          step(rows, f_.add(k, f_.number(u)), together * element, b, panel_stride);
+          if (!spare_sums_.empty()) std::swap(sums_, spare_sums_);
         }
       });
-      if (is_float(dtype_))
-        f_.loop(unrolled, depth, 1, [&](Val k) { step(rows, k, b, panel_stride); });
+      if (is_float(dtype_)) {
+        const Val whole = ir.CreateAnd(depth, f_.number(-together));
+        f_.loop(unrolled, whole, together,
+                [&](Val k) { step(rows, k, together * element, b, panel_stride); });
+        if (together > 1)
+          f_.when(ir.CreateICmpNE(whole, depth),
+                  [&] { step(rows, whole, element, b, panel_stride); });
+      }
+      if (spec_.form.bf16_pairs)
+        f_.when(ir.CreateIsNotNull(odd), [&] { step(rows, depth, element / 2, b, panel_stride); });
       table.set(f_.advance(table.get(), integer(offsetof(TileArguments, a_stride))));
       blocks.set(f_.sub(blocks.get(), f_.number(1)));
       return ir.CreateIsNotNull(blocks.get());
@@ -100,7 +143,7 @@ class TileGenerator {
   }
 
   void prefetch(const Variable& ahead, Val panel_stride) {
-    const int64_t bytes = most_prefetch_step(int64_t{2} * lanes_ * size_of(spec_.weights));
+    const int64_t bytes = most_prefetch_step(row_bytes());
     for (int panel = 0; panel < spec_.panels; ++panel) {
       const Val start = f_.advance(ahead.get(), f_.mul(panel_stride, f_.number(panel)));
       for (int64_t line = 0; line < bytes; line += 64) f_.prefetch(f_.advance(start, line));
@@ -116,45 +159,80 @@ class TileGenerator {
     for (int i = 0; i < spec_.panels; ++i)
       panels[i] = f_.advance(b.get(), f_.mul(panel_stride, f_.number(i)));
     for (int u = 0; u < kUnroll; u += 2) prefetch(ahead, panel_stride);
-    add_integer_run(f_, rows, panels, integer(offsetof(TileArguments, bounds)), sums_);
+    add_integer_run(f_, rows, panels, spec_.quarters, integer(offsetof(TileArguments, bounds)),
+                    sums_);
     b.set(f_.advance(b.get(), kUnroll * f_.target.panel_bytes()));
   }
 
-  void step(const std::vector<Val>& rows, Val k, const Variable& b, Val panel_stride) {
-    const int64_t vector_bytes = lanes_ * size_of(spec_.weights);
+  int64_t row_bytes() const { return int64_t{2} * lanes_ * size_of(spec_.weights); }
+  Val step_of_b() {
+    return spec_.form.strided_b ? integer(offsetof(TileArguments, b_step)) : f_.number(row_bytes());
+  }
+
+  // Takes `bytes` of each row: an element, or two for a narrow panel, or half a pair.
+  void step(const std::vector<Val>& rows, Val k, int64_t bytes, const Variable& b,
+            Val panel_stride) {
+    const int64_t depth = ceil_div(bytes, size_of(dtype_));
     std::vector<Val> left(spec_.rows), right(vectors_);
     for_each_tile_place(spec_.rows, vectors_, [&](int64_t r, int64_t v) {
-      if (right[v] == nullptr) {
-        const Val panel = f_.advance(b.get(), f_.mul(panel_stride, f_.number(v / 2)));
-        right[v] = read_widened(f_, f_.advance(panel, v % 2 * vector_bytes), spec_.weights, lanes_);
-      }
+      if (right[v] == nullptr) right[v] = vector_of_b(b.get(), panel_stride, v, bytes);
       if (left[r] == nullptr) {
-        const Val place = column_of_a_ ? f_.advance(column_of_a_->get(), r * size_of(dtype_))
-                                       : f_.ir.CreateGEP(f_.type(dtype_), rows[r], k);
-        left[r] = f_.splat(f_.load(f_.type(dtype_), place), lanes_);
+        left[r] = vector_of_a(column_of_a_ ? f_.advance(column_of_a_->get(), r * size_of(dtype_))
+                                           : f_.ir.CreateGEP(f_.type(dtype_), rows[r], k),
+                              bytes);
       }
       const Variable& sum = sums_[r * vectors_ + v];
       sum.set(
           (spec_.form.bf16_pairs ? emit_bf16_dot : emit_mul_add)(f_, left[r], right[v], sum.get()));
     });
-    if (column_of_a_) take_step(*column_of_a_, offsetof(TileArguments, a_step));
-    if (spec_.form.strided_b) return take_step(b, offsetof(TileArguments, b_step));
-    b.set(f_.advance(b.get(), 2 * vector_bytes));
+    if (column_of_a_)
+      column_of_a_->set(f_.advance(column_of_a_->get(), integer(offsetof(TileArguments, a_step))));
+    b.set(f_.advance(b.get(), f_.mul(step_of_b(), f_.number(depth))));
   }
 
-  void take_step(const Variable& place, size_t step) {
-    place.set(f_.advance(place.get(), integer(step)));
+  Val vector_of_a(Val place, int64_t bytes) {
+    if (spec_.quarters > 0) return repeated_pair(f_, dtype_, place, bytes);
+    if (bytes == size_of(dtype_)) return f_.splat(f_.load(f_.type(dtype_), place), lanes_);
+    return f_.splat(f_.ir.CreateZExt(f_.load(f_.type(DType::BF16), place), f_.ir.getInt32Ty()),
+                    lanes_);
   }
 
-  void finish(const BodySpec& epilogue, Val first_column) {
+  Val joined_pairs(Val row, int64_t half, bool is_odd) {
+    llvm::Type* type = f_.vector(DType::BF16, 2 * lanes_);
+    const Val first = f_.load(type, row);
+    const Val second = is_odd ? llvm::Constant::getNullValue(type)
+                              : f_.load(type, f_.advance(row, f_.ir.CreateAShr(step_of_b(), 1)));
+    return f_.ir.CreateBitCast(emit_zip(f_, first, second, int64_t{2} * lanes_, half),
+                               f_.vector(dtype_, lanes_));
+  }
+
+  Val vector_of_b(Val b, Val panel_stride, int64_t v, int64_t bytes) {
+    const auto read = [&](Val row, int64_t column, int width) {
+      if (spec_.form.split_pairs)
+        return f_.lanes(joined_pairs(row, column / lanes_, bytes < 4),
+                        static_cast<int>(column % lanes_), width);
+      return read_widened(f_, f_.advance(row, column * size_of(spec_.weights)), spec_.weights,
+                          width);
+    };
+    if (spec_.quarters == 0)
+      return read(f_.advance(b, f_.mul(panel_stride, f_.number(v / 2))), v % 2 * lanes_, lanes_);
+    return zipped_rows(f_, dtype_, spec_.quarters, v,
+                       [&](int row, int64_t column, int width) -> Val {
+                         if (row * size_of(dtype_) >= bytes)
+                           return llvm::Constant::getNullValue(f_.vector(dtype_, width));
+                         return read(row == 0 ? b : f_.advance(b, step_of_b()), column, width);
+                       });
+  }
+
+  void finish(const Results& results, const BodySpec& epilogue, Val first_column) {
     BodyEmitter emitter(f_, epilogue, false, offsetof(TileArguments, bindings));
-    const Val row = integer(offsetof(TileArguments, row));
+    const Val row = f_.add(integer(offsetof(TileArguments, row)), first_row());
     const Val column = f_.add(integer(offsetof(TileArguments, column)), first_column);
     for (int r = 0; r < spec_.rows; ++r) {
-      for (int v = 0; v < vectors_; ++v) {
-        emitter.finish(emitter.start(lanes_), f_.add(row, f_.number(r)),
-                       f_.add(column, f_.number(int64_t{v} * lanes_)),
-                       sums_[r * vectors_ + v].get());
+      for (int64_t v = 0; v < std::ssize(results[r]); ++v) {
+        const int width = 2 * v + 1 == spec_.quarters ? lanes_ / 2 : lanes_;
+        emitter.finish(emitter.start(width), f_.add(row, f_.number(r)),
+                       f_.add(column, f_.number(v * lanes_)), results[r][v].get());
       }
     }
   }
@@ -164,9 +242,10 @@ class TileGenerator {
   DType dtype_;
   int lanes_, vectors_;
   int prefetch_rows_;  // Rows of codes are so short that every other prefetch would repeat a line.
+  Val row_tile_ = nullptr;
   std::vector<Variable> sums_;
-  // A halved tile has too few sums to cover their latency, so every other step adds to these.
-  std::vector<Variable> odd_sums_;
+  // Where there are too few sums to cover their latency, every other step adds to these.
+  std::vector<Variable> spare_sums_;
   std::optional<Variable> column_of_a_;  // Where a strided A has got to.
 };
 
@@ -258,9 +337,10 @@ void generate_depthwise(FunctionBuilder& f, const DepthwiseSpec& spec) {
 }  // namespace
 
 Function<TileArguments> tile_function(Jit& jit, const TileSpec& spec) {
-  const std::string key = text("tile ", spec.weights, ' ', spec.rows, 'x', spec.panels, ' ',
-                               spec.form.strided_a, spec.form.strided_b, spec.form.bf16_pairs,
-                               spec.halved, spec.epilogue ? text(*spec.epilogue) : "");
+  const std::string key =
+      text("tile ", spec.weights, ' ', spec.rows, 'x', spec.panels, ' ', spec.form.strided_a,
+           spec.form.strided_b, spec.form.bf16_pairs, spec.form.split_pairs, spec.quarters,
+           spec.epilogue ? text(*spec.epilogue) : "");
   return Function<TileArguments>(
       jit.request(key, [spec](FunctionBuilder& f) { TileGenerator(f, spec).generate(); }));
 }

@@ -54,12 +54,13 @@ Body softmax_body(const Kernel& kernel, int64_t keys, int64_t stride) {
   return b.body;
 }
 
-// For so few F32 queries, the keys and the whole panels of values are read where they are.
+// For so few F32 or F64 queries, the keys and the whole panels of values are read where they are.
 bool reads_in_place(const Kernel& kernel, const Target& target) {
   const Shape& query = kernel.operands[0].type.shape;
-  return query.end()[-2] <= dot_rows(target) && query.back() >= target.lanes(DType::F32) &&
-         std::ranges::all_of(std::span(kernel.operands).first(3), [](const Access& operand) {
-           return operand.type.dtype == DType::F32 && operand.strides.value().back() == 1;
+  const DType dtype = kernel.anchor.value().type.dtype;
+  return query.end()[-2] <= dot_rows(target) && query.back() >= target.lanes(dtype) &&
+         std::ranges::all_of(std::span(kernel.operands).first(3), [&](const Access& operand) {
+           return operand.type.dtype == dtype && operand.strides.value().back() == 1;
          });
 }
 
@@ -81,12 +82,13 @@ class AttentionStep final : public Step {
         pack_values_(context.jit, kernel.operands[2], -2, -1),
         widen_(context.jit, query_.type.dtype, features_),
         in_place_(reads_in_place(kernel, context.jit.target)),
-        mixtures_(context.jit, kernel.operands[2].type.dtype, tiles_, {.strided_b = in_place_}),
+        mixtures_(context.jit, kernel.operands[2].type.dtype, tiles_, values_,
+                  {.strided_b = in_place_}),
         epilogue_(context, kernel.body, dtype_, values_) {
     if (in_place_) {
-      dots_ = dot_function(context.jit, static_cast<int>(tiles_.rows));
+      dots_ = dot_function(context.jit, dtype_, static_cast<int>(tiles_.rows));
     } else {
-      scores_.emplace(context.jit, kernel.operands[1].type.dtype, tiles_);
+      scores_.emplace(context.jit, kernel.operands[1].type.dtype, tiles_, round_up(keys_, panel_));
     }
     const Shape batch = batch_shape(query_.type.shape);
     batches_ = numel(batch);
@@ -165,7 +167,7 @@ class AttentionStep final : public Step {
     widen_(std::span(table).first(rows.size()),
            reinterpret_cast<std::byte*>(parameters + parameters_.size()));
     if (scores_) {
-      (*scores_)[rows.size()](product, ceil_div(keys, panel_));
+      (*scores_)[rows.size()](product, keys);
     } else {
       const std::byte* first_key = worker.slots[1] + key_offsets_[batch];
       dots_({.a = table.data(),
@@ -199,7 +201,8 @@ class AttentionStep final : public Step {
         product.panel_stride = panel_stride;
         product.b_step = step;
         product.sums = scores + panels.begin * panel_ * size_of(dtype_);
-        mixtures_[rows.size()](product, panels.size());
+        mixtures_[rows.size()](product,
+                               std::min(values_, panels.end * panel_) - panels.begin * panel_);
       };
       const int64_t panel_row_bytes = value_panel_bytes_ / keys_;
       mix({0, panels_in_place()}, worker.slots[2] + value_offsets_[batch], panel_row_bytes,

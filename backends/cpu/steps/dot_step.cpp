@@ -28,7 +28,7 @@ class DotStep final : public Step {
         epilogue_(context, kernel.body, DType::F32, shape_.columns) {
     for (int64_t tile : {int64_t{0}, tiles_ - 1}) {
       const auto height = static_cast<int>(part_of(shape_.rows, tiles_, tile).size());
-      dots_[height - 1] = dot_function(context.jit, height, shape_.form.bf16_pairs);
+      dots_[height - 1] = dot_function(context.jit, DType::F32, height, shape_.form.bf16_pairs);
     }
     scratch_bytes = shape_.rows * 4 * kEpilogueColumns;
     cycles = shape_.batches * product_cycles(context.jit.target, DType::F32, shape_.rows,
@@ -61,6 +61,7 @@ class DotStep final : public Step {
         const Range vectors = part_of(shape_.depth / lanes_, blocks_, block);
         const int64_t start = vectors.begin * lanes_;
         dots.depth = (block + 1 < blocks_ ? vectors.end * lanes_ : shape_.depth) - start;
+        dots.odd = shape_.odd_end({start, start + dots.depth});
         dots.a_offset = 4 * start;
         dots.b = b + 4 * start;
         // The next columns are one run of memory.
@@ -89,7 +90,7 @@ class DotStep final : public Step {
 }  // namespace
 
 bool suits_dot_step(const Geometry& shape, const Target& target) {
-  return shape.packer && shape.packer->depth_stride == 4 &&
+  return shape.packer && shape.packer->has_whole_columns() && shape.sums == DType::F32 &&
          shape.rows < (target.vector_bytes == 64 ? kFewWideRows : kFewRows) &&
          shape.depth >= kLeastDepth;
 }

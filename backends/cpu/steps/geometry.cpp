@@ -7,8 +7,8 @@ namespace {
 
 bool has_bf16_pairs(const Kernel& kernel, const Target& target) {
   const TensorType &a = kernel.operands[0].type, &b = kernel.operands[1].type;
-  const int64_t depth = kernel.anchor.value().is<op::Conv>() ? b.shape[2] : a.shape.back();
-  return target.bf16_dot && a.dtype == DType::BF16 && b.dtype == DType::BF16 && depth % 2 == 0;
+  return target.bf16_dot && a.dtype == DType::BF16 && b.dtype == DType::BF16 &&
+         (kernel.anchor.value().is<op::MatMul>() || b.shape[2] % 2 == 0);
 }
 
 int64_t packed_bytes(const Target& target, DType weights, int64_t columns, int64_t depth) {
@@ -17,7 +17,7 @@ int64_t packed_bytes(const Target& target, DType weights, int64_t columns, int64
 
 // The depth of a tap, in the elements of the tiles.
 int64_t tile_depth(const Kernel& kernel, const Target& target, int64_t depth) {
-  if (has_bf16_pairs(kernel, target)) return depth / 2;
+  if (has_bf16_pairs(kernel, target)) return ceil_div(depth, 2);
   return is_integer_product(kernel.anchor.value()) ? round_up(depth, kRunDepth) / kWordDepth
                                                    : depth;
 }
@@ -85,7 +85,7 @@ bool is_in_panels(const Kernel& kernel, const Target& target) {
   const Access& b = kernel.operands[1];
   if (!b.strides || is_integer_product(kernel.anchor.value())) return true;
   if (has_bf16_pairs(kernel, target))
-    return kernel.anchor.value().is<op::Conv>() || b.type.shape.end()[-2] == 2;
+    return kernel.anchor.value().is<op::Conv>() || b.type.shape.end()[-2] <= 2;
   // Of weights in panels, only a single panel or a single row has strides.
   const bool is_conv = kernel.anchor.value().is<op::Conv>();
   const int64_t depth = is_conv ? 2 : b.type.rank() - 2, columns = is_conv ? 1 : depth + 1;
@@ -98,14 +98,12 @@ Geometry geometry_of(const Kernel& kernel, Jit& jit) {
   const bool is_conv = kernel.anchor.value().is<op::Conv>();
   Geometry geometry = (is_conv ? conv_geometry : matmul_geometry)(kernel, jit.target);
   geometry.form.bf16_pairs = has_bf16_pairs(kernel, jit.target);
+  geometry.sums = sum_type(tile_weights(kernel, jit.target));
+  geometry.odd =
+      geometry.form.bf16_pairs && !is_conv && kernel.operands[0].type.shape.back() % 2 != 0;
   if (!is_in_panels(kernel, jit.target)) {
-    Access b = kernel.operands[1];
-    if (has_bf16_pairs(kernel, jit.target)) {
-      b.type.dtype = DType::F32;
-      b.type.shape.end()[-2] /= 2;
-      b.strides.value().back() /= 2;
-    }
-    geometry.packer.emplace(jit, b, is_conv ? 2 : -2, is_conv ? 1 : -1);
+    const Access& b = kernel.operands[1];
+    geometry.packer.emplace(jit, b, is_conv ? 2 : -2, is_conv ? 1 : -1, geometry.form.bf16_pairs);
     if (is_conv) geometry.b = BatchOffsets({geometry.batches}, b);
   }
   return geometry;

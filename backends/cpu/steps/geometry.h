@@ -22,7 +22,11 @@ struct Geometry {
   // For a B that is read in place, and not from panels.
   std::optional<Packer> packer;
   TileForm form;  // Never strided.
+  DType sums = DType::F32;
+  bool odd = false;  // Whether the last of its BF16 pairs has only its first number.
 
+  // As in TileArguments, for a part of the depth.
+  int64_t odd_end(Range part) const { return odd && part.end == depth ? 1 : 0; }
   int64_t whole_depth() const { return windows.taps() * depth; }
   int64_t start(const DepthBlock& block) const {
     return block.taps.begin * depth + block.depth.begin;

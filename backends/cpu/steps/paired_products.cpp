@@ -47,7 +47,7 @@ PairedProducts::PairedProducts(Jit& jit, DType weights)
       scale_rows_(scale_rows_function(jit)),
       measure_columns_(measure_columns_function(jit, weights)),
       paired_(paired_function(jit)),
-      plain_(jit, weights, tile_rows) {}
+      plain_(jit, weights, tile_rows, panel_) {}
 
 // Up to a tile of rows; the last is repeated.
 void PairedProducts::gather(const TileArguments& from, std::span<const uint16_t> rows,
@@ -206,7 +206,7 @@ void PairedProducts::multiply_plainly(const Block& block, std::span<const uint16
   tile.sums = reinterpret_cast<std::byte*>(sums.data());
   tile.sums_stride = 4 * panel_;
   tile.resume = 0;
-  plain_(tile, 1);
+  plain_(tile, panel_);
   for (size_t i = 0; i < rows.size(); ++i) {
     auto* into =
         reinterpret_cast<float*>(block.operands.sums + rows[i] * block.operands.sums_stride);

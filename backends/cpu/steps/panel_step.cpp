@@ -1,4 +1,4 @@
-// Matmul and convolution of F32 rows, one panel at a time. A block of the panel stays in the
+// Matmul and convolution of floats, one panel at a time. A block of the panel stays in the
 // first-level cache while a chunk of rows passes over it. That suits weights which are read in
 // place, since each block is packed just before it is used, and paired products, whose tiles are
 // short.
@@ -32,15 +32,16 @@ class PanelStep final : public Step {
   PanelStep(const Kernel& kernel, const StepContext& context, Geometry geometry)
       : shape_(std::move(geometry)),
         weights_(tile_weights(kernel, context.jit.target)),
-        panel_(context.jit.target.panel(DType::F32)),
+        element_bytes_(size_of(shape_.sums)),
+        panel_(context.jit.target.panel(shape_.sums)),
         panels_(ceil_div(shape_.columns, panel_)),
         row_bytes_(context.jit.target.panel_bytes()),
         packed_row_bytes_(panel_ * size_of(weights_)),
         blocks_(depth_blocks(shape_.windows.taps(), shape_.depth, kBlockDepth)),
-        padding_(kernel.anchor.value().is<op::Conv>() ? 4 * shape_.depth : 0),
+        padding_(kernel.anchor.value().is<op::Conv>() ? element_bytes_ * shape_.depth : 0),
         tiles_{shape_.rows},
-        products_(context.jit, weights_, tiles_, shape_.form),
-        epilogue_(context, kernel.body, DType::F32, shape_.columns) {
+        products_(context.jit, weights_, tiles_, shape_.columns, shape_.form),
+        epilogue_(context, kernel.body, shape_.sums, shape_.columns) {
     Jit& jit = context.jit;
     if (pays_to_pair(kernel, shape_, jit.target)) paired_.emplace(jit, weights_);
     const int64_t taps = shape_.windows.taps();
@@ -66,7 +67,7 @@ class PanelStep final : public Step {
       unpaired_ = make_strided_step(kernel, context, shape_);
       scratch_bytes = std::max(scratch_bytes, unpaired_->scratch_bytes);
     }
-    cycles = shape_.batches * product_cycles(jit.target, DType::F32, shape_.rows, shape_.columns,
+    cycles = shape_.batches * product_cycles(jit.target, shape_.sums, shape_.rows, shape_.columns,
                                              shape_.whole_depth() + cost(kernel.body));
   }
 
@@ -115,7 +116,7 @@ class PanelStep final : public Step {
     const std::byte* start = weights(chunk) + panel * panel_ * packer.column_stride;
     const std::byte* next = start + panel_ * packer.column_stride;
     // The columns of the next panel are one run of memory, if their elements lie side by side.
-    if (packer.depth_stride == 4) return {next + block.depth.begin * row_bytes_};
+    if (packer.has_whole_columns()) return {next + block.depth.begin * row_bytes_};
     return {&block == &blocks_.back() ? next : start + block.depth.end * packer.depth_stride,
             packer.depth_stride};
   }
@@ -164,7 +165,7 @@ class PanelStep final : public Step {
           const Ahead next = ahead(chunk, panel, block);
           if (!paired_ || chunk.mean_square == 0 ||
               !paired_->multiply(part, chunk.worker.scratch, next))
-            multiply(chunk, part.operands, next);
+            multiply(chunk, part.operands, std::min(panel_, shape_.columns - panel * panel_), next);
         }
       }
       const int64_t row = chunk.batch * shape_.batch_rows,
@@ -191,28 +192,37 @@ class PanelStep final : public Step {
   PairedProducts::Block part_of_chunk(const Chunk& chunk, const DepthBlock& block) const {
     return {{.a = table(chunk) + block.taps.begin * chunk.rows.size(),
              .a_stride = 8 * chunk.rows.size(),
-             .a_offset = 4 * block.depth.begin,
+             .a_offset = element_bytes_ * block.depth.begin,
              .blocks = block.taps.size(),
              .depth = block.depth.size(),
              .sums_stride = sums_stride_,
-             .resume = shape_.start(block)},
+             .resume = shape_.start(block),
+             .odd = shape_.odd_end(block.depth)},
             chunk.rows.size(),
             chunk.mean_square,
             chunk.worker.scratch + scaled_starts_[&block - blocks_.data()]};
   }
 
-  void multiply(const Chunk& chunk, TileArguments tile, Ahead next) const {
-    tile.prefetch_offset = next.start - tile.b;
+  void multiply(const Chunk& chunk, TileArguments tile, int64_t columns, Ahead next) const {
+    const std::byte* b = tile.b;
+    std::byte* sums = tile.sums;
+    tile.prefetch_offset = next.start - b;
     tile.prefetch_step =
         next.stride != 0 ? next.stride : prefetch_step(packed_row_bytes_, chunk.tiles.size());
-    for (int64_t i = chunk.tiles.begin; i < chunk.tiles.end; ++i) {
+    for (int64_t i = chunk.tiles.begin; i < chunk.tiles.end; i += tile.row_tiles) {
       const int64_t height = tiles_.height(i);
-      products_[height](tile, 1);
-      tile.a += height;
-      tile.sums += height * sums_stride_;
-      tile.prefetch_offset += tile.blocks * tile.depth / 2 * tile.prefetch_step;
-      // A tile fetches a line for every two of the block's rows.
-      if (next.stride != 0 && i > chunk.tiles.begin) tile.prefetch_step = 0;
+      // A tile fetches a line for every two of the block's rows, so two tiles fetch all of a
+      // strided one.
+      const int64_t fetching = next.stride != 0 ? chunk.tiles.begin + 2 : chunk.tiles.end;
+      if (i >= fetching) tile.prefetch_step = 0;
+      tile.row_tiles =
+          std::min({tiles_.alike(i), chunk.tiles.end - i, i < fetching ? fetching - i : INT64_MAX});
+      tile.prefetch_stride = tile.blocks * tile.depth / 2 * tile.prefetch_step;
+      products_[height](tile, columns);
+      tile.a += tile.row_tiles * height;
+      tile.b = b;
+      tile.sums = sums += tile.row_tiles * height * sums_stride_;
+      tile.prefetch_offset += tile.row_tiles * tile.prefetch_stride;
     }
   }
 
@@ -228,7 +238,7 @@ class PanelStep final : public Step {
 
   Geometry shape_;
   DType weights_;
-  int64_t panel_, panels_, row_bytes_, packed_row_bytes_;
+  int64_t element_bytes_, panel_, panels_, row_bytes_, packed_row_bytes_;
   std::vector<DepthBlock> blocks_;
   std::vector<std::byte> padding_;
   RowTiles tiles_;
@@ -256,8 +266,8 @@ bool pays_to_pair(const Kernel& kernel, const Geometry& shape, const Target& tar
       (b.is_weight && !has_transposed_rows(kernel)) ||
       (shape.packer && target.vector_registers > 16 && shape.depth <= kMostPackedDepth);
   return target.spare_adders && suits_operands && b.type.dtype != DType::BF16 &&
-         shape.rows >= kLeastPairedRows && shape.whole_depth() >= kLeastPairedDepth &&
-         shape.columns >= kLeastPairedColumns &&
+         shape.sums == DType::F32 && shape.rows >= kLeastPairedRows &&
+         shape.whole_depth() >= kLeastPairedDepth && shape.columns >= kLeastPairedColumns &&
          (shape.windows.taps() == 1 || shape.depth % kPairedPeriod == 0);
 }
 

@@ -19,6 +19,12 @@ constexpr int64_t kBlocksPerCache = 4;
 constexpr int64_t kChunkTiles = 48;
 // For the addresses of those rows, and their widened copies.
 constexpr int64_t kMostTableBytes = 1 << 20;
+// Shallow tiles are made several in one call, as long as their rows and their sums fit this: 10 to
+// 30% on convolutions of one to three channels, on Zen 5.
+constexpr int64_t kRunBytes = 16 << 10;
+// Many rows that meet few columns are prefetched this far ahead, in the weights' stead: up to 1.4
+// times as fast on Zen 5.
+constexpr int64_t kRowsAhead = 2048;
 
 class ProductStep final : public LineStep {
  public:
@@ -51,8 +57,13 @@ class ProductStep final : public LineStep {
     table_bytes_ = round_up(chunk_tiles_ * tile_bytes + padding_bytes_, 64);
     if (weights_ == DType::I32) bounds_slot_ = kernel.operands.back().slot;
     sums_stride_ = std::min(block_panels_, panels_) * target.panel_bytes();
+    run_tiles_ = std::clamp<int64_t>(
+        kRunBytes / kTileRows / (shape_.whole_depth() * element_bytes_ + sums_stride_), 1,
+        chunk_tiles_);
     scratch_bytes =
-        table_bytes_ + (blocks_.size() > 1 ? chunk_tiles_ : 1) * kTileRows * sums_stride_;
+        table_bytes_ + (blocks_.size() > 1 ? chunk_tiles_ : run_tiles_) * kTileRows * sums_stride_;
+    fetches_rows_ = lines == 1 && taps == 1 && blocks_.size() == 1 && panels_ <= 2 &&
+                    shape_.rows * shape_.depth * element_bytes_ >= target.l2_bytes;
     cycles =
         shape_.batches * product_cycles(target, sum_type(weights_), shape_.rows, shape_.columns,
                                         taps * shape_.depth + cost(kernel.body));
@@ -83,6 +94,13 @@ class ProductStep final : public LineStep {
     };
     return address(bounds_slot_) -
            (address(1) >> std::countr_zero<uint64_t>(kRunDepth / kWordDepth * row_bytes_));
+  }
+
+  void prefetch_rows(TileArguments& tile, int64_t height) const {
+    tile.prefetch_offset = tile.a[0] + kRowsAhead - tile.b;
+    tile.prefetch_stride = height * (tile.a[std::min<int64_t>(1, height - 1)] - tile.a[0]);
+    tile.prefetch_step =
+        std::min(most_prefetch_step(row_bytes_), 2 * tile.prefetch_stride / tile.depth);
   }
 
   void run_chunk(const Worker& worker, int64_t line, Range tiles, Range panels,
@@ -118,6 +136,7 @@ class ProductStep final : public LineStep {
         arguments.a_offset = block.depth.begin * element_bytes_;
         arguments.blocks = block.taps.size();
         arguments.depth = block.depth.size();
+        arguments.odd = shape_.odd_end(block.depth);
         arguments.resume = &block == &blocks_.front() ? 0 : 1;
 
         const int64_t steps = arguments.blocks * arguments.depth;
@@ -128,22 +147,25 @@ class ProductStep final : public LineStep {
         arguments.prefetch_offset = streams   ? 0
                                     : is_last ? width * panel_stride_ - offset_of(block)
                                               : steps * row_bytes_;
+        arguments.prefetch_stride = steps / 2 * arguments.prefetch_step;
 
         int64_t row = rows.begin;
-        for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+        for (int64_t tile = tiles.begin; tile < tiles.end; tile += arguments.row_tiles) {
+          arguments.row_tiles = std::min({run_tiles_, tiles_.alike(tile), tiles.end - tile});
           const int64_t count = tiles_.height(tile);
           arguments.a = table + block.taps.begin * rows.size() + (row - rows.begin);
           arguments.b = b;
           arguments.sums = worker.scratch + table_bytes_ +
                            (blocks_.size() > 1 ? (row - rows.begin) * sums_stride_ : 0);
           arguments.row = batch * shape_.batch_rows + row;
+          if (fetches_rows_) prefetch_rows(arguments, count);
           if (is_last) {
             finish_(arguments, count, columns);
           } else {
-            finish_.products[count](arguments, width);
+            finish_.products[count](arguments, columns.size());
           }
-          arguments.prefetch_offset += steps / 2 * arguments.prefetch_step;
-          row += count;
+          arguments.prefetch_offset += arguments.row_tiles * arguments.prefetch_stride;
+          row += arguments.row_tiles * count;
         }
       }
     }
@@ -158,7 +180,9 @@ class ProductStep final : public LineStep {
   int64_t padding_bytes_;
   RowWidener widen_;
   TileFinisher finish_;
-  int64_t block_panels_ = 0, chunk_tiles_ = 0, table_bytes_ = 0, sums_stride_ = 0, bounds_slot_ = 0;
+  bool fetches_rows_ = false;
+  int64_t block_panels_ = 0, chunk_tiles_ = 0, run_tiles_ = 0, table_bytes_ = 0, sums_stride_ = 0,
+          bounds_slot_ = 0;
 };
 
 }  // namespace

@@ -59,7 +59,7 @@ class RecurrenceStep final : public Step {
         panel_(context.jit.target.panel(dtype_)),
         panels_(ceil_div(units_, panel_)),
         panel_bytes_(context.jit.target.panel_bytes()),
-        products_(context.jit, dtype_, tiles_),
+        products_(context.jit, dtype_, tiles_, units_),
         first_cell_(context, cell_body(kernel, panels_ * panel_, parts_of(first_)), dtype_, units_),
         cell_(context, cell_body(kernel, panels_ * panel_, parts_of(result_)), dtype_, units_) {
     const int64_t step_cycles =
@@ -92,6 +92,7 @@ class RecurrenceStep final : public Step {
     const int64_t stride = time == 0 ? byte_stride(first_, 0) : byte_stride(result_, 1);
     std::byte* previous =
         time == 0 ? worker.slots[first_.slot] + rows.begin * stride : at(result_, time - 1);
+    const Range units{panels.begin * panel_, std::min(units_, panels.end * panel_)};
     std::array<const std::byte*, kTileRows> table{};
     for (int64_t i = 0; i < rows.size(); ++i) table[i] = previous + i * stride;
 
@@ -104,13 +105,11 @@ class RecurrenceStep final : public Step {
                             .panel_stride = units_ * panel_bytes_,
                             .sums = worker.scratch + panel * panel_bytes_,
                             .sums_stride = gates_ * panels_ * panel_bytes_};
-      products_[rows.size()](product, panels.size());
+      products_[rows.size()](product, units.size());
     }
     const std::array<std::byte*, kCellSlots> slots{at(input_, time), worker.scratch,
                                                    worker.slots[2], previous, at(result_, time)};
-    (time == 0 ? first_cell_ : cell_)(
-        slots.data(), {0, rows.size()},
-        {panels.begin * panel_, std::min(units_, panels.end * panel_)}, nullptr, 0);
+    (time == 0 ? first_cell_ : cell_)(slots.data(), {0, rows.size()}, units, nullptr, 0);
   }
 
   Access input_, first_, result_;

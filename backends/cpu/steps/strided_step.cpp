@@ -1,4 +1,4 @@
-// F32 matmuls whose operands lie as their makers left them: the gradients of a linear layer, small
+// Matmuls whose operands lie as their makers left them: the gradients of a linear layer, small
 // matrices in a batch, and a few rows times live weights whose columns lie side by side. The work
 // is cut into parts, and each prefetches what the next one reads.
 #include "backends/cpu/steps/geometry.h"
@@ -15,30 +15,45 @@ constexpr int64_t kNearRows = 256;
 // Between two turns of prefetching.
 constexpr int64_t kTurnPanels = 4;
 
-// Whether B's rows are read where they are, a few at a time from end to end. With more rows of A
-// than these, packing them is faster on Zen 5.
+// With more rows of A than these, packing B is faster on Zen 5.
+int64_t most_streamed_rows(const Target& target) { return target.vector_registers > 16 ? 39 : 12; }
+
+// Whether B's rows are read where they are, a few at a time from end to end.
 bool streams(const Geometry& shape, const Target& target) {
-  return shape.packer && shape.packer->column_stride == 4 &&
+  return shape.packer && !shape.packer->has_whole_columns() &&
          shape.packer->depth_stride > kNearRows && shape.depth <= kMostStreamedDepth &&
-         shape.rows <= (target.vector_registers > 16 ? 39 : 12);
+         shape.rows <= most_streamed_rows(target);
+}
+
+// Whether B's whole panels are read without being copied.
+bool reads_in_place(const Geometry& shape, const Target& target) {
+  if (!shape.packer) return true;
+  if (shape.packer->has_whole_columns()) return false;
+  // Pairs are then put together by every tile.
+  if (shape.form.bf16_pairs &&
+      (shape.rows > most_streamed_rows(target) || shape.columns < target.panel(shape.sums)))
+    return false;
+  return streams(shape, target) || shape.packer->depth_stride <= kNearRows;
 }
 
 class StridedStep final : public Step {
  public:
   StridedStep(const Kernel& kernel, const StepContext& context, Geometry geometry)
       : shape_(std::move(geometry)),
-        form_{has_transposed_rows(kernel), true},
+        in_place_(reads_in_place(shape_, context.jit.target)),
+        form_{has_transposed_rows(kernel), true, shape_.form.bf16_pairs,
+              shape_.form.bf16_pairs && in_place_},
+        element_bytes_(size_of(shape_.sums)),
         row_stride_(byte_stride(kernel.operands[0], -2)),
-        depth_stride_(form_.strided_a ? byte_stride(kernel.operands[0], -1) : 4),
-        panel_(context.jit.target.panel(DType::F32)),
+        depth_stride_(form_.strided_a ? byte_stride(kernel.operands[0], -1) : element_bytes_),
+        panel_(context.jit.target.panel(shape_.sums)),
         panels_(ceil_div(shape_.columns, panel_)),
         row_bytes_(context.jit.target.panel_bytes()),
         tiles_{shape_.rows},
-        finish_(context, kernel.body, DType::F32, tiles_, shape_.columns, shape_.depth, form_) {
+        finish_(context, kernel.body, shape_.sums, tiles_, shape_.columns, shape_.depth, form_) {
     const Target& target = context.jit.target;
-    const bool streamed = streams(shape_, target);
-    in_place_ = !shape_.packer || streamed ||
-                (shape_.packer->column_stride == 4 && shape_.packer->depth_stride <= kNearRows);
+    const bool streamed = in_place_ && streams(shape_, target);
+    if (form_.split_pairs) last_panel_.emplace(context.jit, kernel.operands[1], -2, -1);
     blocks_ = depth_blocks(1, shape_.depth, streamed ? kStreamedDepth : kPartDepth);
     const int64_t cached = target.l2_bytes / kPartsPerCache / (kPartDepth * row_bytes_);
     block_panels_ = std::min(
@@ -49,7 +64,7 @@ class StridedStep final : public Step {
     sums_start_ = (in_place_ ? 1 : block_panels_) * blocks_[0].size() * row_bytes_;
     scratch_bytes =
         sums_start_ + (blocks_.size() > 1 ? chunk_tiles_ : 1) * kTileRows * sums_stride_;
-    cycles = shape_.batches * product_cycles(target, DType::F32, shape_.rows, shape_.columns,
+    cycles = shape_.batches * product_cycles(target, shape_.sums, shape_.rows, shape_.columns,
                                              shape_.depth + cost(kernel.body));
   }
 
@@ -93,8 +108,9 @@ class StridedStep final : public Step {
   Region region_of_a(const Part& part) const {
     const Range rows{tiles_[part.tiles.begin].begin, tiles_[part.tiles.end - 1].end};
     const std::byte* start = element_of_a(part, rows.begin);
-    if (form_.strided_a) return {start, part.depth.size(), 4 * rows.size(), depth_stride_};
-    return {start, rows.size(), 4 * part.depth.size(), row_stride_};
+    if (form_.strided_a)
+      return {start, part.depth.size(), element_bytes_ * rows.size(), depth_stride_};
+    return {start, rows.size(), element_bytes_ * part.depth.size(), row_stride_};
   }
 
   Region region_of_b(const Part& part) const {
@@ -117,13 +133,18 @@ class StridedStep final : public Step {
       return {
           Stretch{part.panels, packed_panel(part, first), shape_.depth * row_bytes_, row_bytes_}};
     const int64_t copied = in_place_ ? std::min(end, shape_.columns / panel_) : first;
-    if (copied < end) (*shape_.packer)(part.b, copied, part.depth, scratch, end - copied);
-    const int64_t step = shape_.packer->depth_stride;
-    return {Stretch{{first, copied},
-                    part.b + first * row_bytes_ + part.depth.begin * step,
-                    row_bytes_,
-                    step},
-            Stretch{{copied, end}, scratch, part.depth.size() * row_bytes_, row_bytes_}};
+    if (copied < end && last_panel_) {
+      (*last_panel_)(part.b, copied,
+                     {2 * part.depth.begin, 2 * part.depth.end - shape_.odd_end(part.depth)},
+                     scratch);
+    } else if (copied < end) {
+      (*shape_.packer)(part.b, copied, part.depth, scratch, end - copied);
+    }
+    const int64_t step = shape_.packer->depth_stride,
+                  across = panel_ * shape_.packer->column_stride;
+    return {
+        Stretch{{first, copied}, part.b + first * across + part.depth.begin * step, across, step},
+        Stretch{{copied, end}, scratch, part.depth.size() * row_bytes_, row_bytes_}};
   }
 
   void multiply(const Worker& worker, const Part& part, const Part* next) const {
@@ -138,7 +159,8 @@ class StridedStep final : public Step {
                        .sums_stride = sums_stride_,
                        .resume = part.depth.begin,
                        .bindings = finish_.bindings(worker.slots),
-                       .a_step = depth_stride_};
+                       .a_step = depth_stride_,
+                       .odd = shape_.odd_end(part.depth)};
     std::byte* sums = worker.scratch + sums_start_;
     for (int64_t i = part.tiles.begin; i < part.tiles.end; ++i) {
       const Range rows = tiles_[i];
@@ -153,10 +175,11 @@ class StridedStep final : public Step {
           const int64_t end = std::min(panels.end, panel + kTurnPanels);
           tile.b = b + (panel - panels.begin) * panel_stride;
           tile.sums = sums + (panel - part.panels.begin) * row_bytes_;
+          const Range columns{panel * panel_, std::min(shape_.columns, end * panel_)};
           if (part.depth.end < shape_.depth) {
-            finish_.products[rows.size()](tile, end - panel);
+            finish_.products[rows.size()](tile, columns.size());
           } else {
-            finish_(tile, rows.size(), {panel * panel_, std::min(shape_.columns, end * panel_)});
+            finish_(tile, rows.size(), columns);
           }
         }
       }
@@ -165,12 +188,13 @@ class StridedStep final : public Step {
   }
 
   Geometry shape_;
+  bool in_place_;
   TileForm form_;
-  int64_t row_stride_, depth_stride_;  // A's.
+  int64_t element_bytes_, row_stride_, depth_stride_;  // A's.
   int64_t panel_, panels_, row_bytes_;
   RowTiles tiles_;
   TileFinisher finish_;
-  bool in_place_ = false;  // Whether B's whole panels are read without being copied.
+  std::optional<Packer> last_panel_;  // For split pairs, which it leaves so.
   std::vector<DepthBlock> blocks_;
   int64_t block_panels_ = 0, chunk_tiles_ = 0, sums_stride_ = 0, sums_start_ = 0;
 };
@@ -178,7 +202,7 @@ class StridedStep final : public Step {
 }  // namespace
 
 bool suits_strided_step(const Kernel& kernel, const Geometry& shape, const Target& target) {
-  if (!kernel.anchor.value().is<op::MatMul>() || shape.form.bf16_pairs) return false;
+  if (!kernel.anchor.value().is<op::MatMul>()) return false;
   if (pays_to_pair(kernel, shape, target)) return false;
   return has_transposed_rows(kernel) || streams(shape, target) ||
          (shape.packer && !kernel.operands[1].is_weight && !suits_dot_step(shape, target));

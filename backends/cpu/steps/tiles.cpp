@@ -27,6 +27,21 @@ bool is_cheap(const Body& epilogue, DType weights, const Target& target) {
   return target.integer_dot == IntegerDot::Vnni && cost(epilogue) <= kCheapIntegerEpilogue;
 }
 
+// The same for all tiles, so that equal rows give equal sums.
+int last_quarters(const Target& target, DType weights, RowTiles tiles, int64_t columns,
+                  TileForm form) {
+  const int64_t panel = target.panel(sum_type(weights));
+  const int64_t quarters = ceil_div(4 * (columns % panel), panel);
+  // Short tiles need several panels at once to cover their latency. And a tensor times its own
+  // transposition is symmetric only if all columns are summed in one order.
+  const bool is_alike = tiles.height(tiles.count() - 1) < 4 || tiles.rows == columns;
+  if (form.strided_a || (columns > panel && is_alike) || quarters == 4 ||
+      quarters * tiles.height(0) > target.vector_registers - 4) {
+    return 0;
+  }
+  return static_cast<int>(quarters);
+}
+
 }  // namespace
 
 std::pair<Range, Range> grid_share(const Worker& worker, int64_t tiles, int64_t panels,
@@ -47,35 +62,43 @@ std::pair<Range, Range> grid_share(const Worker& worker, int64_t tiles, int64_t 
   return {part_of(tiles, down, worker.rank / best), part_of(panels, best, worker.rank % best)};
 }
 
-TileProduct::TileProduct(Jit& jit, DType weights, int64_t rows,
-                         const std::optional<BodySpec>& epilogue, TileForm form, bool halved)
+TileProduct::TileProduct(Jit& jit, DType weights, int64_t rows, int64_t columns, int quarters,
+                         TileForm form, const std::optional<BodySpec>& epilogue)
     : together_(std::clamp<int64_t>(
-          std::bit_floor<uint64_t>((jit.target.vector_registers - 4) / (2 * rows)), 1,
-          halved ? 1 : 4)),
+          std::bit_floor<uint64_t>((jit.target.vector_registers - 4) / (2 * rows)), 1, 4)),
       panel_(jit.target.panel(sum_type(weights))),
       panel_bytes_(jit.target.panel_bytes()) {
-  TileSpec spec{weights, static_cast<int>(rows), 1, epilogue, form, halved};
-  single_ = tile_function(jit, spec);
-  spec.panels = static_cast<int>(together_);
-  if (together_ > 1) several_ = tile_function(jit, spec);
+  const auto function = [&](int64_t panels, int part) {
+    return tile_function(
+        jit, {weights, static_cast<int>(rows), static_cast<int>(panels), epilogue, form, part});
+  };
+  const int64_t whole = quarters > 0 ? columns / panel_ : ceil_div(columns, panel_);
+  if (whole > 0) single_ = function(1, 0);
+  if (together_ > 1 && whole >= together_) several_ = function(together_, 0);
+  if (quarters > 0) last_ = function(1, quarters);
 }
 
-void TileProduct::in_two_parts(TileArguments& arguments, int64_t panels) const {
-  arguments.tiles = panels / together_;
-  if (arguments.tiles > 0) several_(arguments);
-  const int64_t done = arguments.tiles * together_;
-  if (done == panels) return;
-  arguments.tiles = panels - done;
-  arguments.b += done * arguments.panel_stride;
-  arguments.sums += done * panel_bytes_;
-  arguments.column += done * panel_;
-  single_(arguments);
+void TileProduct::operator()(TileArguments& arguments, int64_t columns) const {
+  const auto take = [&](const Function<TileArguments>& function, int64_t tiles, int64_t panels) {
+    if (tiles == 0) return;
+    arguments.tiles = tiles;
+    function(arguments);
+    arguments.b += panels * arguments.panel_stride;
+    arguments.sums += panels * panel_bytes_;
+    arguments.column += panels * panel_;
+  };
+  const int64_t panels =
+      (last_ ? columns : columns + panel_ - 1) >> std::countr_zero<uint64_t>(panel_);
+  const int64_t grouped = several_ ? panels & -together_ : 0;
+  take(several_, grouped >> std::countr_zero<uint64_t>(together_), grouped);
+  take(single_, panels - grouped, panels - grouped);
+  if (panels * panel_ < columns) take(last_, 1, 1);
 }
 
-TileProducts::TileProducts(Jit& jit, DType weights, RowTiles tiles, TileForm form, bool halved) {
-  for (int64_t rows : {tiles[0].size(), tiles[tiles.count() - 1].size()}) {
-    by_rows_[rows - 1] = TileProduct(jit, weights, rows, std::nullopt, form, halved);
-  }
+TileProducts::TileProducts(Jit& jit, DType weights, RowTiles tiles, int64_t columns, TileForm form)
+    : quarters(last_quarters(jit.target, weights, tiles, columns, form)) {
+  for (int64_t rows : {tiles[0].size(), tiles[tiles.count() - 1].size()})
+    by_rows_[rows - 1] = TileProduct(jit, weights, rows, columns, quarters, form);
 }
 
 Epilogue::Epilogue(const StepContext& context, const Body& body, DType sums, int64_t columns)
@@ -91,37 +114,38 @@ Epilogue::Epilogue(const StepContext& context, const Body& body, DType sums, int
 
 TileFinisher::TileFinisher(const StepContext& context, const Body& body, DType weights,
                            RowTiles tiles, int64_t columns, int64_t depth, TileForm form)
-    : products(context.jit, weights, tiles, form,
-               weights != DType::I32 && columns <= context.jit.target.lanes(sum_type(weights))),
+    : products(context.jit, weights, tiles, columns, form),
       epilogue_(context, body, sum_type(weights), columns),
       panel_(context.jit.target.panel(sum_type(weights))),
-      panel_bytes_(context.jit.target.panel_bytes()) {
+      fused_columns_(4 * (columns % panel_) == products.quarters * panel_
+                         ? columns
+                         : columns / panel_ * panel_) {
   if (!is_cheap(body, weights, context.jit.target) || depth > kShallow ||
-      tiles.rows < 4 * kTileRows || columns < panel_) {
+      tiles.rows < 4 * kTileRows || fused_columns_ == 0) {
     return;
   }
   // Only for heights that many tiles have.
   for (int64_t tile : {tiles.count() / 4, tiles.count() * 3 / 4}) {
     const int64_t height = tiles.height(tile);
-    fused_[height - 1] = TileProduct(context.jit, weights, height, epilogue_.spec(), form);
+    fused_[height - 1] =
+        TileProduct(context.jit, weights, height, fused_columns_,
+                    fused_columns_ == columns ? products.quarters : 0, form, epilogue_.spec());
   }
 }
 
 void TileFinisher::operator()(TileArguments& arguments, int64_t rows, Range columns) const {
-  const std::byte* b = arguments.b;
-  std::byte* sums = arguments.sums;
-  const int64_t whole = fused_[rows - 1] ? columns.size() >> std::countr_zero<uint64_t>(panel_) : 0;
-  if (whole > 0) {
+  if (const TileProduct& fused = fused_[rows - 1]) {
+    const int64_t count =
+        (fused_columns_ & (panel_ - 1)) != 0 ? columns.size() : columns.size() & -panel_;
     arguments.column = columns.begin;
-    fused_[rows - 1](arguments, whole);
-    columns.begin += whole * panel_;
+    fused(arguments, count);
+    columns.begin += count;
     if (columns.size() == 0) return;
-    arguments.b = b + whole * arguments.panel_stride;
-    arguments.sums = sums += whole * panel_bytes_;
   }
-  products[rows](arguments, ceil_div(columns.size(), panel_));
-  epilogue_(arguments.bindings.slots, {arguments.row, arguments.row + rows}, columns, sums,
-            arguments.sums_stride);
+  const std::byte* sums = arguments.sums;
+  products[rows](arguments, columns.size());
+  epilogue_(arguments.bindings.slots, {arguments.row, arguments.row + arguments.row_tiles * rows},
+            columns, sums, arguments.sums_stride);
 }
 
 RowWidener::RowWidener(Jit& jit, DType dtype, int64_t depth) {

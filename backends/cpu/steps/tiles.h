@@ -22,6 +22,8 @@ class RowTiles {
 
   int64_t count() const { return count_; }
   int64_t height(int64_t i) const { return least_ + (i < taller_ ? 1 : 0); }
+  // How many tiles from `i` on have its height.
+  int64_t alike(int64_t i) const { return (i < taller_ ? taller_ : count_) - i; }
   Range operator[](int64_t i) const {
     const int64_t begin = i * least_ + std::min(i, taller_);
     return {begin, begin + height(i)};
@@ -48,34 +50,31 @@ constexpr int64_t prefetch_step(int64_t panel_row_bytes, int64_t tiles) {
   return std::min(most_prefetch_step(panel_row_bytes), ceil_div(2 * panel_row_bytes, tiles));
 }
 
-// Multiplies one tile of rows with any number of panels.
+// Multiplies one tile of rows with any number of columns.
 class TileProduct {
  public:
   TileProduct() = default;
-  TileProduct(Jit& jit, DType weights, int64_t rows,
-              const std::optional<BodySpec>& epilogue = std::nullopt, TileForm form = {},
-              bool halved = false);
+  // `columns` are the most that a call has. With `quarters`, as in TileSpec, only those are
+  // multiplied of a last panel that is not full.
+  TileProduct(Jit& jit, DType weights, int64_t rows, int64_t columns, int quarters = 0,
+              TileForm form = {}, const std::optional<BodySpec>& epilogue = std::nullopt);
 
-  // Sets `tiles`, and may move `b`, `sums` and `column` on.
-  void operator()(TileArguments& arguments, int64_t panels) const {
-    if (together_ > 1) return in_two_parts(arguments, panels);
-    arguments.tiles = panels;
-    single_(arguments);
-  }
-  explicit operator bool() const { return static_cast<bool>(single_); }
+  // Sets `tiles`, and moves `b`, `sums` and `column` on.
+  void operator()(TileArguments& arguments, int64_t columns) const;
+  explicit operator bool() const { return single_ || last_; }
 
  private:
-  void in_two_parts(TileArguments& arguments, int64_t panels) const;
-
-  Function<TileArguments> single_, several_;
+  Function<TileArguments> single_, several_, last_;
   int64_t together_ = 1, panel_ = 0, panel_bytes_ = 0;
 };
 
 // A TileProduct for each height that the tiles have.
 class TileProducts {
  public:
-  TileProducts(Jit& jit, DType weights, RowTiles tiles, TileForm form = {}, bool halved = false);
+  TileProducts(Jit& jit, DType weights, RowTiles tiles, int64_t columns, TileForm form = {});
   const TileProduct& operator[](int64_t rows) const { return by_rows_[rows - 1]; }
+
+  const int quarters;
 
  private:
   std::array<TileProduct, kTileRows> by_rows_;
@@ -116,7 +115,8 @@ class TileFinisher {
  private:
   Epilogue epilogue_;
   std::array<TileProduct, kTileRows> fused_;
-  int64_t panel_, panel_bytes_;
+  int64_t panel_;
+  int64_t fused_columns_;  // Those that fill their vectors.
 };
 
 // Tiles broadcast their rows from memory, so rows of a half type are first widened, a few at a

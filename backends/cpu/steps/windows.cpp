@@ -11,8 +11,18 @@ bool is_plain(const Windows::Axis& axis) { return axis.window == 1 && !axis.pads
 }  // namespace
 
 Windows::Windows(const std::vector<Axis>& axes) {
+  const bool padded = std::ranges::any_of(axes, &Axis::pads);
   for (Axis axis : axes) {
     taps_ *= axis.window;
+    if (!padded) {
+      std::vector<int64_t> offsets;
+      for (int64_t outer : offsets_) {
+        for (int64_t tap = 0; tap < axis.window; ++tap)
+          offsets.push_back(outer + tap * axis.dilation * axis.byte_stride);
+      }
+      offsets_ = std::move(offsets);
+      axis.window = 1;
+    }
     if (is_plain(axis)) {
       if (axis.positions == 1) continue;
       axis = {axis.positions, axis.positions, axis.byte_stride * axis.stride};
@@ -59,6 +69,11 @@ void Windows::locate(const std::byte* input, const std::byte* padding, Range pos
     const std::byte** next = table + (position - positions.begin);
     locate_run(input, padding, 0, position / length, lines, run, next, positions.size());
     position += run.size();
+  }
+  const int64_t count = positions.size();
+  for (int64_t tap = 1; tap < std::ssize(offsets_); ++tap) {
+    std::transform(table, table + count, table + tap * count,
+                   [offset = offsets_[tap]](const std::byte* first) { return first + offset; });
   }
 }
 

@@ -53,6 +53,8 @@ class Windows {
 
   std::vector<Axis> axes_;
   int64_t taps_ = 1;
+  // Without padding, each tap is this far from the first, and `axes_` have only that one.
+  std::vector<int64_t> offsets_{0};
 };
 
 // Into the second-level cache, for pixels that lie too far apart for the processor to foresee.

@@ -31,7 +31,8 @@ class ChangingWeights {
         tap_bytes_(channels_ * jit.target.panel_bytes()),
         pixels_(std::min(tile[1], kernel.anchor.value().type.shape[3])),
         transform_(winograd_input_function(jit, tile, WinogradOperand::Weights)),
-        product_(jit, DType::F32, pixels_) {}
+        panel_(jit.target.panel(DType::F32)),
+        product_(jit, DType::F32, pixels_, kWinogradPixelBytes / 4) {}
 
   // Into [points, panels, C, panel].
   void transform(const Worker& worker, Range panels, std::byte* points, int64_t stride) const {
@@ -62,7 +63,7 @@ class ChangingWeights {
                          .sums = sums,
                          .sums_stride = kWinogradPixelBytes,
                          .resume = tap};
-      product_(tile, panels.size());
+      product_(tile, panels.size() * panel_);
     }
     return end - pixels_;
   }
@@ -75,6 +76,7 @@ class ChangingWeights {
   Windows windows_;
   int64_t channels_, tap_bytes_, pixels_;
   Function<WinogradInputArguments> transform_;
+  int64_t panel_;
   TileProduct product_;
 };
 
@@ -93,7 +95,7 @@ class WinogradStep final : public Step {
         padding_(4 * channels_),
         input_(winograd_input_function(context.jit, tile_, WinogradOperand::Pixels)),
         output_(winograd_output_function(context.jit, tile_)),
-        products_(context.jit, DType::F32, tiles_),
+        products_(context.jit, DType::F32, tiles_, panels_ * panel_bytes_ / 4),
         epilogue_(context, kernel.body, DType::F32, result_[1]) {
     const Target& target = context.jit.target;
     std::vector<Windows::Axis> axes = Windows::axes_of(kernel);
@@ -218,7 +220,7 @@ class WinogradStep final : public Step {
           product.a_offset = point * pixels_.point + row * pixels_.row;
           product.b = weights + point * weight_stride_;
           product.sums = sums + point * sums_.point + row * sums_.row;
-          products_[tiles_.height(tile)](product, width);
+          products_[tiles_.height(tile)](product, width * panel_bytes_ / 4);
           product.prefetch_offset += channels_ / 2 * product.prefetch_step;
           const size_t count = std::min(prefetched_each, to_prefetch.size());
           prefetch_all(to_prefetch.first(count), 4 * channels_);
