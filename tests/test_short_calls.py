@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import sys
 
@@ -248,6 +249,42 @@ def test_keywords_and_containers_need_no_python(backend):
         for _ in range(2):
             actual, expected = (call(f, *tensors, **keywords)["total"] for f in (fast, nested))
             assert_close(actual, expected)
+
+
+@dataclasses.dataclass
+class Batch:
+    pair: Pair
+    dtype: torch.dtype
+    rows: int = 0
+
+
+@dataclasses.dataclass
+class Swapped:
+    first: torch.Tensor
+    second: torch.Tensor
+
+    def __getstate__(self):
+        return {"second": self.second, "first": self.first}
+
+
+def test_dataclasses_and_named_tuples_need_no_pickling(backend):
+    def convert(batch):
+        first, second = (x.to(batch.dtype) for x in batch.pair)
+        return Batch(Pair(first - second, first * batch.rows), batch.dtype.is_signed, first.size(0))
+
+    fast = lowered(convert, Batch(Pair(*torch.ones(2, 3)), torch.float64))
+    for dtype, rows in itertools.product((torch.float64, torch.int32), (0, 2)):
+        batch = Batch(Pair(*torch.randn(2, 3) * 5), dtype, rows)
+        fast(batch)
+        with compiled(), never_entering("_structure.py"):
+            actual = fast(batch)
+        assert repr(actual) == repr(convert(batch))
+
+
+def test_a_dataclass_that_pickles_in_its_own_order_keeps_its_tensors(backend):
+    both = Swapped(*torch.randn(2, 3))
+    fast = lowered(lambda both: both.first - both.second, both)
+    assert_close([fast(both), fast(both)], [both.first - both.second] * 2)
 
 
 def test_keywords_in_another_order_keep_their_tensors(backend):

@@ -9,6 +9,27 @@
 #include "python/bindings/layouts.h"
 
 namespace glow::python {
+namespace {
+
+bool has_attribute(PyTypeObject* type, PyObject* name) {
+  return PyObject_HasAttr(reinterpret_cast<PyObject*>(type), name) != 0;
+}
+
+// Whether its items are all that an instance holds, as with a named tuple.
+bool is_bare_tuple(PyTypeObject* type) {
+  static PyObject* const kMake = PyUnicode_InternFromString("_make");
+  return type->tp_base == &PyTuple_Type && type->tp_dictoffset == 0 && has_attribute(type, kMake);
+}
+
+// Whether it is a dataclass whose instances hold nothing outside their `__dict__`.
+bool is_bare_dataclass(PyTypeObject* type) {
+  static PyObject* const kFields = PyUnicode_InternFromString("__dataclass_fields__");
+  static PyObject* const kSlots = PyUnicode_InternFromString("__slots__");
+  return type->tp_new == PyBaseObject_Type.tp_new && has_attribute(type, kFields) &&
+         !has_attribute(type, kSlots);
+}
+
+}  // namespace
 
 bool Form::read(PyObject* args, PyObject* kwargs, size_t longest) {
   longest_ = longest;
@@ -17,9 +38,17 @@ bool Form::read(PyObject* args, PyObject* kwargs, size_t longest) {
 
 bool Form::add(PyObject* value) {
   if (key.size() >= longest_) return false;
-  if (PyTuple_CheckExact(value) || PyList_CheckExact(value) || PyDict_CheckExact(value))
+  if (THPVariable_CheckExact(value)) return add_tensor(value);
+  PyTypeObject* type = Py_TYPE(value);
+  if (type == &PyTuple_Type || type == &PyList_Type || type == &PyDict_Type || is_bare_tuple(type))
     return add_container(value);
-  return THPVariable_CheckExact(value) ? add_tensor(value) : append_plain(value, key);
+  // Either way, the key gets the type.
+  if (append_plain(value, key)) return true;
+  if (!is_bare_dataclass(type)) return false;
+  const auto attributes =
+      pybind11::reinterpret_steal<pybind11::object>(PyObject_GenericGetDict(value, nullptr));
+  if (!attributes) PyErr_Clear();
+  return attributes && add(attributes.ptr());
 }
 
 bool Form::add_tensor(PyObject* object) {

@@ -7,8 +7,8 @@
 
 namespace glow::python {
 
-// A call's arguments taken apart, if they are plain tensors and values in plain tuples, lists and
-// dicts. Calls with equal keys differ only in their tensors' elements, sizes and strides.
+// A call's arguments taken apart, if they are plain tensors and values in tuples, lists, dicts and
+// dataclasses. Calls with equal keys differ only in their tensors' elements, sizes and strides.
 class Form {
  public:
   // False for other arguments, for a tensor that needs a gradient, and for a key over this length.

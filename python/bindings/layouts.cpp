@@ -1,5 +1,7 @@
 #include "python/bindings/layouts.h"
 
+#include <torch/csrc/Device.h>
+#include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <bit>
@@ -43,6 +45,11 @@ bool append_plain(PyObject* argument, fusion::Key& key) {
     key.push_back(PyUnicode_GET_LENGTH(argument));
     for (Py_ssize_t i = 0; i < PyUnicode_GET_LENGTH(argument); ++i)
       key.push_back(PyUnicode_READ_CHAR(argument, i));
+  } else if (THPDtype_Check(argument)) {
+    key.push_back(static_cast<int64_t>(reinterpret_cast<THPDtype*>(argument)->scalar_type));
+  } else if (THPDevice_Check(argument)) {
+    const c10::Device device = reinterpret_cast<THPDevice*>(argument)->device;
+    key.append({static_cast<int64_t>(device.type()), device.index()});
   } else {
     return argument == Py_None;
   }

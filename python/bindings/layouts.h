@@ -13,7 +13,7 @@ namespace glow::python {
 // and by the other arguments' values. The GIL protects it.
 class Layouts {
  public:
-  // It leaves out a call with an argument that is no plain tensor, number, string or None.
+  // It leaves out a call with an argument that is neither a plain tensor nor a plain value.
   void add(Arguments arguments);
   bool contains(Arguments arguments) const;
 
@@ -21,7 +21,8 @@ class Layouts {
   std::unordered_set<fusion::Key, fusion::KeyHash> keys_;
 };
 
-// False unless it is a number, a string or None. What it appends starts with its type's address.
+// False unless it is a number, a string, a dtype, a device or None. What it appends starts with its
+// type's address.
 bool append_plain(PyObject* argument, fusion::Key& key);
 
 void bind_layouts(pybind11::module_& module);

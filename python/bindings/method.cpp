@@ -265,10 +265,10 @@ void bind_methods(py::module_& module) {
   const py::object type = make_fast_call_type();
   module.attr("FastCall") = type;
   module.def("form_of", [](const py::tuple& args, const py::dict& kwargs) {
-    std::optional<std::vector<int64_t>> key;
-    if (Form form; form.read(args.ptr(), kwargs.ptr()))
-      key.emplace(form.key.begin(), form.key.end());
-    return key;
+    Form form;
+    if (!form.read(args.ptr(), kwargs.ptr())) form.key.clear();
+    return py::make_tuple(std::vector(form.key.begin(), form.key.end()),
+                          std::vector<py::handle>(form.tensors.begin(), form.tensors.end()));
   });
   module.def("set_shortcut", [type](py::handle target, py::handle described,
                                     const std::vector<int64_t>& form, std::vector<py::dict> hooks) {

@@ -297,8 +297,8 @@ class Capture:
             return outcome.repeat(values, arguments)
 
         is_flat = type(output) is tuple and list(map(id, output)) == list(map(id, tensors))
-        are_plain = not (any(sizes) or classes or outcome.needs_arguments)
-        as_is = are_plain and (is_flat or isinstance(output, Tensor))
-        template = template_of(output, tensors) if are_plain else None
+        are_plain = not (classes or outcome.needs_arguments)
+        as_is = are_plain and not any(sizes) and (is_flat or isinstance(output, Tensor))
+        template = template_of(output, tensors, sizes) if are_plain else None
         self.rebuild: Callable[..., Any] | None = None if as_is else template or rebuild
         return output if as_is and isinstance(output, Tensor) else tuple(tensors)

@@ -34,17 +34,18 @@ class LoweredModule(_native.FastCall, nn.Module):
         self._runner = runner
         self._types = types
         self._shortcut: Shortcut | None = None
-        self._form: list[int] | None = None
+        self._form: list[int] = []
         if isinstance(runner, CaptureRunner):
             self.__class__ = _class_like(runner.source)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch._C._is_tracing():
             return record_call(self._runner, args, kwargs)
-        form = _native.form_of(args, kwargs)  # Before the call, which may reshape an input.
+        # Before the call, which may reshape an input. It is empty if no shortcut takes such calls.
+        form, tensors = _native.form_of(args, kwargs)
         result, shortcut = self._runner.run(args, kwargs)
         is_new = shortcut != self._shortcut or form != self._form
-        if shortcut and form and is_new and shortcut.takes(args, kwargs):
+        if shortcut and form and is_new and shortcut.takes(args, kwargs, tensors):
             self._install(shortcut, form)
         return result
 

@@ -148,7 +148,9 @@ class Layouts:
 class FastCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
-def form_of(args: tuple[Any, ...], kwargs: dict[str, Any], /) -> list[int] | None: ...
+def form_of(
+    args: tuple[Any, ...], kwargs: dict[str, Any], /
+) -> tuple[list[int], list[torch.Tensor]]: ...
 def set_shortcut(
     target: FastCall,
     shortcut: Shortcut,

@@ -49,11 +49,15 @@ class Shortcut:
     layouts: _native.Layouts | None = None  # The only sizes and strides that it is taken for.
     state: tuple[Tensor, ...] = field(default=(), compare=False)
     only_compiled: bool = False  # The function is a method, and PyTorch may run none of it.
-    is_captured: bool = False  # The function knows what else the call has besides its tensors.
+    # Set if the function knows what else the call has. It keeps the classes in that alive.
+    structure: Structure | None = field(default=None, compare=False)
 
-    def takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        tensors = {id(x) for x in args if isinstance(x, Tensor)}
-        return self.is_captured or (len(tensors) == len(args) and not kwargs)
+    def takes(self, args: tuple[Any, ...], kwargs: dict[str, Any], found: list[Tensor]) -> bool:
+        """Whether the tensors that the native code has found in a call are the function's."""
+        if self.structure is None:
+            return not kwargs and list(map(id, args)) == list(map(id, found))
+        structure, tensors = split((args, kwargs))
+        return structure == self.structure and list(map(id, tensors)) == list(map(id, found))
 
 
 class Runner(Protocol):
@@ -307,7 +311,7 @@ class CaptureRunner:
                 self.exposure.excuse_changes()
                 entry = _Entry(key, capture, call.is_from_method)
                 self._captures = [entry, *self._captures[: _MAX_CAPTURES - 1]]
-                return result, self._shortcut(capture)
+                return result, self._shortcut(capture, call.structure)
             # The guard is on a random number, or on one that compiled code rounds differently.
             self._fall_back(call.part, _native.GUARD_FAILED)
             with torch.no_grad():
@@ -333,7 +337,7 @@ class CaptureRunner:
                 continue
             if not self._captures or self._captures[0] is not entry:
                 self._captures = [entry, *(e for e in self._captures if e is not entry)]
-            return result, self._shortcut(entry.capture)
+            return result, self._shortcut(entry.capture, call.structure)
         return None
 
     def _capture(self, call: _Call) -> Capture:
@@ -356,7 +360,7 @@ class CaptureRunner:
         self._captures = kept
         self.exposure.end_shortcuts()
 
-    def _shortcut(self, capture: Capture) -> Shortcut | None:
+    def _shortcut(self, capture: Capture, structure: Structure) -> Shortcut | None:
         if capture.outcome.needs_arguments:
             return None
         veto = self.exposure.veto
@@ -368,7 +372,7 @@ class CaptureRunner:
             veto=veto,
             state=tuple(capture.state),
             only_compiled=bool(capture.written),
-            is_captured=True,
+            structure=structure,
         )
 
     def _count_capture(self) -> None:

@@ -1,7 +1,9 @@
 """Builds a result of plain containers again around other tensors, faster than unpickling does."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass
 from typing import Any
 
 from torch import Tensor
@@ -14,15 +16,27 @@ class _NotPlainError(Exception):
     pass
 
 
-def template_of(result: object, tensors: Sequence[Tensor]) -> _Maker | None:
-    """A function of what replaces `tensors`. None if another class or a shared part is in it."""
+def _instance(kind: Any, make_attributes: _Maker, given: Sequence[Tensor]) -> object:
+    instance = object.__new__(kind)
+    vars(instance).update(make_attributes(given))
+    return instance
+
+
+def template_of(result: object, tensors: Sequence[Tensor], sizes: Sequence[bool]) -> _Maker | None:
+    """A function of what replaces `tensors`, some of which stand for sizes.
+
+    None if the result has another class in it, or one part twice.
+    """
     places = {id(tensor): place for place, tensor in enumerate(tensors)}
     seen: set[int] = set()
 
     def maker_of(value: Any) -> _Maker:
         kind = type(value)
         if id(value) in places:
-            return operator.itemgetter(places[id(value)])
+            place = places[id(value)]
+            return (
+                (lambda given: given[place].item()) if sizes[place] else operator.itemgetter(place)
+            )
         if kind in _IMMUTABLE:
             return lambda _: value
         if id(value) in seen:
@@ -31,6 +45,8 @@ def template_of(result: object, tensors: Sequence[Tensor]) -> _Maker | None:
         if kind is dict and all(type(key) in _IMMUTABLE for key in value):
             pairs = [(key, maker_of(item)) for key, item in value.items()]
             return lambda given: {key: make(given) for key, make in pairs}
+        if is_dataclass(kind) and kind.__new__ is object.__new__ and not hasattr(kind, "__slots__"):
+            return functools.partial(_instance, kind, maker_of(vars(value)))
         is_named = kind.__bases__ == (tuple,) and hasattr(kind, "_make") and not kind.__dictoffset__
         if kind not in (tuple, list) and not is_named:
             raise _NotPlainError
