@@ -62,8 +62,12 @@ double vector_cost(const Body& body, const Loop& loop, bool inner, int lanes) {
   const auto charge = [&](double amount, bool each_element, bool vector) {
     total += amount * (each_element ? 1 : per_row) / (vector || !inner || each_element ? width : 1);
   };
+  bool only_scatters = body.inner.empty();
   const auto access_cost = [&](const Index& index) {
-    if (!is_scattered(index, loop, varies)) return 1.0;
+    if (!is_scattered(index, loop, varies)) {
+      only_scatters = false;
+      return 1.0;
+    }
     // With a partner loop, whole tiles are transposed in registers.
     const bool in_tiles = body.inner.empty() && is_affine(body, index) &&
                           std::ranges::count(index.terms, 1, &Index::Term::coefficient) > 0;
@@ -87,8 +91,9 @@ double vector_cost(const Body& body, const Loop& loop, bool inner, int lanes) {
     charge(access_cost(store.index), each_element, each_element);
   }
   // So among equals the longest loop wins, which also makes the fewest and longest streams through
-  // memory.
-  return total + kLoopCost * (inner ? 1 : per_row) / static_cast<double>(loop.extent);
+  // memory. Where there are no streams, as in a border's column, the order of memory is kept.
+  const double extent = only_scatters ? width : static_cast<double>(loop.extent);
+  return total + kLoopCost * (inner ? 1 : per_row) / extent;
 }
 
 }  // namespace

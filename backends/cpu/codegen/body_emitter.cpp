@@ -13,6 +13,14 @@ namespace {
 
 using Kind = Instr::Kind;
 
+Val read_lanes(FunctionBuilder& f, llvm::FixedVectorType* type,
+               llvm::function_ref<Val(int)> place) {
+  Val lanes = llvm::PoisonValue::get(type);
+  for (int lane = 0; lane < static_cast<int>(type->getNumElements()); ++lane)
+    lanes = f.ir.CreateInsertElement(lanes, f.read(type->getElementType(), place(lane)), lane);
+  return lanes;
+}
+
 }  // namespace
 
 BodyEmitter::BodyEmitter(FunctionBuilder& f, const BodySpec& spec, bool inner_vectors,
@@ -175,19 +183,34 @@ Val BodyEmitter::load(Point& point, InstrId id) {
     if (guard != nullptr)
       indices = ir.CreateSelect(guard, indices, llvm::Constant::getNullValue(indices->getType()));
     const auto by_lanes = [&] {
-      Val lanes = llvm::PoisonValue::get(vector_type);
-      for (int lane = 0; lane < point.width; ++lane) {
-        const Val place =
-            ir.CreateGEP(element, slots_[instr.slot], ir.CreateExtractElement(indices, lane));
-        lanes = ir.CreateInsertElement(lanes, f_.read(element, place), lane);
-      }
-      return lanes;
+      return read_lanes(f_, vector_type, [&](int lane) {
+        return ir.CreateGEP(element, slots_[instr.slot], ir.CreateExtractElement(indices, lane));
+      });
     };
     if (regular && address.step == 1) {
       // Narrow elements have no masked load, but most vectors need no mask.
       const Variable loaded = f_.zeroed(vector_type);
       f_.choose(
           ir.CreateAndReduce(guard), [&] { loaded.set(f_.load(vector_type, pointer)); },
+          [&] { loaded.set(by_lanes()); });
+      result = loaded.get();
+    } else if (const auto listed = guard == nullptr ? listed_term(instr.index) : std::nullopt) {
+      // Reading a list of indices again, one by one, takes half as long as moving them out of a
+      // vector. That will do unless clamping or wrapping has changed one.
+      const Instr& list = body[listed->list];
+      const Val first = this->pointer(point, list.slot, list.index, list.dtype);
+      const Val given = emit_cast(f_, value(point, listed->list), list.dtype, DType::I64);
+      const Val unchanged = ir.CreateICmpEQ(given, value(point, listed->term.value));
+      const auto place = [&](int lane) {
+        const Val index =
+            f_.read(f_.type(list.dtype), f_.advance(first, lane * size_of(list.dtype)));
+        const Val offset =
+            f_.mul(emit_cast(f_, index, list.dtype, DType::I64), number(listed->term.coefficient));
+        return ir.CreateGEP(element, lane_pointer(pointer, element, address.step, lane), offset);
+      };
+      const Variable loaded = f_.zeroed(vector_type);
+      f_.choose(
+          ir.CreateAndReduce(unchanged), [&] { loaded.set(read_lanes(f_, vector_type, place)); },
           [&] { loaded.set(by_lanes()); });
       result = loaded.get();
     } else {
@@ -216,12 +239,26 @@ Val BodyEmitter::strided_load(Val pointer, llvm::Type* element, int64_t step, in
     }
     return ir.CreateShuffleVector(llvm::concatenateVectors(ir, parts), picks);
   }
-  Val result = llvm::PoisonValue::get(type);
-  for (int lane = 0; lane < width; ++lane) {
-    result = ir.CreateInsertElement(
-        result, f_.read(element, lane_pointer(pointer, element, step, lane)), lane);
+  return read_lanes(f_, type, [&](int lane) { return lane_pointer(pointer, element, step, lane); });
+}
+
+std::optional<BodyEmitter::ListedTerm> BodyEmitter::listed_term(const Index& index) const {
+  const auto is_scattered = [&](const Index::Term& term) {
+    return term.value != vector_variable_ && varies_[term.value];
+  };
+  if (std::ranges::count_if(index.terms, is_scattered) != 1) return std::nullopt;
+  const Index::Term term = *std::ranges::find_if(index.terms, is_scattered);
+  InstrId id = term.value;
+  while (body[id].is_apply(ScalarOp::Min) || body[id].is_apply(ScalarOp::Max) ||
+         body[id].is_apply(ScalarOp::Cast) || body[id].is_apply(ScalarOp::Select)) {
+    id = body[id].operands[body[id].is_apply(ScalarOp::Select) ? 2 : 0];
   }
-  return result;
+  const Instr& list = body[id];
+  if (list.kind != Kind::Load || !is_integer(list.dtype) || list.operands[0] != kNoInstr ||
+      list.index.coefficient(vector_variable_) != 1 || !is_affine(body, list.index)) {
+    return std::nullopt;
+  }
+  return ListedTerm{term, id};
 }
 
 void BodyEmitter::store(Point& point, const Store& store) {

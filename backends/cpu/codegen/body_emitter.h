@@ -47,6 +47,14 @@ class BodyEmitter {
     Val scattered = nullptr;
   };
 
+  // A term of an index whose lanes are, as a rule, the neighbouring elements that `list` loads.
+  struct ListedTerm {
+    Index::Term term;
+    InstrId list = kNoInstr;
+  };
+
+  // If it is the only term that scatters the lanes.
+  std::optional<ListedTerm> listed_term(const Index& index) const;
   Val compute(Point& point, InstrId id);
   Val load(Point& point, InstrId id);
   Val strided_load(Val pointer, llvm::Type* element, int64_t step, int width);

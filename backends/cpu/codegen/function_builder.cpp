@@ -74,9 +74,9 @@ void FunctionBuilder::store(Val value, Val pointer) {
   ir.CreateAlignedStore(value, pointer, llvm::Align(1));
 }
 
-void FunctionBuilder::prefetch(Val pointer) {
+void FunctionBuilder::prefetch(Val pointer, int level) {
   ir.CreateIntrinsic(llvm::Intrinsic::prefetch, {ir.getPtrTy()},
-                     {pointer, ir.getInt32(0), ir.getInt32(2), ir.getInt32(1)});
+                     {pointer, ir.getInt32(0), ir.getInt32(4 - level), ir.getInt32(1)});
 }
 
 Val FunctionBuilder::integer_argument(size_t offset) {

@@ -67,8 +67,8 @@ class FunctionBuilder {
   Val read(llvm::Type* type, Val pointer);
   Val load(llvm::Type* type, Val pointer);
   void store(Val value, Val pointer);
-  // For reading, into the second-level cache.
-  void prefetch(Val pointer);
+  // For reading, into the cache of this level, 1 or 2.
+  void prefetch(Val pointer, int level = 2);
   Val integer_argument(size_t offset);
   Val pointer_argument(size_t offset);
   Val float_argument(size_t offset);
