@@ -26,7 +26,7 @@ Value half_from_bits(Value bits) {
 
 // [count] -> [count, width].
 Value table_rows(const op::BagSum& format, Value table, Value places) {
-  if (is_float(table.dtype())) return cast(take(table, 0, places), F32);
+  if (is_float(table.dtype())) return cast(take(table, 0, places), format.dtype);
   const auto columns = [&](int64_t first, int64_t count) {
     return cast(take(slice(table, 1, first, count), 0, places), I32);
   };

@@ -7,7 +7,7 @@ from torch import nn
 from torch_glow.testing import trace_vs_glow
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("width", [1, 21, 300])
 @pytest.mark.parametrize(("mode", "closed"), [("sum", False), ("mean", False), ("mean", True)])
 def test_bags_with_an_empty_one(backend, dtype, width, mode, closed):
@@ -16,6 +16,10 @@ def test_bags_with_an_empty_one(backend, dtype, width, mode, closed):
     if mode == "sum":
         inputs.append(torch.rand(12, dtype=dtype))
     trace_vs_glow(bags, *inputs, backend=backend)
+
+
+def test_long_bags_of_one_size(backend):
+    trace_vs_glow(nn.EmbeddingBag(50, 21), torch.randint(50, (3, 130)), backend=backend)
 
 
 def test_fp16_conversion_rounds_the_table(backend):

@@ -42,3 +42,8 @@ def test_lgamma_of_doubles(cpu_backend):
 def test_results_that_underflow(cpu_backend, dtype, atol):
     x = torch.cat([torch.tensor(EDGES), torch.linspace(9, 28, 4001)]).to(dtype)
     trace_vs_glow(lambda x: (x.erfc(), (-x * x).exp()), x, backend="CPU", atol=atol, rtol=1e-6)
+
+
+def test_exp_of_doubles(cpu_backend):
+    x = torch.cat([torch.tensor(EDGES), torch.linspace(-1500, 720, 50_001, dtype=torch.float64)])
+    trace_vs_glow(lambda x: x.exp(), x, backend="CPU", atol=5e-324, rtol=2**-51)

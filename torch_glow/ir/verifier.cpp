@@ -152,7 +152,8 @@ class Inference {
 
   TensorType operator()(const op::BagSum& sum) const {
     expect(count() == 3 || count() == 4, "three or four operands");
-    const bool is_plain = compute_type(in(0).dtype) == DType::F32;
+    const bool is_plain = is_float(in(0).dtype);
+    const DType sums = widened_type(in(0).dtype);
     expect((is_plain || in(0).dtype == DType::U8) && in(0).rank() == 2 && in(0).shape[0] > 0,
            "a table of bytes or floats");
     const int64_t width = is_plain ? in(0).shape[1] : sum.width(in(0).shape[1]);
@@ -160,8 +161,8 @@ class Inference {
     for (const int64_t i : {1, 2})
       expect(in(i).dtype == DType::I64 && in(i).rank() == 1 && in(i).shape[0] > 0,
              "vectors of I64");
-    expect(count() == 3 || in(3) == TensorType{DType::F32, in(1).shape}, "a weight for each place");
-    expect(compute_type(sum.dtype) == DType::F32, "sums of F32 or of a half type");
+    expect(count() == 3 || in(3) == TensorType{sums, in(1).shape}, "a weight for each place");
+    expect(compute_type(sum.dtype) == sums, "a result that suits the table");
     return {sum.dtype, {in(2).shape[0], width}};
   }
 

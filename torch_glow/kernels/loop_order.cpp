@@ -9,8 +9,8 @@ namespace {
 
 using Kind = Instr::Kind;
 
-// What it costs to start the vector loop.
-constexpr double kLoopCost = 6;
+// What it costs to start the vector loop, or a pointwise one of a vector or two, which is unrolled.
+constexpr double kLoopCost = 6, kShortLoopCost = 2;
 // The processor overlaps the sums of neighbouring windows of up to so many taps.
 constexpr int64_t kSmallWindow = 9;
 
@@ -93,7 +93,9 @@ double vector_cost(const Body& body, const Loop& loop, bool inner, int lanes) {
   // So among equals the longest loop wins, which also makes the fewest and longest streams through
   // memory. Where there are no streams, as in a border's column, the order of memory is kept.
   const double extent = only_scatters ? width : static_cast<double>(loop.extent);
-  return total + kLoopCost * (inner ? 1 : per_row) / extent;
+  const bool is_short = body.inner.empty() && !only_scatters && loop.extent < lanes &&
+                        loop.variable == body.outer.back().variable;
+  return total + (is_short ? kShortLoopCost : kLoopCost) * (inner ? 1 : per_row) / extent;
 }
 
 }  // namespace

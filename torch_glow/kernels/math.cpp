@@ -35,6 +35,26 @@ class Expander {
     return op(Mul, op(Mul, power, as_float(half)), as_float(rest));
   }
 
+  // The same in double, with Taylor's series.
+  InstrId wide_exp(InstrId x) {
+    constexpr double kBiasedRounder = 0x1.8p52 + 2046;
+    constexpr double kHigh = 0x1.62e42feep-1, kLow = 0x1.a39ef35793c76p-33;
+    x = clamp(x, -1418.1, 710);
+    const InstrId rounded = op(MulAdd, x, wide(std::numbers::log2e), wide(kBiasedRounder));
+    const InstrId n = op(Sub, rounded, wide(kBiasedRounder));
+    const InstrId r = op(MulAdd, n, wide(-kLow), op(MulAdd, n, wide(-kHigh), x));
+    const InstrId power = polynomial(
+        r, {1, 1, 1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120, 1.0 / 720, 1.0 / 5040, 1.0 / 40320,
+            1.0 / 362880, 1.0 / 3628800, 1.0 / 39916800, 1.0 / 479001600, 1.0 / 6227020800});
+    const auto shifted = [&](int64_t bits) {
+      return op(Shl, convert(Bitcast, rounded, DType::I64), constant(bits, DType::I64));
+    };
+    const InstrId half = op(And, shifted(51), constant(int64_t{0x7ff} << 52, DType::I64));
+    const InstrId rest = op(Sub, shifted(52), half);
+    return op(Mul, op(Mul, power, convert(Bitcast, half, DType::F64)),
+              convert(Bitcast, rest, DType::F64));
+  }
+
   // The sum hides whatever is below 2^-24, so one factor 2^(n - 1) does.
   InstrId one_plus_exp(InstrId x) {
     const auto [biased, r] = reduce_exponent(clamp(x, -87.5, 89), 126);
@@ -106,12 +126,11 @@ class Expander {
     return convert(Cast, result, body_[given].dtype);
   }
 
-  // Beyond these bounds the results round to 0.
+  // Beyond this bound the result rounds to 0.
   InstrId erfc(InstrId x) {
     const DType dtype = body_[x].dtype;
     return unless(op(Lt, constant(dtype == DType::F32 ? 10.06 : 27.23, dtype), x), 0, Erfc, x);
   }
-  InstrId wide_exp(InstrId x) { return unless(op(Lt, x, wide(-745.2)), 0, Exp, x); }
 
   InstrId from(double least, ScalarOp function, InstrId x) {
     return unless(op(Lt, x, constant(least, body_[x].dtype)), kNaN, function, x);
@@ -180,8 +199,8 @@ class Expander {
   }
 
   InstrId clamp(InstrId x, double low, double high) {
-    const InstrId floored = op(Max, x, real(low));
-    return op(Min, floored, real(high));
+    const InstrId floored = op(Max, x, constant(low, body_[x].dtype));
+    return op(Min, floored, constant(high, body_[x].dtype));
   }
 
   InstrId op(ScalarOp which, InstrId a, InstrId b = kNoInstr, InstrId c = kNoInstr) {

@@ -22,13 +22,17 @@ constexpr int64_t kRowsAhead = 16, kLineBytes = 64;
 class BagGenerator {
  public:
   BagGenerator(FunctionBuilder& f, const BagSpec& spec)
-      : f_(f), spec_(spec), sum_(spec.sum), per_byte_(sum_.narrow ? 2 : 1) {}
+      : f_(f),
+        spec_(spec),
+        sum_(spec.sum),
+        per_byte_(sum_.narrow ? 2 : 1),
+        total_(compute_type(sum_.dtype)) {}
 
   void generate() {
     const int64_t entries =
         is_float(spec_.table) ? spec_.row_length : sum_.code_bytes(spec_.row_length);
     // The sums leave half of the registers free.
-    const int64_t block = f_.target.vector_registers / 2 * f_.target.lanes(F32) / per_byte_,
+    const int64_t block = f_.target.vector_registers / 2 * f_.target.lanes(total_) / per_byte_,
                   whole = entries / block * block;
     const Val count = integer(offsetof(BagArguments, place_count));
     const Val last_bag = f_.sub(integer(offsetof(BagArguments, bag_count)), f_.number(1));
@@ -107,9 +111,9 @@ class BagGenerator {
   void add_floats(const Variable& total, Val i, Val row, Val column, int width) {
     const Val stored =
         f_.load(f_.vector(spec_.table, width), f_.ir.CreateGEP(f_.type(spec_.table), row, column));
-    const Val terms = emit_cast(f_, stored, spec_.table, F32);
+    const Val terms = emit_cast(f_, stored, spec_.table, total_);
     if (!spec_.weighted) return total.set(f_.ir.CreateFAdd(total.get(), terms));
-    const Val weight = f_.splat(element(offsetof(BagArguments, weights), F32, i), width);
+    const Val weight = f_.splat(element(offsetof(BagArguments, weights), total_, i), width);
     total.set(emit_mul_add(f_, terms, weight, total.get()));
   }
 
@@ -117,13 +121,13 @@ class BagGenerator {
   // in a range.
   void store_sums(Val first, Val limit, Val entry, int size, Val into) {
     auto& ir = f_.ir;
-    const int lanes = f_.target.lanes(F32);
+    const int lanes = f_.target.lanes(total_);
     // For each vector of bytes, a total for each code in a byte.
     std::vector<std::vector<Variable>> totals(ceil_div(size, lanes));
     const auto width_at = [&](int at) { return std::min(lanes, size - at); };
     for (int at = 0; at < size; at += lanes) {
       for (int64_t part = 0; part < per_byte_; ++part)
-        totals[at / lanes].push_back(f_.zeroed(f_.vector(F32, width_at(at))));
+        totals[at / lanes].push_back(f_.zeroed(f_.vector(total_, width_at(at))));
     }
     f_.loop(first, limit, 1, [&](Val i) {
       prefetch(i, entry, size);
@@ -160,7 +164,7 @@ class BagGenerator {
                            ? ir.CreateShuffleVector(own[0].get(), own[1].get(),
                                                     llvm::createInterleaveMask(width_at(at), 2))
                            : own[0].get();
-      f_.store(emit_cast(f_, sums, F32, sum_.dtype),
+      f_.store(emit_cast(f_, sums, total_, sum_.dtype),
                f_.advance(into, at * per_byte_ * size_of(sum_.dtype)));
     }
   }
@@ -169,6 +173,7 @@ class BagGenerator {
   const BagSpec& spec_;
   const op::BagSum& sum_;
   int64_t per_byte_;
+  DType total_;
 };
 
 }  // namespace

@@ -23,6 +23,13 @@ Val smallest(llvm::Type* type) {
 
 Val widen_half(FunctionBuilder& f, Val bits, DType from) {
   auto& ir = f.ir;
+  if (from == DType::F16 && !bits->getType()->isVectorTy()) {
+    // LLVM 22 would insert it into a register that is in use, and so chain a loop's steps.
+    const Val words = ir.CreateInsertElement(llvm::Constant::getNullValue(f.vector(DType::I32, 4)),
+                                             ir.CreateZExt(bits, ir.getInt32Ty()), uint64_t{0});
+    const Val halves = f.lanes(ir.CreateBitCast(words, f.vector(from, 8)), 0, 4);
+    return ir.CreateExtractElement(widen_half(f, halves, from), uint64_t{0});
+  }
   llvm::Type* single = f.shaped_like(bits, ir.getFloatTy());
   if (from == DType::F16)
     return ir.CreateFPExt(ir.CreateBitCast(bits, f.shaped_like(bits, ir.getHalfTy())), single);

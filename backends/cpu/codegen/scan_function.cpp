@@ -186,22 +186,47 @@ class ScanGenerator {
     return state;
   }
 
-  void scan_along(Val line) {
+  // Floats are added or multiplied one after another, and only converted as vectors.
+  void take_in_order(const Store& carried, Val line, Val i) {
+    State state = get(carried, f_.number(0));
+    Val lanes = read(line, i, spec_.width)[0];
+    for (int lane = 0; lane < spec_.width; ++lane) {
+      state = fold(state, {f_.ir.CreateExtractElement(lanes, lane)});
+      lanes = f_.ir.CreateInsertElement(lanes, state[0], lane);
+    }
+    set(carried, f_.number(0), state);
+    write(line, i, {lanes});
+  }
+
+  // Every lane of `carried` has the state so far.
+  void take_at_once(const Store& carried, Val line, Val i) {
     const int width = spec_.width;
-    const Val zero = f_.number(0), length = integer(offsetof(ScanArguments, length));
-    const Val whole = f_.ir.CreateAnd(length, f_.number(-width));
-    const Store carried = make_store(width, 1), rest = make_store(1, 1);
-    set(carried, zero, neutral(width));
-    f_.loop(zero, whole, width, [&](Val i) {
-      State own = read(line, i, width);
+    const State before = get(carried, f_.number(0));
+    State own = read(line, i, width);
+    const auto fold_lanes = [&] {
       for (int distance = 1; distance < width; distance *= 2)
         own = fold(shuffled(own, [&](int lane) { return lane - distance; }), own);
-      const State before = get(carried, zero);
       write(line, i, fold(before, own));
-      set(carried, zero, fold(before, shuffled(own, [&](int) { return width - 1; })));
+      set(carried, f_.number(0), fold(before, shuffled(own, [&](int) { return width - 1; })));
+    };
+    if (!keyed_) return fold_lanes();
+    // Most vectors of a long line have no new extreme.
+    f_.choose(f_.ir.CreateOrReduce(f_.ir.CreateICmpSGE(own[0], before[0])), fold_lanes,
+              [&] { write(line, i, before); });
+  }
+
+  void scan_along(Val line) {
+    const bool in_order = !keyed_ && is_float(element_);
+    const int width = spec_.width, carried_width = in_order ? 1 : width;
+    const Val zero = f_.number(0), length = integer(offsetof(ScanArguments, length));
+    const Val whole = f_.ir.CreateAnd(length, f_.number(-width));
+    const Store carried = make_store(carried_width, 1), rest = make_store(1, 1);
+    set(carried, zero, neutral(carried_width));
+    f_.loop(zero, whole, width, [&](Val i) {
+      in_order ? take_in_order(carried, line, i) : take_at_once(carried, line, i);
     });
     State state = get(carried, zero);
-    for (Val& part : state) part = f_.ir.CreateExtractElement(part, uint64_t{0});
+    for (Val& part : state) part = in_order ? part : f_.ir.CreateExtractElement(part, uint64_t{0});
     set(rest, zero, state);
     f_.loop(whole, length, 1, [&](Val i) { advance(rest, zero, line, i, 1); });
   }

@@ -15,8 +15,7 @@ struct ScanSpec {
   // A bundle takes `vectors` of `width` lines that are neighbours in memory. If that is 0, it takes
   // as many as its span needs.
   int width = 1, vectors = 1;
-  // A bundle is instead one line without gaps, of which `width` elements are folded at once. That
-  // changes the order of a fold, and is not for sums or products of floats.
+  // A bundle is instead one line without gaps, which is taken `width` elements at a time.
   bool along = false;
   bool long_lines = false;  // Whether a position needs more than 31 bits.
 };

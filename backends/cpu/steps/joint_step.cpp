@@ -11,12 +11,15 @@ constexpr int64_t kCyclesPerTurn = 4096;
 class JointStep final : public Step {
  public:
   JointStep(std::span<const Kernel> kernels, const StepContext& context) {
-    for (const Kernel& kernel : kernels) {
-      const Part& part =
-          parts_.emplace_back(Part{make_loop_step(kernel, context), kernel.slots.size()});
+    for (size_t first_slot = 0; const Kernel& kernel : kernels) {
+      const Part& part = parts_.emplace_back(Part{make_loop_step(kernel, context), first_slot});
+      first_slot += kernel.slots.size();
       cycles += part.step->cycles;
       scratch_bytes = std::max(scratch_bytes, part.step->scratch_bytes);
     }
+    // The largest part fetches the shared lines in a stream, which a border would miss one by one.
+    std::ranges::stable_sort(parts_, std::greater<>(),
+                             [](const Part& part) { return part.step->cycles; });
   }
 
   void run(const Worker& worker) const override {
@@ -25,10 +28,9 @@ class JointStep final : public Step {
     Worker turn = worker;
     turn.size *= turns;
     for (turn.rank = worker.rank * turns; turn.rank < (worker.rank + 1) * turns; ++turn.rank) {
-      turn.slots = worker.slots;
       for (const Part& part : parts_) {
+        turn.slots = worker.slots + part.first_slot;
         part.step->run(turn);
-        turn.slots += part.slots;
       }
     }
   }
@@ -36,7 +38,7 @@ class JointStep final : public Step {
  private:
   struct Part {
     std::unique_ptr<Step> step;
-    size_t slots = 0;
+    size_t first_slot = 0;
   };
   std::vector<Part> parts_;
 };

@@ -68,10 +68,11 @@ class ScanStep final : public Step {
     const DType element = spec_.scan.positions ? spec_.from : spec_.to;
     const int lanes = target.lanes(size_of(element) == 8 ? DType::F64 : DType::F32);
     spec_.long_lines = all_.length > INT32_MAX;
+    // One chain of additions is slower than several, unless it spares scalar conversions.
     spec_.along = all_.in_along == 1 && all_.out_along == 1 && all_.length >= int64_t{2} * lanes &&
-                  (is_extreme || !is_float(element));
+                  (is_extreme || !is_float(element) || is_half(element));
     if (spec_.along) {
-      spec_.width = lanes;
+      spec_.width = is_half(element) && !is_extreme ? target.lanes(DType::F64) : lanes;
       all_.span = 1;
     } else if (neighbours) {
       const auto even = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(breadth)));

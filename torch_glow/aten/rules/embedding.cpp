@@ -9,6 +9,9 @@ namespace {
 
 using enum ScalarOp;
 
+// Even bags of fewer rows than this are an ordinary reduction, which fuses with what follows it.
+constexpr int64_t kLongBag = 64;
+
 Value rows_of(const Site& call) {
   const Ref table = call.tensor("weight");
   decline_unless(table.rank() == 2, "the table is no matrix");
@@ -35,12 +38,13 @@ Returns embedding_bag(const Site& call) {
   const auto returned = [&](Value result) -> Returns {
     return {call.fresh(result, dtype), call.withheld(), call.withheld(), call.withheld()};
   };
+  const bool fuses = bags.are_even() && indices.extent(0) < kLongBag * offsets.extent(0);
   // A table that is computed is better computed for the chosen rows alone.
-  if (mode != Greatest && !has_padding && !bags.are_even() && dtype != DType::F64 &&
-      table.rank() == 2 && !table.empty() && table.value().node().is<op::Input>()) {
+  if (mode != Greatest && !has_padding && !fuses && table.rank() == 2 && !table.empty() &&
+      table.value().node().is<op::Input>()) {
     std::vector operands{table.value(), checked_index(indices, table.extent(0)), bags.starts()};
     if (weights) operands.push_back(weights->computed());
-    const Value sums = call.builder().add(op::BagSum{}, operands);
+    const Value sums = call.builder().add(op::BagSum{.dtype = compute_type(dtype)}, operands);
     return returned(
         mode == Sum ? sums : sums / unsqueeze(maximum(cast(bags.sizes(), sums.dtype()), 1), 1));
   }
