@@ -2,6 +2,8 @@
 
 #include <torch/csrc/jit/runtime/custom_operator.h>
 
+#include <map>
+
 #include "fusion/script/interpreted.h"
 #include "fusion/script/translate.h"
 
@@ -72,6 +74,22 @@ class ScriptBody final : public Body {
   mutable std::optional<Interpreted> original_;
 };
 
+// A trace has a node for each use of a number, half of all its nodes, and each plan visits them.
+void merge_integers(jit::Graph& graph) {
+  std::map<std::pair<c10::TypeKind, int64_t>, jit::Value*> known;
+  for (auto node = graph.nodes().begin(); node != graph.nodes().end(); ++node) {
+    if (node->kind() != c10::prim::Constant) continue;
+    const c10::TypeKind kind = node->output()->type()->kind();
+    const bool is_integer = kind == c10::TypeKind::IntType || kind == c10::TypeKind::BoolType;
+    if (!is_integer && kind != c10::TypeKind::NoneType) continue;
+    const int64_t number = is_integer ? node->i(c10::attr::value) : 0;
+    const auto [first, is_new] = known.try_emplace({kind, number}, node->output());
+    if (is_new) continue;
+    node->output()->replaceAllUsesWith(first->second);
+    node.destroyCurrent();
+  }
+}
+
 jit::Operation make_operation(const jit::Node* node) {
   return [group = make_group(node), count = node->inputs().size()](jit::Stack& stack) {
     c10::SmallVector<const IValue*, 16> inputs;
@@ -91,6 +109,7 @@ const jit::RegisterOperators group_operator({jit::Operator(kFusionGroup, make_op
 
 std::shared_ptr<Group> make_group(const jit::Node* node) {
   const std::shared_ptr<jit::Graph> graph = node->g(c10::attr::Subgraph)->copy();
+  merge_integers(*graph);
   return std::make_shared<Group>(
       std::make_unique<ScriptBody>(graph, sources_of(*graph), context_of(node)));
 }

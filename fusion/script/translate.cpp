@@ -89,31 +89,31 @@ class Translator {
     importer_.start(operands);
     for (const auto& contents : operands.packed) import(*contents, frozen);
     for (size_t i = 0; i < sources.size(); ++i)
-      values_[values[i]] = import(*operands.values[i], sources[i], values[i]);
+      slot_of(values[i]) = import(*operands.values[i], sources[i], values[i]);
   }
 
   void walk(const jit::Node* node) {
     result_.kinds.push_back(node->kind());
     result_.detaches |= node->kind() == c10::aten::detach;
-    if (node->outputs().size() == 1 && values_.contains(node->output())) return;
+    if (node->outputs().size() == 1 && slot_of(node->output())) return;
     if (node->kind() == c10::prim::Constant) {
-      values_[node->output()] = *jit::toIValue(node->output());
+      slot_of(node->output()) = jit::toIValue(node->output());
       return;
     }
     jit::Stack stack;
     stack.reserve(node->inputs().size());
-    for (const jit::Value* input : node->inputs()) stack.push_back(values_.at(input));
+    for (const jit::Value* input : node->inputs()) stack.push_back(value_of(input));
     origin_ = origin_of(node);
     stack = evaluate(node, std::move(stack));
     decline_unless(stack.size() == node->outputs().size(), "it gives ", stack.size(),
                    " values where the graph expects ", node->outputs().size());
-    for (size_t i = 0; i < stack.size(); ++i) values_[node->output(i)] = std::move(stack[i]);
+    for (size_t i = 0; i < stack.size(); ++i) slot_of(node->output(i)) = std::move(stack[i]);
   }
 
   Translation finish() {
     std::vector<aten::Tensor> results;
     for (const jit::Value* output : graph_->outputs()) {
-      const Placeholder& result = placeholder_in(values_.at(output));
+      const Placeholder& result = placeholder_in(value_of(output));
       if (result.is_size && !is_on_cpu_)
         result_.sizes.push_back({results.size(), known_number(result.handle)});
       results.push_back(result.handle);
@@ -124,6 +124,12 @@ class Translator {
   }
 
  private:
+  std::optional<IValue>& slot_of(const jit::Value* value) {
+    if (value->unique() >= values_.size()) values_.resize(value->unique() + 1);
+    return values_[value->unique()];
+  }
+  const IValue& value_of(const jit::Value* value) { return slot_of(value).value(); }
+
   // These visit tensors in the order in which Operands lists them.
   void import(const Unpacked& contents, bool frozen) {
     aten::Call record;
@@ -205,7 +211,7 @@ class Translator {
   jit::Stack branch(const jit::Block* block) {
     for (const jit::Node* node : block->nodes()) walk(node);
     jit::Stack results;
-    for (const jit::Value* output : block->outputs()) results.push_back(values_.at(output));
+    for (const jit::Value* output : block->outputs()) results.push_back(value_of(output));
     return results;
   }
 
@@ -284,7 +290,7 @@ class Translator {
   std::shared_ptr<jit::Graph> graph_;
   bool is_on_cpu_;
   Importer importer_;
-  std::unordered_map<const jit::Value*, IValue> values_;
+  std::vector<std::optional<IValue>> values_;  // By their numbers in the graph.
   std::vector<aten::Tensor> verdicts_;
   Records records_;
   Origin origin_ = kNoOrigin;

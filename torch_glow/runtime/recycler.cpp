@@ -2,7 +2,7 @@
 
 #include <array>
 #include <atomic>
-#include <cstring>
+#include <cstdlib>
 #include <utility>
 
 // The linker's --wrap sends this library's own calls of operator new(size_t) and operator
@@ -27,35 +27,52 @@ struct SpareBlocks {
   ~SpareBlocks() {
     for (size_t bytes = 0; bytes <= kLargest; ++bytes) {
       while (void* block = take(bytes)) real_delete(block, bytes);
+      std::free(static_cast<void*>(piles[bytes].blocks));
     }
   }
 
   void* take(size_t bytes) {
-    void* block = bytes <= kLargest ? last[bytes] : nullptr;
-    if (block == nullptr) return nullptr;
-    std::memcpy(static_cast<void*>(&last[bytes]), block, sizeof(void*));
+    if (bytes > kLargest || piles[bytes].count == 0) return nullptr;
+    Pile& pile = piles[bytes];
     // A model's run between two plans has pushed the blocks out of the caches.
-    __builtin_prefetch(last[bytes]);
+    if (pile.count > kLookAhead) __builtin_prefetch(pile.blocks[pile.count - kLookAhead], 1);
     total -= bytes;
-    return block;
+    return pile.blocks[--pile.count];
   }
 
   bool keep(void* block, size_t bytes) {
-    if (block == nullptr || bytes < sizeof(void*) || bytes > kLargest) return false;
-    std::memcpy(block, static_cast<const void*>(&last[bytes]), sizeof(void*));
-    last[bytes] = block;
+    if (block == nullptr || bytes > kLargest) return false;
+    Pile& pile = piles[bytes];
+    if (pile.count == pile.room && !pile.grow()) return false;
+    pile.blocks[pile.count++] = block;
     total += bytes;
     return true;
   }
 
-  // For each size, the block that was kept last. A block starts with the address of the one before.
-  std::array<void*, kLargest + 1> last{};
+  // The blocks of one size. A vector would come back here for its own memory.
+  struct Pile {
+    bool grow() {
+      const size_t more = 2 * room + 64;
+      void* grown = std::realloc(static_cast<void*>(blocks), more * sizeof(void*));
+      if (grown == nullptr) return false;
+      blocks = static_cast<void**>(grown);
+      room = more;
+      return true;
+    }
+
+    void** blocks = nullptr;
+    size_t count = 0, room = 0;
+  };
+  static constexpr size_t kLookAhead = 8;
+
+  std::array<Pile, kLargest + 1> piles{};
   size_t total = 0;
 };
 
 namespace {
 
-constexpr size_t kMostPassedOn = 4 << 20;
+// A model of 30 transformer layers leaves 5 MB.
+constexpr size_t kMostPassedOn = 16 << 20;
 
 std::atomic<SpareBlocks*> passed_on = nullptr;
 thread_local SpareBlocks* in_use = nullptr;
