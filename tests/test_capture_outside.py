@@ -19,7 +19,7 @@ from torch.testing import assert_close
 import torch_glow
 from tests.observing import compiled
 from tests.test_capture import Function, Stateful, captures
-from tests.test_handed_out import WRITES
+from tests.test_handed_out import WRITES, Shift, Slotted
 from torch_glow._rehearsal import Draws
 
 SCALE = 2.0
@@ -106,7 +106,13 @@ def test_a_sparse_tensor_must_be_the_models_own(backend):
 
 
 @pytest.mark.parametrize(
-    "make", [numpy.ones, lambda n: collections.deque([1] * n), lambda n: bytearray([1] * n)]
+    "make",
+    [
+        numpy.ones,
+        lambda n: numpy.ones(2 * n)[::2],
+        lambda n: collections.deque([1] * n),
+        lambda n: bytearray([1] * n),
+    ],
 )
 def test_the_elements_of_an_outside_array_are_guarded(backend, make):
     factors, x = make(2), torch.rand(3)
@@ -143,12 +149,23 @@ def test_class_attributes_are_guarded(backend):
     assert captures(fast) == 5
 
 
-def test_the_globals_of_an_installed_package_are_guarded(backend, tmp_path, monkeypatch):
-    (folder := tmp_path / "site-packages").mkdir()
-    (folder / "scaling.py").write_text("A = B = 1\nC = {0: 1}\ndef scale(x): return x * A - C[0]\n")
-    monkeypatch.syspath_prepend(folder)
-    monkeypatch.delitem(sys.modules, "scaling", raising=False)
-    scaling, x = importlib.import_module("scaling"), torch.rand(3)
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Imports source text as a package's."""
+
+    def imported(name, text):
+        (folder := tmp_path / "site-packages").mkdir()
+        (folder / f"{name}.py").write_text(text)
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.delitem(sys.modules, name, raising=False)
+        return importlib.import_module(name)
+
+    return imported
+
+
+def test_the_globals_of_an_installed_package_are_guarded(backend, install):
+    scaling = install("scaling", "A = B = 1\nC = {0: 1}\ndef scale(x): return x * A - C[0]\n")
+    x = torch.rand(3)
     model = Function(lambda x: scaling.scale(x) + scaling.B)
     fast = torch_glow.lower(model, x, backend)
     for table, key in (vars(scaling), "A"), (vars(scaling), "B"), (scaling.C, 0), (scaling.C, 1):
@@ -156,6 +173,25 @@ def test_the_globals_of_an_installed_package_are_guarded(backend, tmp_path, monk
         with compiled():
             assert_close([fast(x), fast(x)], [model(x)] * 2)
     assert captures(fast) == 4
+
+
+def test_an_installed_package_may_test_a_count_of_its_own(backend, install):
+    ticking = install("ticking", "N = 0\ndef tick():\n global N\n N += 1\n return N % 100\n")
+    x = torch.rand(3)
+    fast = torch_glow.lower(Function(lambda x: (ticking.tick(), x + 1)[1]), x, backend)
+    ticking.tick()
+    with compiled():
+        assert_close(fast(x), x + 1)
+    assert captures(fast) == 1
+
+
+@pytest.mark.parametrize("kind", [Shift, Slotted])
+def test_an_outside_object_of_any_kind_is_guarded(backend, kind):
+    options, x = kind(), torch.rand(3)
+    fast = torch_glow.lower(Function(lambda x: x + [options][0].shift), x, backend)
+    options.shift = 1
+    with compiled():
+        assert_close(fast(x), x + 1)
 
 
 @pytest.mark.parametrize("way", ["module", "method", "tensor"])
@@ -323,3 +359,34 @@ def test_draws_are_undone_on_every_device(monkeypatch):
     assert draws.used() == [stand_in]
     draws.undo()
     assert torch.equal(torch.rand(3, generator=stand_in), first)
+
+
+class Packed(torch.Tensor):
+    """A weight with one operator, as quantization libraries make them."""
+
+    def __new__(cls, inner):
+        return cls._make_wrapper_subclass(cls, inner.shape)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(tensors, *_):
+        return Packed(tensors["inner"])
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, kwargs=None):
+        if function is torch.ops.aten.mm.default:
+            return args[0] @ args[1].inner
+        if function.overloadpacket in (torch.ops.aten.clone, torch.ops.aten.detach):
+            return Packed(function(args[0].inner))
+        raise NotImplementedError(function)
+
+
+def test_a_weight_may_be_of_a_class_that_cannot_be_compared(backend):
+    model, x = Stateful(lambda self, x: x.mm(self.weight).relu()), torch.rand(3, 4)
+    model.weight = Packed(torch.rand(4, 4))
+    assert_close(torch_glow.lower(model, x, backend)(x), model(x))

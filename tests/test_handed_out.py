@@ -1,16 +1,23 @@
 """What is done to a lowered module's attributes and weights shows in its next call."""
 
+import copy
+import dataclasses
 import io
+import pickle
+import threading
 import types
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 import torch_glow
 from tests.observing import compiled
 from tests.test_capture import captures
+from tests.test_to_glow import spec_for
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 WRITES = {
@@ -215,23 +222,60 @@ def test_the_attributes_of_a_scripts_submodule(backend):
     check(fast, model, x)
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    shift: int = 0
+
+
+class Shift:
+    def __init__(self):
+        self.shift = 0
+
+    def __call__(self, x):
+        return x + self.shift
+
+
 class Shifted(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.options, self.scale = nn.Linear(64, 64), types.SimpleNamespace(shift=0), 1
         self.table = torch.zeros(2).numpy()
+        self.slotted, self.shift, self.act = Slotted(), Shift(), nn.LeakyReLU(0.1)
         self.halve = lambda: setattr(self, "scale", self.scale / 2)
 
     def forward(self, x):
-        return self.layer(x) * self.scale + self.options.shift + float(self.table[0])
+        x = self.act(self.layer(self.shift(x + self.slotted.shift)))
+        return x * self.scale + self.options.shift + float(self.table[0])
+
+    @property
+    def activations(self):
+        return [self.act]
+
+    def as_array(self):
+        return self.layer.weight.numpy()[1:]
+
+    def in_a_box(self):
+        return types.SimpleNamespace(weight=self.layer.weight)
+
+    def encode(self, x):
+        return self.layer(x)
+
+
+def add_one(owner, name):
+    setattr(owner, name, getattr(owner, name) + 1)
 
 
 CHANGES = {
-    "attribute": lambda model: setattr(model, "scale", model.scale + 1),
-    "option": lambda model: setattr(model.options, "shift", model.options.shift + 1),
+    "attribute": lambda model: add_one(model, "scale"),
+    "option": lambda model: add_one(model.options, "shift"),
     "layer": lambda model: setattr(model, "layer", nn.Tanh()),
     "array": lambda model: model.table.__iadd__(1),
     "closure": lambda model: model.halve(),
+    "slots": lambda model: add_one(model.slotted, "shift"),
+    "callable": lambda model: add_one(model.shift, "shift"),
+    "listed": lambda model: add_one(model.activations[0], "negative_slope"),
+    "array_result": lambda model: model.as_array().__imul__(-1),
+    "boxed_result": lambda model: model.in_a_box().weight.data.neg_(),
 }
 
 
@@ -258,3 +302,180 @@ def test_a_scripted_modules_attribute_cannot_be_set():
     fast = torch_glow.lower(torch_glow.jit.script(nn.Linear(2, 2)), torch.rand(2), "Interpreter")
     with pytest.raises(AttributeError, match="`bias` is compiled into"):
         fast.bias = None
+
+
+def test_reading_what_is_computed_compiles_nothing(backend):
+    model, x = parametrizations.weight_norm(nn.Linear(64, 64)), torch.rand(8, 64)
+    fast = torch_glow.lower(model, x, backend)
+    fast.zero_grad()
+    for _ in range(2):
+        assert_close(fast.weight, model.weight)
+        check(fast, model, x)
+    assert fast._runner.exposure.revision() == (0, 0)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_method_may_assign_what_every_call_assigns(backend, mode):
+    model, x = Shifted(), torch.rand(8, 64)
+    prune.l1_unstructured(model.layer, "weight", 0.5)
+    fast = torch_glow.lower(model, x, backend)
+    with mode():
+        for _ in range(2):
+            fast.encode(x)
+            check(fast, model, x)
+        assert captures(fast) == 1
+        check(fast, model, x[None])
+
+
+def test_a_layer_that_is_handed_out_may_be_pruned(backend):
+    model, x = Shifted(), torch.rand(8, 64)
+    fast = torch_glow.lower(model, x, backend)
+    for step in lambda *named: prune.l1_unstructured(*named, 0.5), prune.remove:
+        step(model.layer, "weight"), step(fast.layer, "weight")
+        check(fast, model, x)
+
+
+def test_a_capture_is_no_change_to_another_thread(backend):
+    class Pausing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Tanh()
+            self.inner.is_busy = False
+
+        def forward(self, x):
+            self.inner.is_busy = True
+            while others:
+                (other := others.pop()).start()
+                other.join(0.2)
+            self.inner.is_busy = False
+            return self.inner(x)
+
+    others, x = [], torch.rand(3)
+    fast = torch_glow.lower(Pausing(), x, backend)
+    assert not fast.inner.is_busy
+    others.append(thread := threading.Thread(target=fast._runner.exposure.revision))
+    fast(x[None])
+    thread.join()
+    assert fast._runner.exposure.revision() == (0, 0)
+
+
+def test_a_method_may_make_state_in_inference_mode(backend):
+    class Summing(Counting):
+        def forward(self, x):
+            return self.total.add_(x) * 1
+
+        def reset(self):
+            self.total = torch.zeros(2)
+
+    x, totals = torch.ones(2), []
+    fast = torch_glow.lower(Summing(), x, backend)
+    with torch.inference_mode():
+        for _ in range(3):
+            fast.reset()
+            assert [fast(x)[0].item() for _ in range(2)] == [1, 2]
+            totals.append(weakref.ref(fast._runner.source.total))
+    assert totals[0]() is None
+
+
+def test_a_method_may_rebind_a_live_weight(cpu_backend):
+    class Rebinding(Shifted):
+        def forward(self, x):
+            return x @ self.layer.weight.data
+
+        def step(self, x):
+            self.layer.weight.data = self.layer.weight * 2
+            return self(x)
+
+    model, x = Rebinding(), torch.rand(8, 64)
+    fast = torch_glow.lower(model, x, cpu_backend)
+    for _ in range(3):
+        assert_close(fast.step(x), model.step(x), **CLOSE)
+        check(fast, model, x)
+
+
+def test_what_was_handed_out_is_converted_with_the_rest(cpu_backend):
+    model, fast, x = lowered("module", cpu_backend)
+    layer = fast.layer
+    check(fast.double(), model.double(), x.double())
+    layer.weight.data.neg_(), model.layer.weight.neg_()
+    check(fast, model, x.double())
+    assert len(fast._runner.exposure.live()) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz.*deprecated")
+@pytest.mark.parametrize("form", ["module", "script"])
+def test_the_bias_of_a_quantized_layer(cpu_backend, form):
+    x = torch.rand(8, 64)
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(64, 64)))
+    fast = torch_glow.lower(FORMS[form](model, x), x, cpu_backend)
+    before = fast(x)
+    getattr(fast, "0")._packed_params._packed_params.bias().data.add_(1)
+    assert_close(fast(x), before + 1)
+
+
+class Options:
+    def __init__(self):
+        self.scale, self.weight = 1.0, torch.ones(64, 64)
+
+
+class Nesting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.options, self.table = Options(), ({"scales": [1.0]}, 0)
+
+    def forward(self, x):
+        return x @ self.options.weight * self.options.scale * self.table[0]["scales"][0]
+
+    @torch.jit.export
+    def change(self, what: int):
+        if what == 0:
+            self.options.scale += 1
+        elif what == 1:
+            self.options.weight.mul_(2)
+        else:
+            self.table[0]["scales"][0] += 1
+
+
+def test_a_scripts_objects_and_nested_containers(backend):
+    model, x = Nesting(), torch.rand(8, 64)
+    fast = torch_glow.lower(torch_glow.jit.script(copy.deepcopy(model)), x, backend)
+    for what in range(3):
+        check(fast, model, x)
+        model.change(what), fast.change(what)
+    check(fast, model, x)
+
+
+class Streaming(Counting):
+    def __init__(self):
+        super().__init__()
+        self.last, self.rounds = torch.zeros(2), 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls % 2 == 0:
+            self.rounds += 1
+        self.last = self.last + x
+        return self.last * self.rounds
+
+
+def test_a_scripts_state_may_be_read_and_may_change_seldom(backend):
+    model, x = Streaming(), torch.ones(2)
+    fast = torch_glow.lower(torch_glow.jit.script(Streaming()), x, backend)
+    fast.reset()
+    fast(x), model(x)
+    revision = fast._runner.exposure.revision()
+    for _ in range(5):
+        assert_close([fast.last, fast(x)], [model.last, model(x)])
+    assert fast._runner.exposure.revision() == revision
+
+
+@pytest.mark.parametrize("form", ["module", "script"])
+def test_a_write_reaches_every_group_of_settings(cpu_backend, form):
+    model, x = Net(), torch.rand(1, 32, 16, 16)
+    spec = spec_for("CPU", x)
+    spec.get_compilation_groups()[0].get_settings().set_num_devices_to_use(2)
+    fast = torch_glow.to_glow(FORMS[form](model, x), spec)
+    for write in torch.Tensor.neg_, torch.Tensor.abs_:
+        write(model.layer.weight), write(fast.layer.weight.data)
+        check(pickle.loads(pickle.dumps(fast)), model, x)
+        check(fast, model, x)

@@ -1,3 +1,4 @@
+import io
 import pickle
 
 import pytest
@@ -112,3 +113,38 @@ def test_selective(backend, form, inplace):
 def test_submodule_inputs():
     model = Model()
     assert_close(torch_glow.get_submod_inputs(model, "rest", (X,)), (model.first(X) + 1,))
+
+
+class Scaled(Block):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.shifts = 1.0, [0.0]
+
+    def forward(self, x):
+        return self.linear(x) * self.scale + self.shifts[-1]
+
+
+class Meddling(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.part, self.way = Scaled(), way
+
+    def forward(self, x):
+        if self.way == "attribute":
+            self.part.scale += 1
+        elif self.way == "list":
+            self.part.shifts.append(self.part.shifts[-1] + 1)
+        else:
+            self.part.linear.weight.data.mul_(2)
+        return self.part(x)
+
+
+@pytest.mark.parametrize("way", ["attribute", "list", "weight"])
+def test_the_rest_of_a_script_may_change_a_lowered_part(backend, way):
+    script = torch_glow.jit.script(Meddling(way).requires_grad_(False))
+    fast = torch_glow.to_glow_selective(script, {"part": spec_for(backend)})
+    loaded = torch_glow.jit.load(io.BytesIO(fast.save_to_buffer()))
+    for _ in range(3):
+        with compiled():
+            result = fast(X)
+        assert_close([result, loaded(X)], [script(X)] * 2)

@@ -3,76 +3,149 @@
 #include <torch/csrc/jit/python/pybind.h>
 
 #include <bit>
+#include <set>
+
+#include "fusion/script/effects.h"
+#include "fusion/script/snapshot.h"
 
 namespace glow::python {
 namespace {
 
-bool are_identical(const c10::IValue& a, const c10::IValue& b) {
+namespace jit = torch::jit;
+using c10::IValue;
+using Names = std::set<std::string>;
+
+bool are_identical(const IValue& a, const IValue& b) {
   if (!a.isDouble() || !b.isDouble()) return a.is(b);
   return std::bit_cast<uint64_t>(a.toDouble()) == std::bit_cast<uint64_t>(b.toDouble());
 }
 
-// One attribute as it was, with the items that it had if it is a list or a dict.
-class Attribute {
+// One attribute of an object, or the items of a list or a dict, as they were.
+class Record {
  public:
-  Attribute(torch::jit::ObjectPtr object, size_t place)
-      : object_(std::move(object)), place_(place), value_(object_->getSlot(place)) {
-    if (value_.isList()) items_ = value_.toList().copy();
-    if (value_.isGenericDict()) items_ = value_.toGenericDict().copy();
-  }
+  Record(const IValue& object, size_t place)
+      : holder_(object), place_(place), earlier_(object.toObjectRef().getSlot(place)) {}
+  explicit Record(const IValue& container)
+      : holder_(container),
+        earlier_(container.isList() ? IValue(container.toList().copy())
+                                    : IValue(container.toGenericDict().copy())) {}
 
   bool has_changed() const {
-    return !are_identical(object_->getSlot(place_), value_) || !has_its_items();
-  }
-
-  // Other threads may be reading a module that has no such state, so that is left alone.
-  void restore() const {
-    if (has_changed()) object_->setSlot(place_, has_its_items() ? value_ : items_);
-  }
-
- private:
-  bool has_its_items() const {
-    if (items_.isList())
-      return std::ranges::equal(value_.toListRef(), items_.toListRef(), are_identical);
-    if (!items_.isGenericDict()) return true;
-    const auto now = value_.toGenericDict(), before = items_.toGenericDict();
-    return std::equal(
+    if (holder_.isObject()) return !are_identical(holder_.toObjectRef().getSlot(place_), earlier_);
+    if (holder_.isList())
+      return !std::ranges::equal(holder_.toListRef(), earlier_.toListRef(), are_identical);
+    const auto now = holder_.toGenericDict(), before = earlier_.toGenericDict();
+    return !std::equal(
         now.begin(), now.end(), before.begin(), before.end(), [](const auto& a, const auto& b) {
           return are_identical(a.key(), b.key()) && are_identical(a.value(), b.value());
         });
   }
 
-  torch::jit::ObjectPtr object_;
-  size_t place_;
-  c10::IValue value_, items_;
-};
-
-// Those of a module and of all its submodules.
-class Attributes {
- public:
-  explicit Attributes(const torch::jit::Module& module) {
-    for (const torch::jit::Module& part : module.modules()) {
-      for (size_t i = 0; i < part._ivalue()->slots().size(); ++i)
-        all_.emplace_back(part._ivalue(), i);
+  // Other threads may be reading a module that has no such state, so that is left alone.
+  void restore() const {
+    if (!has_changed()) return;
+    if (holder_.isObject()) {
+      holder_.toObjectRef().setSlot(place_, earlier_);
+    } else if (holder_.isList()) {
+      holder_.toList().clear();
+      holder_.toList().append(earlier_.toList().copy());
+    } else {
+      const auto dict = holder_.toGenericDict();
+      dict.clear();
+      for (const auto& entry : earlier_.toGenericDict()) dict.insert(entry.key(), entry.value());
     }
   }
 
-  bool have_changed() const { return std::ranges::any_of(all_, &Attribute::has_changed); }
-  void drop_changed() { std::erase_if(all_, std::mem_fn(&Attribute::has_changed)); }
-  void restore() const { std::ranges::for_each(all_, &Attribute::restore); }
+ private:
+  IValue holder_;
+  size_t place_ = 0;
+  IValue earlier_;
+};
+
+// All that a module holds, at any depth, but for the attributes with the `ignored` names.
+class Attributes {
+ public:
+  Attributes(const jit::Module& module, const Names& ignored) { add(module._ivalue(), ignored); }
+
+  bool have_changed() const { return std::ranges::any_of(records_, &Record::has_changed); }
+  void drop_changed() { std::erase_if(records_, std::mem_fn(&Record::has_changed)); }
+  void restore() const { std::ranges::for_each(records_, &Record::restore); }
+  const std::vector<at::Tensor>& tensors() const { return tensors_; }
 
  private:
-  std::vector<Attribute> all_;
+  void add(const IValue& value, const Names& ignored) {
+    if (value.isTensor()) {
+      if (value.toTensor().defined()) tensors_.push_back(value.toTensor());
+    } else if (value.isTuple()) {
+      for (const IValue& item : value.toTupleRef().elements()) add(item, ignored);
+    } else if (value.isList()) {
+      records_.emplace_back(value);
+      for (const IValue& item : value.toListRef()) add(item, ignored);
+    } else if (value.isGenericDict()) {
+      records_.emplace_back(value);
+      for (const auto& entry : value.toGenericDict()) add(entry.value(), ignored);
+    } else if (value.isObject()) {
+      const auto& object = value.toObjectRef();
+      const c10::ClassTypePtr type = object.type();
+      for (size_t i = 0; i < std::min(object.slots().size(), type->numAttributes()); ++i) {
+        if (ignored.contains(type->getAttributeName(i))) continue;
+        records_.emplace_back(value, i);
+        add(object.getSlot(i), ignored);
+      }
+    }
+  }
+
+  std::vector<Record> records_;
+  std::vector<at::Tensor> tensors_;
 };
+
+Names names_in(jit::Graph& graph, c10::Symbol kind) {
+  Names names;
+  fusion::for_each_node(graph.block(), [&](jit::Node* node) {
+    const bool is_path =
+        kind == c10::prim::GetAttr && node->kind() == kind && node->output()->type()->is_module();
+    if (node->kind() == kind && !is_path) names.insert(node->s(c10::attr::name));
+  });
+  return names;
+}
+
+std::shared_ptr<jit::Graph> folded(jit::Graph& method, const jit::Module& module) {
+  std::shared_ptr<jit::Graph> graph = method.copy();
+  fusion::fold_attributes(graph, module._ivalue());
+  return graph;
+}
+
+// The attributes that an inlined method may assign. No attribute of such a name is compiled in.
+Names assigned_attributes(jit::Graph& method, const jit::Module& module) {
+  if (names_in(method, c10::prim::SetAttr).empty()) return {};
+  return names_in(*folded(method, module), c10::prim::SetAttr);
+}
+
+// The attributes that an inlined method must read on each call, and the weights that it writes.
+std::pair<Names, std::vector<at::Tensor>> state_of(jit::Graph& method, const jit::Module& module) {
+  const std::shared_ptr<jit::Graph> graph = folded(method, module);
+  const fusion::Effects effects(graph);
+  std::vector<at::Tensor> written;
+  fusion::for_each_node(graph->block(), [&](jit::Node* node) {
+    if (node->kind() != c10::prim::Constant) return;
+    const IValue value = jit::toIValue(node->output()).value_or(IValue());
+    if (value.isTensor() && effects.is_written(node->output())) written.push_back(value.toTensor());
+  });
+  return {names_in(*graph, c10::prim::GetAttr), written};
+}
 
 }  // namespace
 
 void bind_attributes(pybind11::module_& module) {
   pybind11::class_<Attributes>(module, "Attributes")
-      .def(pybind11::init<const torch::jit::Module&>())
+      .def(pybind11::init<const jit::Module&, const Names&>(), pybind11::arg("module"),
+           pybind11::arg("ignored") = Names())
       .def("have_changed", &Attributes::have_changed)
       .def("drop_changed", &Attributes::drop_changed)
-      .def("restore", &Attributes::restore);
+      .def("restore", &Attributes::restore)
+      .def("tensors", &Attributes::tensors);
+  module.def("assigned_attributes", &assigned_attributes);
+  module.def("state_of", &state_of);
 }
 
 }  // namespace glow::python

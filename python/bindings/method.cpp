@@ -257,10 +257,11 @@ void bind_methods(py::module_& module) {
                            [](const Method& method, const py::args& args,
                               const py::kwargs& kwargs) { return method.call(args, kwargs); }));
 
-  module.def("fused_copy", [](const std::shared_ptr<jit::Graph>& graph, const jit::Module& owner,
-                              py::handle settings, const std::vector<at::Tensor>& live) {
-    return fused_copy(graph, owner, settings, live).graph;
-  });
+  module.def("fused_copy",
+             [](const std::shared_ptr<jit::Graph>& graph, const std::optional<jit::Module>& owner,
+                py::handle settings, const std::vector<at::Tensor>& live) {
+               return fused_copy(graph, owner, settings, live).graph;
+             });
 
   const py::object type = make_fast_call_type();
   module.attr("FastCall") = type;

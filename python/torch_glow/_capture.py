@@ -1,5 +1,6 @@
 """Traces a Python model for one kind of call, with guards that tell when the trace holds."""
 
+import collections
 import contextlib
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,10 +20,18 @@ from torch_glow._reads import Reads, tracing_paused
 from torch_glow._rehearsal import Draws, layout_of, refusing_rebinding, rehearsal
 from torch_glow._settings import Settings
 from torch_glow._sizes import are_sizes, departs_from_python
-from torch_glow._snapshot import held_objects, held_tensors, scripted_parts, storages_of, tensors_in
+from torch_glow._snapshot import (
+    held_objects,
+    held_tensors,
+    make_writable,
+    scripted_parts,
+    storages_of,
+    tensors_in,
+)
 from torch_glow._structure import Counters, Structure, is_subclass
 from torch_glow._templates import template_of
 from torch_glow._variables import Variables, integers_of, refusing_tests_of
+from torch_glow._watch import Assigned
 
 _C: Any = torch._C
 _DISAGREEMENT = (
@@ -92,6 +101,19 @@ class History:
     read: set[str] = field(default_factory=set)
     counters: Counters = frozenset()  # In their arguments.
 
+    def forget(self, model: nn.Module, kept: list["Capture"]) -> None:
+        """The model has been changed, as by pruning, and only these captures are left."""
+        self.read = set()
+        self.assigned -= {path for path, _ in model.named_parameters(remove_duplicate=False)}
+        held = {*map(id, tensors_in(model)), *(id(t) for each in kept for t in each.state)}
+        self.written = {key: tensor for key, tensor in self.written.items() if key in held}
+
+    def assigned_in(self, model: nn.Module) -> Assigned:
+        modules, names = dict(model.named_modules()), collections.defaultdict(set)
+        for owner, _, name in (path.rpartition(".") for path in self.assigned):
+            names[id(modules.get(owner))].add(name)
+        return names
+
 
 class Capture:
     """Holds for calls with the example's structure, dtypes and ranks, while its guards pass."""
@@ -114,6 +136,7 @@ class Capture:
             torch.autocast("cuda", enabled=False),
             tracing_paused(),
         ):
+            make_writable(model)
             inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]
             self._capture_graph(model, structure, inputs)
             self.example = Example.of(structure, inputs)
@@ -176,7 +199,7 @@ class Capture:
             self._outside + [t for t in variables.tensors if storages_of([t]) & used]
         )
         # What a second run changes again is the model's own state, and no guard.
-        changed = [*self.watch.drop_changed(), *integers.drop_changed()]
+        changed = [*variables.drop_changed(), *integers.drop_changed()]
         if counters := [slot for slot in changed if type(slot.get()) is int]:
             with refusing_tests_of(counters):
                 self._run_eagerly(model, structure, inputs)

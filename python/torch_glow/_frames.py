@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 _LIBRARIES = ("<", *(os.path.dirname(path) + os.sep for path in (os.__file__, __file__)))
@@ -45,6 +45,15 @@ def is_model_code(names: Mapping[str, Any]) -> bool:
     if package.startswith("namedtuple_"):  # Python writes their constructors.
         return False
     return package not in _PLATFORM or is_users(names.get("__file__"))
+
+
+def globals_of(space: type | ModuleType) -> dict[str, Any]:
+    module = sys.modules.get(space.__module__) if isinstance(space, type) else space
+    return vars(module) if module else {"__name__": space.__module__}
+
+
+def is_models(space: type | ModuleType) -> bool:
+    return is_model_code(globals_of(space))
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:

@@ -130,6 +130,10 @@ class LoweredModule(_native.FastCall, nn.Module):
         """Does nothing: the copy's weights never need gradients."""
         return self
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Hands out no weight."""
+        self._weights().zero_grad(set_to_none)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to`, `cuda`, `half` and the like call."""
         weights = (*self._weights().parameters(), *self._weights().buffers())
@@ -142,9 +146,12 @@ class LoweredModule(_native.FastCall, nn.Module):
                 "This lowered module cannot change its device or its dtype. Convert the original "
                 "model, and lower it again."
             )
+        old, live = self._runner, self._runner.exposure.live()
         with torch.inference_mode(False):
-            twin = snapshot(self._runner.source)._apply(fn)  # type: ignore[no-untyped-call]
-        self._runner = CaptureRunner(twin, self._runner.settings)
+            # What has been handed out must remain a part of the copy.
+            twin = (old.source if old.exposure else snapshot(old.source))._apply(fn)  # type: ignore[no-untyped-call]
+        self._runner = CaptureRunner(twin, old.settings)
+        self._runner.exposure.take_over(old.exposure, live)
         self._types = self._types and dataclasses.replace(self._types, example=None)
         if self._shortcut:
             self._shortcut.veto[id(twin)] = None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_glow import _native
 from torch_glow._errors import CaptureError
@@ -22,6 +23,9 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def differs(tensor: Tensor, earlier: Tensor) -> bool:
+    if is_traceable_wrapper_subclass(tensor):  # It may have none of the operators below.
+        names = tensor.__tensor_flatten__()[0]
+        return any(differs(getattr(tensor, name), getattr(earlier, name)) for name in names)
     if not is_dense(tensor) or tensor.is_meta or torch.equal(tensor, earlier):
         return False
     return tensor.is_quantized or not torch.allclose(tensor, earlier, 0, 0, equal_nan=True)

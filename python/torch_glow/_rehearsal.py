@@ -30,10 +30,15 @@ class Draws:
             generator.set_state(state)
 
 
+def _version_of(tensor: Tensor) -> int:
+    """A method that ran in inference mode may have left a tensor which counts no writes."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 @contextlib.contextmanager
 def rehearsal(tensors: Sequence[Tensor]) -> Iterator[set[int]]:
     """Undoes what the block does. Afterwards, the set has the ids of the tensors that it wrote."""
-    draws, versions = Draws(), [tensor._version for tensor in tensors]
+    draws, versions = Draws(), list(map(_version_of, tensors))
     backup = _native.Backup(tensors)
     written: list[tuple[Tensor, Tensor | None]] = []
     ids: set[int] = set()
@@ -42,7 +47,8 @@ def rehearsal(tensors: Sequence[Tensor]) -> Iterator[set[int]]:
     finally:
         for tensor, version, earlier in zip(tensors, versions, backup.finish(), strict=True):
             # A write through `.data` leaves the version as it was.
-            if tensor._version != version or (earlier is not None and differs(tensor, earlier)):
+            is_counted = _version_of(tensor) != version
+            if is_counted or (earlier is not None and differs(tensor, earlier)):
                 written.append((tensor, earlier))
         for tensor, earlier in written:
             ids.add(id(tensor))
@@ -65,6 +71,8 @@ def _memory(tensor: Tensor, with_layout: bool) -> object:
 def refusing_rebinding(named: Iterable[tuple[str, Tensor]], with_layout: bool) -> Iterator[None]:
     """The tracer cannot follow a tensor to other memory. One that was moved is put back."""
     before = [(name, tensor, tensor.data) for name, tensor in named if is_dense(tensor)]
+    # A subclass that wraps other tensors may share no storage with its own `.data`.
+    before = [each for each in before if storages_of([each[1]]) == storages_of([each[2]])]
     moved = []
     try:
         yield

@@ -71,6 +71,9 @@ class Runner(Protocol):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]: ...
 
+    def on_copy_of(self, other: "Runner") -> "Runner":
+        """With its own settings, but the other's source and exposure."""
+
     def saved(self, shape: Shape) -> Method:
         """Its graphs as they are now. `shape` is for results that are not TorchScript's."""
 
@@ -127,22 +130,38 @@ def _with_hooks(forward: Any, module: Any) -> Any:
 class ScriptRunner:
     """One method of a ScriptModule, or a ScriptFunction."""
 
-    def __init__(self, source: Any, settings: Settings, name: str = "forward") -> None:
+    def __init__(
+        self,
+        source: Any,
+        settings: Settings,
+        name: str = "forward",
+        exposure: Exposure | None = None,
+    ) -> None:
         self.source, self._settings, self.name = source, settings, name
         module = getattr(source, "_c", None)
         if module is not None and not module._has_method(name):
             raise ValueError(f"The ScriptModule has no method {name!r}")
         function = source if module is None else module._get_method(name)
         self._function, self._module = function, module
-        self.exposure, self._revision = Exposure(source), Revision()
+        self.exposure = Exposure(source) if exposure is None else exposure
+        self._revision = self.exposure.revision()
         self._method = self._compile()
         self._types = [str(item.type) for item in function.schema.arguments[module is not None :]]
 
     def _compile(self) -> _native.Method:
         self._graph = owned_graph(self._graph_of(self._module))
+        self._note_state(self._graph)
         return _native.Method(
             self._graph, self._function.schema, self._module, self._settings, self.exposure.live()
         )
+
+    def on_copy_of(self, other: Runner) -> Runner:
+        return ScriptRunner(other.source, self._settings, self.name, other.exposure)
+
+    def _note_state(self, inlined: torch.Graph) -> None:
+        if self._module is not None:
+            names = _native.assigned_attributes(inlined, self._module)
+            self.exposure.renew({id(part): names for part in self.source.modules()})
 
     def _graph_of(self, module: Any) -> Any:
         if module is None:
@@ -229,10 +248,13 @@ class _Watched:
 class CaptureRunner:
     """A Python model, which is captured again whenever no capture holds for a call."""
 
-    def __init__(self, source: nn.Module, settings: Settings) -> None:
+    def __init__(
+        self, source: nn.Module, settings: Settings, exposure: Exposure | None = None
+    ) -> None:
         self.source, self.settings = source, settings
         self._captures: list[_Entry] = []  # The most recently used first.
-        self.exposure, self._revision = Exposure(source), Revision()
+        self.exposure = Exposure(source) if exposure is None else exposure
+        self._revision = self.exposure.revision()
         self._lock = self.exposure.lock
         self._history = History()
         self._device = next((t.device for t in tensors_in(source)), torch.device("cpu"))
@@ -242,6 +264,9 @@ class CaptureRunner:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]:
         self._follow_exposed()
         return self._run(self._call_of(self.source, (args, kwargs), is_from_method=False))
+
+    def on_copy_of(self, other: Runner) -> Runner:
+        return CaptureRunner(other.source, self.settings, other.exposure)
 
     def assign(self, name: str, value: object) -> None:
         with self._lock:
@@ -258,6 +283,7 @@ class CaptureRunner:
         if revision.changes != self._revision.changes:
             # Those of methods check all the attributes themselves.
             self._keep_captures([entry for entry in self._captures if entry.is_from_method])
+            self._history.forget(self.source, [entry.capture for entry in self._captures])
         if revision.growths != self._revision.growths:
             for entry in self._captures:
                 entry.capture.compile(self.settings, self.exposure.live())
@@ -349,9 +375,9 @@ class CaptureRunner:
             if len(self._history.written) != known:
                 # They took for a constant what has now been written.
                 self._keep_captures([])
+        self.exposure.renew(self._history.assigned_in(self.source))
         if call.is_from_method:
-            capture.watch.add_contents(self.source)
-        self.exposure.renew()
+            self.exposure.add_source_to(capture.watch)
         self._follow_exposed()
         capture.compile(self.settings, self.exposure.live())
         return capture

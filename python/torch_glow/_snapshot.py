@@ -48,6 +48,15 @@ def held_objects(model: nn.Module) -> Iterator[torch.ScriptObject]:
         yield from (item for item in vars(module).values() if type(item) is torch.ScriptObject)
 
 
+def packed_biases(model: nn.Module) -> Iterator[Tensor]:
+    """Quantized layers keep them with their packed weights, and their `bias()` gives no copy."""
+    for module in model.modules():
+        for item in (vars(module) | _script_attributes(module)).values():
+            is_packed = type(item) is torch.ScriptObject and _native.is_packed(item)
+            if is_packed and hasattr(item, "bias") and isinstance(bias := item.bias(), Tensor):
+                yield bias
+
+
 def scripted_parts(module: nn.Module) -> list[torch.jit.ScriptModule]:
     if isinstance(module, torch.jit.ScriptModule):
         return [module]
@@ -90,6 +99,18 @@ def snapshot(model: _Module) -> _Module:
             if isinstance(tensor, Tensor) and tensor.requires_grad and id(tensor) not in shared:
                 tensor.detach_()
     return twin
+
+
+def make_writable(model: nn.Module) -> None:
+    """A capture runs outside inference mode, and may write what a method has made in that mode."""
+    for module in model.modules():
+        for table in vars(module), module._buffers:
+            for name, held in list(table.items()):
+                if type(held) is not Tensor or not held.is_inference():
+                    continue
+                if held.layout == torch.strided and not (held.is_quantized or held.is_nested):
+                    place = held.storage_offset(), held.shape, held.stride()
+                    table[name] = held.new_empty(0).set_(held.untyped_storage(), *place)
 
 
 def is_users_hook(hook: object) -> bool:

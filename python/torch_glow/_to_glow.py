@@ -21,7 +21,7 @@ from torch_glow._saving.pinned import Pinned
 from torch_glow._saving.scripts import ScriptPickle
 from torch_glow._saving.values import insert
 from torch_glow._settings import Settings, changed, get_settings
-from torch_glow._snapshot import snapshot
+from torch_glow._snapshot import snapshot, storages_of
 from torch_glow._specs import CompilationGroupSettings, CompilationSpec
 from torch_glow._structure import split
 
@@ -63,13 +63,33 @@ class _ByShapes:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Shortcut | None]:
         shapes = tuple((tuple(t.shape), t.dtype) for t in args if isinstance(t, Tensor))
+        self._join_copies()
         return self.runners.get(shapes, self.default).run(args, kwargs)[0], None
+
+    def _join_copies(self) -> None:
+        """Only the default's copy is handed out, so all must use that once it may differ."""
+        exposure = self.exposure
+        is_apart = exposure and any(r.exposure is not exposure for r in self.runners.values())
+        if is_apart and any(exposure.revision()):
+            self.runners = self.on_copy_of(self.default).runners
+
+    def on_copy_of(self, other: Runner) -> "_ByShapes":
+        moved = {
+            runner: runner if runner.exposure is other.exposure else runner.on_copy_of(other)
+            for runner in {self.default, *self.runners.values()}
+        }
+        return _ByShapes({key: moved[r] for key, r in self.runners.items()}, moved[self.default])
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._join_copies()
+        return vars(self)
 
     @property
     def name(self) -> str:
         return getattr(self.default, "name", "forward")
 
     def saved(self, shape: Shape) -> Method:
+        self._join_copies()
         chosen = [
             (runner, {"shapes": tuple(_example_of(shapes).tensors())})
             for shapes, runner in self.runners.items()
@@ -147,17 +167,35 @@ class _Parts(ScriptRunner):
         super().__init__(source, get_settings())
 
     def _compile(self) -> _native.Method:
+        whole = owned_graph(self._function.graph)
+        self._note_state(whole)
+        self._state = _state_of(whole, self._module)
+        live = self.exposure.live()
+
         def fused(part: Any, method: Any, settings: Settings) -> Any:
-            return _native.fused_copy(
-                owned_graph(method.graph), part, settings, self.exposure.live()
-            )
+            owner = None if self._is_changed_by_others(part, method) else part
+            return _native.fused_copy(owned_graph(method.graph), owner, settings, live)
 
         graph = self._expanded(self.source, "", "forward", fused)
         return _native.Method(graph, self._function.schema, self._module, None, [])
 
     def saved(self, shape: Shape) -> Method:
-        graph = self._expanded(self.source, "", "forward", _call_of_saved)
+        def called(part: Any, method: Any, settings: Settings) -> Any:
+            if self._is_changed_by_others(part, method):
+                return owned_graph(method.graph)  # A saved part has a snapshot of its own.
+            return _call_of_saved(part, method, settings)
+
+        graph = self._expanded(self.source, "", "forward", called)
         return script_method(self._function.schema, Variant(graph, None, self._module))
+
+    def _is_changed_by_others(self, part: Any, method: Any) -> bool:
+        """Whether the rest of the model changes what this method would take for a constant."""
+        if not self._state:
+            return False
+        graph: Any = owned_graph(method.graph)
+        names = {node.s("name") for node in graph.findAllNodes("prim::GetAttr")}
+        held = storages_of(_native.Attributes(part).tensors())
+        return not (self._state - _state_of(graph, part)).isdisjoint(names | held)
 
     def _expanded(self, module: Any, path: str, method: str, lowered: Callable[..., Any]) -> Any:
         """The method's graph, with the methods that it calls on submodules put in their place."""
@@ -187,6 +225,12 @@ class _Parts(ScriptRunner):
     def __reduce__(self) -> tuple[Any, ...]:
         parts = {path: Pinned(settings) for path, settings in self._parts.items()}
         return _Parts, (ScriptPickle(self.source), parts)
+
+
+def _state_of(inlined: torch.Graph, module: Any) -> set[object]:
+    """The names of attributes and the storages that change as it runs."""
+    names, written = _native.state_of(inlined, module)
+    return {*names, *storages_of(written)}
 
 
 def _call_of_saved(part: Any, method: Any, settings: Settings) -> Any:

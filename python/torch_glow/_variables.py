@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import sys
 import types
 import weakref
 from collections.abc import Iterable, Iterator
@@ -12,7 +11,9 @@ from torch import Tensor, nn
 
 from torch_glow._errors import CaptureError
 from torch_glow._frames import (
+    globals_of,
     is_model_code,
+    is_models,
     is_users,
     is_users_code,
     names_in,
@@ -35,6 +36,7 @@ class Variables:
         self._finished: types.FrameType | None = None
         self._names: set[str] = set()  # All that the code which ran names.
         self._namespaces: set[int] = set()
+        self._users: set[tuple[int, str]] = set()  # The slots that the user's own code reads.
         self._model = model
 
     @contextlib.contextmanager
@@ -79,16 +81,26 @@ class Variables:
         if id(space) in self._namespaces:
             return
         self._namespaces.add(id(space))
-        holders = list(filter(_is_models, space.__mro__ if isinstance(space, type) else [space]))
+        holders = list(filter(is_models, space.__mro__ if isinstance(space, type) else [space]))
         for name in {name for holder in holders for name in self._names.intersection(vars(holder))}:
             # A subclass may come to hide its base's value.
             slots = [_slot_of(holder, name) for holder in holders]
             value = next(vars(holder)[name] for holder in holders if name in vars(holder))
             is_code = hasattr(type(value), "__get__") or isinstance(value, types.ModuleType)
             if not (is_code or name.startswith("__") or _is_definition(value, name)):
+                is_installed = not is_users(globals_of(space).get("__file__", ""))
                 for slot in slots:
-                    self.watch.add_slot(slot)
-                self.add(value, may_grow=not is_users(_globals_of(space).get("__file__", "")))
+                    self._add_slot(slot, is_installed)
+                self.add(value, may_grow=is_installed)
+
+    def _add_slot(self, slot: Slot, is_installed: bool) -> None:
+        self.watch.add_slot(slot)
+        if not is_installed:
+            self._users.add(slot.key())
+
+    def drop_changed(self) -> list[Slot]:
+        """Gives the user's. What an installed package counts is its own business."""
+        return [slot for slot in self.watch.drop_changed() if slot.key() in self._users]
 
     def _on_event(self, frame: types.FrameType, event: str, _result: Any) -> None:
         # A frame gives its function away only to the garbage collector, once it has returned.
@@ -104,19 +116,19 @@ class Variables:
         elif event == "return" and is_model_code(frame.f_globals):
             self._finished = frame
 
-    def _follow(self, slot: Slot, attributes: list[str], may_grow: bool) -> None:
+    def _follow(self, slot: Slot, attributes: list[str], is_installed: bool) -> None:
         value = slot.get()
         if isinstance(value, types.ModuleType):
-            if not _is_models(value):
+            if not is_models(value):
                 return
         elif id(value) in self._own:
             return
         elif not _is_definition(value, slot.name):
-            self.watch.add_slot(slot)
+            self._add_slot(slot, is_installed)
         if attributes and attributes[0] in getattr(value, "__dict__", {}):
-            self._follow(_slot_of(value, attributes[0]), attributes[1:], may_grow)
+            self._follow(_slot_of(value, attributes[0]), attributes[1:], is_installed)
         else:
-            self.add(value, may_grow)
+            self.add(value, is_installed)
 
 
 def _slot_of(owner: object, name: str) -> Slot:
@@ -125,15 +137,6 @@ def _slot_of(owner: object, name: str) -> Slot:
 
 def _is_installed(function: types.FunctionType) -> bool:
     return not is_users_code(function.__code__, function.__globals__)
-
-
-def _globals_of(space: type | types.ModuleType) -> dict[str, Any]:
-    module = sys.modules.get(space.__module__) if isinstance(space, type) else space
-    return vars(module) if module else {"__name__": space.__module__}
-
-
-def _is_models(space: type | types.ModuleType) -> bool:
-    return is_model_code(_globals_of(space))
 
 
 def _is_definition(value: object, name: str) -> bool:

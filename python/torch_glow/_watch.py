@@ -1,12 +1,9 @@
 """Tells whether Python values that a capture depends on have changed since."""
 
 import array
-import collections
 import copy
 import functools
-import logging
 import operator
-import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,15 +12,26 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from torch_glow import _native
+from torch_glow._memory import differs
 from torch_glow._outcome import can_change
-from torch_glow._snapshot import scripted_parts
+from torch_glow._reach import (
+    CONTAINERS,
+    MAX_NESTING,
+    fields_of,
+    is_array,
+    is_opaque,
+    items_of,
+    slots_of,
+)
+from torch_glow._snapshot import packed_biases, scripted_parts
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _UNREAD = set(vars(nn.Module())) - {"_parameters", "_buffers", "_modules", *_HOOKS}
-_MAX_NESTING = 3  # Reaches a configuration's own tables, but not all that a tokenizer holds.
-_OPAQUE = (Tensor, types.ModuleType, logging.Logger)
-_CONTAINERS = (list, set, dict, collections.deque)
 _UNSET = object()
+
+# By a module's id, the attributes that its calls assign. Compiled code holds none of those.
+Assigned = Mapping[int, set[str]]
+_NONE_ASSIGNED: Assigned = {}
 
 
 class Slot(NamedTuple):
@@ -31,6 +39,9 @@ class Slot(NamedTuple):
 
     holder: Mapping[str, Any] | type | types.CellType
     name: str
+
+    def key(self) -> tuple[int, str]:
+        return id(self.holder), self.name
 
     def getter(self) -> Callable[[], Any]:
         """It runs no Python code. That of an empty cell raises a ValueError."""
@@ -58,6 +69,23 @@ class Slot(NamedTuple):
         return now is old or (type(now) is type(old) in (int, float, str) and now == old)
 
 
+class _Reading:
+    """Compares equal to its earlier self while a function gives the same for the holder."""
+
+    def __init__(self, read: Callable[..., Any], holder: object, *rest: object) -> None:
+        self._read = functools.partial(read, holder, *rest)
+
+    def __copy__(self) -> Any:
+        return self._read()
+
+    def __eq__(self, earlier: object) -> bool:
+        return bool(self._read() == earlier)
+
+
+def _without(table: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: item for name, item in table.copy().items() if name not in names}
+
+
 class _Elements:
     """Compares equal to its earlier self while a NumPy array holds the same."""
 
@@ -65,10 +93,27 @@ class _Elements:
         self._values = values
 
     def __copy__(self) -> tuple[Any, ...]:
-        return self._values.shape, self._values.dtype, self._values.tobytes()
+        return self._values.shape, self._values.dtype, bytearray(self._values.tobytes())
 
-    def __eq__(self, earlier: object) -> bool:
-        return self.__copy__() == earlier
+    def __eq__(self, earlier: Any) -> bool:
+        values, (shape, dtype, memory) = self._values, earlier
+        if (values.shape, values.dtype) != (shape, dtype):
+            return False
+        # The first way copies nothing, but not every array lends its memory.
+        return memory.__eq__(values) is True or bool(memory == values.tobytes())
+
+
+class _Bias:
+    """The same for the one part of a quantized layer's packed weights that can be written."""
+
+    def __init__(self, bias: Tensor) -> None:
+        self._bias = bias
+
+    def __copy__(self) -> Tensor:
+        return self._bias.detach().clone()
+
+    def __eq__(self, earlier: Any) -> bool:
+        return not differs(self._bias, earlier)
 
 
 class _Entries:
@@ -115,7 +160,7 @@ class Watch:
             return False
 
     def add_slot(self, slot: Slot) -> None:
-        if self._is_new((id(slot.holder), slot.name)):
+        if self._is_new(slot.key()):
             self._slots.append((slot, value := slot.get()))
             self._values.append(value)
             self._getters.append(slot.getter())
@@ -125,16 +170,18 @@ class Watch:
         if new := [tensor for tensor in tensors if self._is_new(id(tensor))]:
             self._marks.append(_native.Marks(new))
 
-    def add_contents(self, value: object, may_grow: bool = False) -> None:
+    def add_contents(
+        self, value: object, may_grow: bool = False, assigned: Assigned = _NONE_ASSIGNED
+    ) -> None:
         """What a module, a container or an object holds, but not the elements of its tensors."""
-        for key, table in _tables_of(value).items():
+        for key, table in _tables_of(value, assigned).items():
             if self._is_new(key):
                 kept = _Entries(table) if may_grow and isinstance(table, dict | set) else table
                 twin = dict(dict.items(kept)) if isinstance(kept, dict) else copy.copy(kept)
                 self._tables.append((kept, twin))
         for part in scripted_parts(value) if isinstance(value, nn.Module) else ():
             if self._is_new(id(part._c)):
-                self._scripts.append(_native.Attributes(part._c))
+                self._scripts.append(_native.Attributes(part._c, assigned.get(id(part), set())))
 
     def drop_changed(self) -> list[Slot]:
         """Stops watching the variables and attributes that have changed, and gives those slots."""
@@ -161,24 +208,18 @@ def _are_equal(pair: tuple[Any, Any]) -> bool:
         return False
 
 
-def _is_array(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
-
-
-def can_be_watched(value: object) -> bool:
-    kinds = (*_CONTAINERS, tuple, bytearray, array.array)
-    return isinstance(value, kinds) or hasattr(value, "__dict__") or _is_array(value)
-
-
-def _tables_of(value: object) -> dict[int, Any]:
+def _tables_of(value: object, assigned: Assigned) -> dict[int, Any]:
     found: dict[int, Any] = {}
-    if not isinstance(value, nn.Module):
-        _find_tables(value, found, _MAX_NESTING)
+    _find_tables(value, found, MAX_NESTING)
     for module in _eager_modules(value):
-        found[id(vars(module))] = vars(module)
+        names = assigned.get(id(module))
+        for table in vars(module), module._buffers:
+            found[id(table)] = _Reading(_without, table, names) if names else table
         for name, attribute in vars(module).items():
             if name not in _UNREAD:
-                _find_tables(attribute, found, _MAX_NESTING)
+                _find_tables(attribute, found, MAX_NESTING)
+    if isinstance(value, nn.Module):
+        found |= {id(bias): _Bias(bias) for bias in packed_biases(value)}
     return found
 
 
@@ -190,16 +231,17 @@ def _eager_modules(value: object) -> Iterator[nn.Module]:
 
 
 def _find_tables(value: Any, found: dict[int, Any], depth: int) -> None:
-    if depth == 0 or id(value) in found or callable(value) or isinstance(value, _OPAQUE):
+    if depth == 0 or id(value) in found or is_opaque(value):
         return
-    if isinstance(value, bytearray | array.array) or _is_array(value):
-        found[id(value)] = _Elements(value) if _is_array(value) else value
-        return
-    if not isinstance(value, tuple):
-        if not isinstance(value, _CONTAINERS):
-            if not can_change(value):
-                return
-            value = vars(value)
+    if isinstance(value, (*CONTAINERS, bytearray, array.array)):
         found[id(value)] = value
-    for item in dict.values(value) if isinstance(value, dict) else value:
+    elif is_array(value):
+        if getattr(value, "mode", None) != "r":  # A mapped file, which may be larger than memory.
+            found[id(value)] = _Elements(value)
+    elif not isinstance(value, tuple):
+        if can_change(value):
+            found[id(vars(value))] = vars(value)
+        if names := slots_of(type(value)):
+            found[id(value)] = _Reading(fields_of, value, names)
+    for item in items_of(value):
         _find_tables(item, found, depth - 1)

@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from torch_glow._exposure import Exposure, Revision
+from torch_glow._exposure import Exposure
 from torch_glow._fx import nodes
 from torch_glow._fx.exported.graph import mark_weights, refuse_training, simplified
 from torch_glow._fx.exported.pickling import dump_graph, load_graph
 from torch_glow._fx.exported.saving import draft_of
 from torch_glow._fx.exported.signature import Promise, Signature
 from torch_glow._fx.program import Program, entry_of
-from torch_glow._runners import Shortcut, refuse_gradients
+from torch_glow._runners import Runner, Shortcut, refuse_gradients
 from torch_glow._saving.methods import Draft, Method, Shape, drafted_method
 from torch_glow._saving.pinned import Pinned
 from torch_glow._settings import Settings
@@ -28,12 +28,18 @@ class ExportedRunner:
     """A graph whose weights are the attributes of `source`."""
 
     def __init__(
-        self, code: GraphModule, source: nn.Module, promise: Promise, settings: Settings
+        self,
+        code: GraphModule,
+        source: nn.Module,
+        promise: Promise,
+        settings: Settings,
+        exposure: Exposure | None = None,
     ) -> None:
         self.source, self.settings = source, settings
         self._code, self._promise, self._results = code, promise, promise.results
         self._signature = Signature(promise, code)
-        self.exposure, self._revision = Exposure(source), Revision()
+        self.exposure = Exposure(source) if exposure is None else exposure
+        self._revision = self.exposure.revision()
         self._compile()
 
     def _compile(self) -> None:
@@ -63,6 +69,11 @@ class ExportedRunner:
     def drafts(self) -> list[Callable[[], Draft]]:
         orders = self._signature.orders
         return [lambda: draft_of(self._with_weights(), self._promise, orders, self.settings)]
+
+    def on_copy_of(self, other: Runner) -> Runner:
+        return ExportedRunner(
+            self._code, other.source, self._promise, self.settings, other.exposure
+        )
 
     def with_settings(self, settings: Settings) -> "ExportedRunner":
         return ExportedRunner(self._code, snapshot(self.source), self._promise, settings)
