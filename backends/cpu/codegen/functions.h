@@ -238,9 +238,6 @@ Function<DotArguments> dot_function(Jit& jit, DType dtype, int rows, bool bf16_p
 
 // ---- Paired products: F32 tiles with a quarter fewer multiplications.
 
-// Four rows fill 16 registers. On Zen 5, whose loads then cannot keep up, eight are 1.3 times as
-// fast.
-inline int paired_rows(const Target& target) { return target.vector_registers / 4; }
 inline constexpr int kMostPairedRows = 8;
 // The pattern of paired and plain products repeats after this depth.
 inline constexpr int kPairedPeriod = 8;
@@ -303,12 +300,12 @@ struct PairedArguments {
 };
 
 // Sets all of `rows` but the scales.
-Function<PairedRowsArguments> measure_rows_function(Jit& jit);
+Function<PairedRowsArguments> measure_rows_function(Jit& jit, int rows);
 // Sets the tile's elements and surplus, from the scales.
-Function<PairedRowsArguments> scale_rows_function(Jit& jit);
+Function<PairedRowsArguments> scale_rows_function(Jit& jit, int rows);
 // No I8 code counts as tiny.
 Function<PairedColumnsArguments> measure_columns_function(Jit& jit, DType weights);
-Function<PairedArguments> paired_function(Jit& jit);
+Function<PairedArguments> paired_function(Jit& jit, int rows);
 
 // ---- Convolution with narrow groups: a few neighbouring pixels of one output row, for all
 // channels.

@@ -26,10 +26,10 @@ Val element(FunctionBuilder& f, Val row, Val k) {
 }
 
 // Of a tile's first row, for a step of `walk` below.
-Val scaled_element(FunctionBuilder& f, Val tile, Val k, int width) {
+Val scaled_element(FunctionBuilder& f, int height, Val tile, Val k, int width) {
   const Val start = width == 1 ? f.ir.CreateAnd(k, f.number(-kPairedPeriod)) : k;
-  const Val period = element(f, f.advance(tile, sizeof(PairedTile)),
-                             f.mul(start, f.number(paired_rows(f.target))));
+  const Val period =
+      element(f, f.advance(tile, sizeof(PairedTile)), f.mul(start, f.number(height)));
   return width == 1 ? element(f, period, f.sub(k, start)) : period;
 }
 
@@ -50,7 +50,7 @@ Val member(FunctionBuilder& f, Val start, size_t offset, int64_t i) {
 }
 
 // `k` counts through all blocks.
-void for_each_row_vector(FunctionBuilder& f,
+void for_each_row_vector(FunctionBuilder& f, int height,
                          llvm::function_ref<void(int row, Val k, Val x, int width)> visit) {
   using Arguments = PairedRowsArguments;
   const Val depth = f.integer_argument(offsetof(Arguments, depth));
@@ -58,12 +58,12 @@ void for_each_row_vector(FunctionBuilder& f,
     const Val table = f.advance(f.pointer_argument(offsetof(Arguments, a)),
                                 f.mul(block, f.integer_argument(offsetof(Arguments, a_stride))));
     std::array<Val, kMostPairedRows> rows{};
-    for (int r = 0; r < paired_rows(f.target); ++r) {
+    for (int r = 0; r < height; ++r) {
       rows[r] = f.advance(f.load(f.ir.getPtrTy(), f.advance(table, int64_t{8} * r)),
                           f.integer_argument(offsetof(Arguments, a_offset)));
     }
     walk(f, depth, [&](Val k, int width) {
-      for (int r = 0; r < paired_rows(f.target); ++r) {
+      for (int r = 0; r < height; ++r) {
         visit(r, f.add(f.mul(block, depth), k),
               f.load(f.vector(DType::F32, width), element(f, rows[r], k)), width);
       }
@@ -71,17 +71,17 @@ void for_each_row_vector(FunctionBuilder& f,
   });
 }
 
-void generate_measure_rows(FunctionBuilder& f) {
+void generate_measure_rows(FunctionBuilder& f, int height) {
   auto& ir = f.ir;
   llvm::Type *period = f.vector(DType::F32, kPairedPeriod),
              *integers = f.vector(DType::I32, kPairedPeriod);
   std::vector<Variable> squares, magnitudes, bits;
-  for (int r = 0; r < paired_rows(f.target); ++r) {
+  for (int r = 0; r < height; ++r) {
     squares.push_back(f.zeroed(period));
     magnitudes.push_back(f.zeroed(period));
     bits.push_back(f.zeroed(integers));
   }
-  for_each_row_vector(f, [&](int r, Val, Val x, int width) {
+  for_each_row_vector(f, height, [&](int r, Val, Val x, int width) {
     if (width == 1) {
       x = ir.CreateInsertElement(llvm::Constant::getNullValue(period),
                                  ir.CreateExtractElement(x, uint64_t{0}), uint64_t{0});
@@ -91,7 +91,7 @@ void generate_measure_rows(FunctionBuilder& f) {
     bits[r].set(ir.CreateOr(bits[r].get(), ir.CreateBitCast(x, integers)));
   });
   const Val rows = f.pointer_argument(offsetof(PairedRowsArguments, rows));
-  for (int r = 0; r < paired_rows(f.target); ++r) {
+  for (int r = 0; r < height; ++r) {
     f.store(emit_sum_of_lanes(f, squares[r].get()),
             member(f, rows, offsetof(PairedRows, squares), r));
     f.store(emit_sum_of_lanes(f, magnitudes[r].get()),
@@ -100,24 +100,24 @@ void generate_measure_rows(FunctionBuilder& f) {
   }
 }
 
-void generate_scale_rows(FunctionBuilder& f) {
+void generate_scale_rows(FunctionBuilder& f, int height) {
   auto& ir = f.ir;
   const Val rows = f.pointer_argument(offsetof(PairedRowsArguments, rows));
   const Val tile = f.pointer_argument(offsetof(PairedRowsArguments, tile));
   std::vector<Variable> neighbours;
   std::array<Val, kMostPairedRows> scales{};
-  for (int r = 0; r < paired_rows(f.target); ++r) {
+  for (int r = 0; r < height; ++r) {
     neighbours.push_back(f.zeroed(f.vector(DType::F32, kPairedPeriod)));
     scales[r] = f.splat(f.load(ir.getFloatTy(), member(f, rows, offsetof(PairedRows, scales), r)),
                         kPairedPeriod);
   }
-  for_each_row_vector(f, [&](int r, Val k, Val x, int width) {
+  for_each_row_vector(f, height, [&](int r, Val k, Val x, int width) {
     x = ir.CreateFMul(x, f.lanes(scales[r], 0, width));
-    f.store(x, f.advance(scaled_element(f, tile, k, width), r * kPeriodBytes));
+    f.store(x, f.advance(scaled_element(f, height, tile, k, width), r * kPeriodBytes));
     if (width > 1)
       add_product(f, neighbours[r], x, ir.CreateShuffleVector(x, {1, 0, 3, 2, 5, 4, 7, 6}));
   });
-  for (int r = 0; r < paired_rows(f.target); ++r) {
+  for (int r = 0; r < height; ++r) {
     const Val added = ir.CreateExtractElement(neighbours[r].get(), uint64_t{0});
     f.store(ir.CreateFSub(added, ir.CreateExtractElement(neighbours[r].get(), kPairedPeriod / 2)),
             member(f, tile, offsetof(PairedTile, surplus), r));
@@ -201,9 +201,9 @@ class ProductGenerator {
  public:
   using Arguments = PairedArguments;
 
-  explicit ProductGenerator(FunctionBuilder& f)
+  ProductGenerator(FunctionBuilder& f, int height)
       : f_(f),
-        rows_(paired_rows(f.target)),
+        rows_(height),
         lanes_(f.target.lanes(DType::F32)),
         type_(f.vector(DType::F32, lanes_)) {}
 
@@ -305,12 +305,14 @@ class ProductGenerator {
 
 }  // namespace
 
-Function<PairedRowsArguments> measure_rows_function(Jit& jit) {
-  return Function<PairedRowsArguments>(jit.request("measure rows", generate_measure_rows));
+Function<PairedRowsArguments> measure_rows_function(Jit& jit, int rows) {
+  return Function<PairedRowsArguments>(jit.request(
+      text("measure rows ", rows), [=](FunctionBuilder& f) { generate_measure_rows(f, rows); }));
 }
 
-Function<PairedRowsArguments> scale_rows_function(Jit& jit) {
-  return Function<PairedRowsArguments>(jit.request("scale rows", generate_scale_rows));
+Function<PairedRowsArguments> scale_rows_function(Jit& jit, int rows) {
+  return Function<PairedRowsArguments>(jit.request(
+      text("scale rows ", rows), [=](FunctionBuilder& f) { generate_scale_rows(f, rows); }));
 }
 
 Function<PairedColumnsArguments> measure_columns_function(Jit& jit, DType weights) {
@@ -319,9 +321,10 @@ Function<PairedColumnsArguments> measure_columns_function(Jit& jit, DType weight
                   [weights](FunctionBuilder& f) { generate_columns(f, weights); }));
 }
 
-Function<PairedArguments> paired_function(Jit& jit) {
+Function<PairedArguments> paired_function(Jit& jit, int rows) {
   return Function<PairedArguments>(
-      jit.request("paired tiles", [](FunctionBuilder& f) { ProductGenerator(f).generate(); }));
+      jit.request(text("paired tiles ", rows),
+                  [=](FunctionBuilder& f) { ProductGenerator(f, rows).generate(); }));
 }
 
 }  // namespace glow::cpu

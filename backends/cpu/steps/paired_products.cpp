@@ -27,6 +27,13 @@ constexpr uint32_t kRoundedRowBits = 0xffff;
 
 constexpr int64_t kMostTaps = 64, kMostPanel = 32;
 
+// Four rows fill 16 registers. On Zen 5, whose loads then cannot keep up, eight are 1.3 times as
+// fast. Seven fit the 49 or 196 pixels of an image network's last stages: 1 to 2% on ResNets.
+int choose_tile_rows(const Target& target, int64_t rows) {
+  const int most = target.vector_registers / 4;
+  return most == 8 && rows % 49 == 0 && rows <= 196 ? 7 : most;
+}
+
 }  // namespace
 
 struct PairedProducts::Table : std::array<const std::byte*, kMostTaps * kMostPairedRows> {};
@@ -38,15 +45,15 @@ struct alignas(64) PairedProducts::Sorted {
   std::array<float, kMostRows> scales;  // By row.
 };
 
-PairedProducts::PairedProducts(Jit& jit, DType weights)
-    : tile_rows(paired_rows(jit.target)),
+PairedProducts::PairedProducts(Jit& jit, DType weights, int64_t rows)
+    : tile_rows(choose_tile_rows(jit.target, rows)),
       panel_(jit.target.panel(DType::F32)),
       most_prefetch_(64 * paired_prefetches(jit.target)),
       weights_(weights),
-      measure_rows_(measure_rows_function(jit)),
-      scale_rows_(scale_rows_function(jit)),
+      measure_rows_(measure_rows_function(jit, tile_rows)),
+      scale_rows_(scale_rows_function(jit, tile_rows)),
       measure_columns_(measure_columns_function(jit, weights)),
-      paired_(paired_function(jit)),
+      paired_(paired_function(jit, tile_rows)),
       plain_(jit, weights, tile_rows, panel_) {}
 
 // Up to a tile of rows; the last is repeated.
@@ -120,7 +127,8 @@ void PairedProducts::pack_tile(const Block& block, const Sorted& sorted, int64_t
   }
   Table table;
   gather(from, rows, table);
-  scale_rows_({table.data(), 8 * tile_rows, from.a_offset, from.blocks, from.depth, &scaled, head});
+  scale_rows_({table.data(), int64_t{8} * tile_rows, from.a_offset, from.blocks, from.depth,
+               &scaled, head});
 }
 
 bool PairedProducts::has_fit_columns(const Block& block, std::byte* widened,
@@ -202,7 +210,7 @@ void PairedProducts::multiply_plainly(const Block& block, std::span<const uint16
   alignas(64) std::array<float, kMostPairedRows * kMostPanel> sums;
   TileArguments tile = block.operands;
   tile.a = table.data();
-  tile.a_stride = 8 * tile_rows;
+  tile.a_stride = int64_t{8} * tile_rows;
   tile.sums = reinterpret_cast<std::byte*>(sums.data());
   tile.sums_stride = 4 * panel_;
   tile.resume = 0;

@@ -32,7 +32,7 @@ class PairedProducts {
   };
 
   // Weights that are narrower than F32 are copied to `widened`, a block at a time.
-  PairedProducts(Jit& jit, DType weights);
+  PairedProducts(Jit& jit, DType weights, int64_t rows);
 
   int64_t scratch_bytes(int64_t rows, int64_t depth) const;
   // The mean square of a typical column of a panel, or 0 if that is unfit for scaling rows to.
@@ -44,7 +44,7 @@ class PairedProducts {
   // Returns false, having done nothing, if the panel's columns are not fit for it.
   bool multiply(const Block& block, std::byte* widened, Ahead ahead) const;
 
-  const int64_t tile_rows;
+  const int tile_rows;
 
  private:
   struct Sorted;

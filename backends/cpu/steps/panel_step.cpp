@@ -43,7 +43,7 @@ class PanelStep final : public Step {
         products_(context.jit, weights_, tiles_, shape_.columns, shape_.form),
         epilogue_(context, kernel.body, shape_.sums, shape_.columns) {
     Jit& jit = context.jit;
-    if (pays_to_pair(kernel, shape_, jit.target)) paired_.emplace(jit, weights_);
+    if (pays_to_pair(kernel, shape_, jit.target)) paired_.emplace(jit, weights_, shape_.rows);
     const int64_t taps = shape_.windows.taps();
     const int64_t row_bytes = 8 * taps + (paired_ ? 4 * shape_.whole_depth() : 0);
     chunk_tiles_ = std::clamp<int64_t>(
