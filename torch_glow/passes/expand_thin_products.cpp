@@ -88,9 +88,10 @@ bool is_faster_planar(const Node& conv, const std::vector<Value>& operands,
   const double depth = real(numel(filters) / (filters[0] * filters[1]));
   const double vectors = real(ceil_div(width, vector_width(panel / 2, width))) / real(width);
   const double planar = real(filters[1]) * vectors * (0.75 * depth + 4);
-  const double at_once = is_integer_product(conv)                    ? 4
-                         : multiplies_pairs(conv, operands, options) ? 2
-                                                                     : 1;
+  const double at_once = is_integer_product(conv) ? 4
+                         : multiplies_pairs(conv, operands, options)
+                             ? real(filters[2]) / real(ceil_div(filters[2], 2))
+                             : 1;
   const double tiles =
       depth / at_once * std::max(0.4, 0.27 * real(ceil_div(4 * filters[1], panel))) +
       0.5 * real(filters[2]) + 24;
