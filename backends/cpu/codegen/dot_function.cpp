@@ -77,7 +77,7 @@ void generate_dots(FunctionBuilder& f, DType dtype, int height, bool bf16_pairs)
     for (int i = 0; i < height * kDotColumns; ++i) sums.push_back(f.zeroed(f.vector(dtype, lanes)));
     f.loop(f.number(0), whole, f.target.vector_bytes, [&](Val offset) {
       for (int64_t i = 0; i < dot_prefetches(f.target); ++i) {
-        f.prefetch(ahead.get());
+        f.prefetch(ahead.get(), weights_level(f.target));
         ahead.set(f.advance(ahead.get(), integer(offsetof(Arguments, prefetch_step))));
       }
       add_products(f, dtype, rows, columns, offset, nullptr, sums, bf16_pairs);

@@ -146,7 +146,8 @@ class TileGenerator {
     const int64_t bytes = most_prefetch_step(row_bytes());
     for (int panel = 0; panel < spec_.panels; ++panel) {
       const Val start = f_.advance(ahead.get(), f_.mul(panel_stride, f_.number(panel)));
-      for (int64_t line = 0; line < bytes; line += 64) f_.prefetch(f_.advance(start, line));
+      for (int64_t line = 0; line < bytes; line += 64)
+        f_.prefetch(f_.advance(start, line), weights_level(f_.target));
     }
     const Val step = integer(offsetof(TileArguments, prefetch_step));
     ahead.set(f_.advance(ahead.get(), f_.mul(step, f_.number(prefetch_rows_ / 2))));

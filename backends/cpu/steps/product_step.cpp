@@ -62,6 +62,7 @@ class ProductStep final : public LineStep {
         chunk_tiles_);
     scratch_bytes =
         table_bytes_ + (blocks_.size() > 1 ? chunk_tiles_ : run_tiles_) * kTileRows * sums_stride_;
+    if (!kernel.operands[1].is_weight) last_activation_ = shape_.b[shape_.batches - 1];
     fetches_rows_ = lines == 1 && taps == 1 && blocks_.size() == 1 && panels_ <= 2 &&
                     shape_.rows * shape_.depth * element_bytes_ >= target.l2_bytes;
     cycles =
@@ -119,6 +120,7 @@ class ProductStep final : public LineStep {
     const int64_t entries = rows.size() * shape_.windows.taps();
     widen_({table, table + entries}, worker.scratch + 8 * entries);
     const std::byte* weights = worker.slots[1] + shape_.b[batch];
+    const bool is_last_activation = shape_.b[batch] == last_activation_;
 
     TileArguments arguments{.a_stride = rows.size() * 8,
                             .panel_stride = panel_stride_,
@@ -142,9 +144,12 @@ class ProductStep final : public LineStep {
         const int64_t steps = arguments.blocks * arguments.depth;
         // A single row of floats is bound by memory, which the processor streams 7% faster unaided.
         const bool streams = shape_.rows == 1 && is_float(weights_);
-        // What follows the last block is the next layer's first.
-        arguments.prefetch_step = streams ? 0 : prefetch_step(row_bytes_, tiles.size());
-        arguments.prefetch_offset = streams   ? 0
+        // What follows the last block of weights is the next layer's first. What follows an
+        // activation may be memory that another worker is writing.
+        const bool ends = is_last && panel + width == panels_ && is_last_activation;
+        const bool fetches = !streams && !ends;
+        arguments.prefetch_step = fetches ? prefetch_step(row_bytes_, tiles.size()) : 0;
+        arguments.prefetch_offset = !fetches  ? 0
                                     : is_last ? width * panel_stride_ - offset_of(block)
                                               : steps * row_bytes_;
         arguments.prefetch_stride = steps / 2 * arguments.prefetch_step;
@@ -181,6 +186,7 @@ class ProductStep final : public LineStep {
   RowWidener widen_;
   TileFinisher finish_;
   bool fetches_rows_ = false;
+  std::optional<int64_t> last_activation_;  // The offset of the last B, unless they are weights.
   int64_t block_panels_ = 0, chunk_tiles_ = 0, run_tiles_ = 0, table_bytes_ = 0, sums_stride_ = 0,
           bounds_slot_ = 0;
 };
