@@ -24,7 +24,7 @@ glow_layer(glow_cpu backends/cpu glow_core)
 target_include_directories(glow_cpu SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS} ${XXHASH_INCLUDE_DIR})
 target_link_libraries(glow_cpu PRIVATE ${llvm_libraries} ${CMAKE_DL_LIBS})
 set_source_files_properties(steps/scatter_step.cpp steps/sort_step.cpp
-                            PROPERTIES COMPILE_OPTIONS "-fopenmp-simd;-O3")
+                            PROPERTIES COMPILE_OPTIONS -O3)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   set_source_files_properties(hash_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
 endif()

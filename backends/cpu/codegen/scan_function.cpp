@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "backends/cpu/codegen/primitives.h"
+#include "backends/cpu/codegen/order_key.h"
 #include "torch_glow/ir/error.h"
 
 namespace glow::cpu {
@@ -25,7 +25,7 @@ class ScanGenerator {
         element_(compute_type(spec.scan.positions ? spec.from : spec.to)),
         keyed_(spec.scan.positions ||
                (is_float(element_) && (combine_ == ScalarOp::Min || combine_ == ScalarOp::Max))),
-        key_(size_of(element_) == 8 ? I64 : I32),
+        key_(key_type(element_)),
         total_(keyed_               ? (spec.scan.positions ? (spec.long_lines ? I64 : I32) : key_)
                : is_float(element_) ? F64
                : size_of(element_) < 4 ? I32
@@ -97,20 +97,11 @@ class ScanGenerator {
     return {ir.CreateBinaryIntrinsic(llvm::Intrinsic::smax, earlier[0], later[0]), result};
   }
 
-  // Both zeros have one key, and every NaN has the greatest.
+  // A NaN is the extreme in both directions.
   Val key_of(Val x) {
-    auto& ir = f_.ir;
-    const bool greatest = combine_ == ScalarOp::Max;
-    if (!is_float(element_)) {
-      const Val key = emit_cast(f_, x, element_, key_);
-      return greatest ? key : ir.CreateNot(key);
-    }
-    llvm::Type* type = f_.shaped_like(x, f_.type(key_));
-    const Val most = llvm::ConstantInt::get(type, identity(ScalarOp::Min, key_).bits);
-    const Val bits = ir.CreateBitCast(greatest ? x : ir.CreateFNeg(x), type);
-    const Val sign = ir.CreateAShr(bits, 8 * size_of(key_) - 1);
-    const Val key = f_.sub(ir.CreateXor(ir.CreateAnd(bits, most), sign), sign);
-    return ir.CreateSelect(ir.CreateFCmpUNO(x, x), most, key);
+    if (combine_ == ScalarOp::Max) return emit_order_key(f_, x, element_);
+    return is_float(element_) ? emit_order_key(f_, f_.ir.CreateFNeg(x), element_)
+                              : f_.ir.CreateNot(emit_order_key(f_, x, element_));
   }
 
   Val address(size_t base, size_t along, size_t across, DType dtype, Val line, Val i) {

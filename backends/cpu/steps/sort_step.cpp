@@ -2,6 +2,7 @@
 #include <numeric>
 #include <span>
 
+#include "backends/cpu/codegen/sort_function.h"
 #include "backends/cpu/steps/lines.h"
 
 namespace glow::cpu {
@@ -12,7 +13,6 @@ constexpr int64_t kShortLine = 64;
 // When at most one element in this many is wanted, a heap of the best so far rejects most at a
 // glance.
 constexpr int64_t kFewWanted = 16;
-constexpr size_t kLinesAtOnce = 8;
 
 template <typename Key>
 struct Entry {
@@ -52,91 +52,73 @@ std::span<Entry<Key>> radix_sort(std::span<Entry<Key>> entries, std::span<Entry<
   return entries;
 }
 
-// A number for each of several short lines.
-template <typename Key>
-using Lanes = std::array<std::make_signed_t<Key>, kLinesAtOnce>;
-
-// Each key's place in a stable sort is the number of keys that come before it. It takes no
-// branches.
-template <typename Key>
-void rank_keys(std::span<const Lanes<Key>> keys, Lanes<Key>* ranks) {
-  for (size_t i = 0; i < keys.size(); ++i) {
-    const Lanes<Key> key = keys[i];
-    Lanes<Key> rank;
-    rank.fill(static_cast<int>(i));
-    for (size_t earlier = 0; earlier < i; ++earlier) {
-#pragma omp simd
-      for (size_t lane = 0; lane < kLinesAtOnce; ++lane) {
-        const int passes = key[lane] < keys[earlier][lane] ? 1 : 0;
-        rank[lane] -= passes;
-        ranks[earlier][lane] += passes;
-      }
-    }
-    ranks[i] = rank;
-  }
-}
-
 template <typename T, typename Key>
 class SortStep final : public Step {
  public:
-  explicit SortStep(const Kernel& kernel) : sort_(*kernel.anchor.value().as<op::ArgSort>()) {
-    const Strides &in = kernel.operands[0].strides.value(),
-                  &out = kernel.result.value().strides.value();
-    const Shape& shape = kernel.operands[0].type.shape;
-    length_ = shape[sort_.axis];
+  SortStep(const Kernel& kernel, Jit& jit) : sort_(*kernel.anchor.value().as<op::ArgSort>()) {
+    Strides in = kernel.operands[0].strides.value(), out = kernel.result.value().strides.value();
+    Shape shape = kernel.operands[0].type.shape;
+    cycles = 20 * numel(shape);
+    length_ = std::exchange(shape[sort_.axis], 1);
     in_stride_ = in[sort_.axis];
     out_stride_ = out[sort_.axis];
-    lines_ = Lines(without_axis(shape, sort_.axis), {in, out});
     held_ = sort_.count * kFewWanted <= length_ ? sort_.count : length_;
+    // A third tensor counts the lines along the side axis.
+    Strides counter(shape.size());
+    if (held_ == length_ && length_ <= kShortLine) {
+      const DType dtype = kernel.operands[0].type.dtype;
+      rank_ = rank_function(jit, size_of(dtype) < 4 ? DType::I32 : dtype, sort_.descending);
+      merge_axes(shape, {in, out});
+      const auto side = std::ranges::max_element(shape) - shape.begin();
+      breadth_ = std::exchange(shape[side], ceil_div(shape[side], kLanes));
+      in_step_ = std::exchange(in[side], in[side] * kLanes);
+      out_step_ = std::exchange(out[side], out[side] * kLanes);
+      counter[side] = kLanes;
+    }
+    lines_ = Lines(shape, {in, out, counter});
     most_shares = lines_.count();
     scratch_bytes = 2 * held_ * static_cast<int64_t>(sizeof(Entry<Key>));
-    cycles = 20 * numel(shape);
   }
 
   void run(const Worker& worker) const override {
-    if (held_ == length_ && length_ <= kShortLine) return sort_short_lines(worker);
     lines_.for_each(worker.share(lines_.count()), [&](const int64_t* offsets) {
-      const auto sorted = sort_line(reinterpret_cast<const T*>(worker.slots[0]) + offsets[0],
-                                    reinterpret_cast<Entry<Key>*>(worker.scratch));
+      const T* in = reinterpret_cast<const T*>(worker.slots[0]) + offsets[0];
       int64_t* out = reinterpret_cast<int64_t*>(worker.slots[1]) + offsets[1];
+      if (rank_) return rank_lines(in, out, std::min(kLanes, breadth_ - offsets[2]));
+      const auto sorted = sort_line(in, reinterpret_cast<Entry<Key>*>(worker.scratch));
       for (int64_t i = 0; i < sort_.count; ++i)
         out[i * out_stride_] = static_cast<int64_t>(sorted[i].position);
     });
   }
 
  private:
-  void sort_short_lines(const Worker& worker) const {
+  using Wide = std::conditional_t<sizeof(T) < sizeof(Key), int32_t, T>;
+  static constexpr int64_t kLanes = kRankedBytes / sizeof(Key);
+
+  // Sorts this many short lines that follow each other along the side axis.
+  void rank_lines(const T* in, int64_t* out, int64_t lanes) const {
     const int64_t length = length_, count = sort_.count, in_stride = in_stride_,
-                  out_stride = out_stride_;
-    // The sign bit makes signed numbers of the keys, which vectors compare.
-    const Key flip = (sort_.descending ? ~Key{0} : 0) ^ (Key{1} << (8 * sizeof(Key) - 1));
-    std::array<Lanes<Key>, kShortLine> keys, ranks;
-    std::fill_n(keys.begin(), length, Lanes<Key>{});
-    std::array<int64_t*, kLinesAtOnce> outs{};
-    size_t lanes = 0;
-    const auto finish = [&] {
-      rank_keys<Key>(std::span(keys).first(length), ranks.data());
-      for (size_t lane = 0; lane < lanes; ++lane) {
-        int64_t* out = outs[lane];
-        if (count == length) {
-          for (int64_t i = 0; i < length; ++i) out[ranks[i][lane] * out_stride] = i;
-          continue;
-        }
-        std::array<uint8_t, kShortLine> order;
-        for (int64_t i = 0; i < length; ++i) order[ranks[i][lane]] = static_cast<uint8_t>(i);
-        for (int64_t i = 0; i < count; ++i) out[i * out_stride] = order[i];
+                  out_stride = out_stride_, in_step = in_step_, out_step = out_step_;
+    alignas(kRankedBytes) std::array<std::array<Wide, kLanes>, kShortLine> elements;
+    alignas(kRankedBytes) std::array<std::array<Key, kLanes>, kShortLine> ranks;
+    for (int64_t i = 0; i < length; ++i) {
+      if (lanes < kLanes) elements[i] = {};
+#pragma GCC unroll 4
+      for (int64_t lane = 0; lane < lanes; ++lane)
+        elements[i][lane] = in[lane * in_step + i * in_stride];
+    }
+    rank_({elements.data(), ranks.data(), length});
+    for (int64_t lane = 0; lane < lanes; ++lane, out += out_step) {
+      if (count == length) {
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < length; ++i) out[ranks[i][lane] * out_stride] = i;
+        continue;
       }
-      lanes = 0;
-    };
-    lines_.for_each(worker.share(lines_.count()), [&](const int64_t* offsets) {
-      const T* line = reinterpret_cast<const T*>(worker.slots[0]) + offsets[0];
-      for (int64_t i = 0; i < length; ++i)
-        keys[i][lanes] =
-            static_cast<std::make_signed_t<Key>>(ordered<Key>(line[i * in_stride]) ^ flip);
-      outs[lanes] = reinterpret_cast<int64_t*>(worker.slots[1]) + offsets[1];
-      if (++lanes == kLinesAtOnce) finish();
-    });
-    if (lanes > 0) finish();
+      std::array<uint8_t, kShortLine> order;
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < length; ++i) order[ranks[i][lane]] = static_cast<uint8_t>(i);
+      for (int64_t i = 0; i < count; ++i) out[i * out_stride] = order[i];
+    }
   }
 
   std::span<Entry<Key>> sort_line(const T* line, Entry<Key>* scratch) const {
@@ -171,11 +153,14 @@ class SortStep final : public Step {
   op::ArgSort sort_;
   Lines lines_;
   int64_t length_ = 0, held_ = 0, in_stride_ = 0, out_stride_ = 0;
+  // For short lines: the side axis's extent and strides.
+  int64_t breadth_ = 0, in_step_ = 0, out_step_ = 0;
+  Function<RankArguments> rank_;
 };
 
 }  // namespace
 
-std::unique_ptr<Step> make_sort_step(const Kernel& kernel) {
+std::unique_ptr<Step> make_sort_step(const Kernel& kernel, const StepContext& context) {
   const int64_t length =
       kernel.operands[0].type.shape[kernel.anchor.value().as<op::ArgSort>()->axis];
   decline_unless(length <= std::numeric_limits<int32_t>::max(),
@@ -183,7 +168,8 @@ std::unique_ptr<Step> make_sort_step(const Kernel& kernel) {
   return with_element_type(
       kernel.operands[0].type.dtype, [&]<typename T>(T) -> std::unique_ptr<Step> {
         return std::make_unique<
-            SortStep<T, std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>>>(kernel);
+            SortStep<T, std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>>>(kernel,
+                                                                                 context.jit);
       });
 }
 

@@ -37,7 +37,7 @@ std::unique_ptr<Step> make_step(std::span<const Kernel> kernels, const StepConte
   if (anchor.is<op::Attention>()) return make_attention_step(kernel, context);
   if (anchor.is<op::Recurrence>()) return make_recurrence_step(kernel, context);
   if (anchor.is<op::Scan>()) return make_scan_step(kernel, context);
-  if (anchor.is<op::ArgSort>()) return make_sort_step(kernel);
+  if (anchor.is<op::ArgSort>()) return make_sort_step(kernel, context);
   if (anchor.is<op::BagSum>()) return make_bag_step(kernel, context);
   if (anchor.is<op::WeightGradient>()) return make_weight_gradient_step(kernel, context);
   if (anchor.is<op::Scatter>()) return make_scatter_step(kernel, context);

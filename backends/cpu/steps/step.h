@@ -91,7 +91,7 @@ std::unique_ptr<Step> make_winograd_step(const Kernel& kernel, const StepContext
 std::unique_ptr<Step> make_attention_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_recurrence_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_scan_step(const Kernel& kernel, const StepContext& context);
-std::unique_ptr<Step> make_sort_step(const Kernel& kernel);
+std::unique_ptr<Step> make_sort_step(const Kernel& kernel, const StepContext& context);
 std::unique_ptr<Step> make_scatter_step(const Kernel& kernel, const StepContext& context);
 
 }  // namespace glow::cpu
