@@ -235,6 +235,16 @@ TEST_F(CpuPairs, WholeNumbersAndSelectionsAreExact) {
   EXPECT_EQ(worst_error(), 0);
 }
 
+TEST(CpuPanels, PointwiseConvolutionsOfALastStage) {
+  for (const int64_t side : {7, 14}) {
+    for (const Binding binding : {Binding::Frozen, Binding::Live}) {
+      Builder b;
+      const Value x = floats(b, {1, 200, side, side});
+      EXPECT_TRUE(cpu_agrees({conv(x, floats(b, {1, 140, 200, 1, 1}, binding), 1, 0)})) << side;
+    }
+  }
+}
+
 TEST(CpuPanels, PairedConvolutions) {
   for (const Shape& filters : {Shape{1, 130, 24, 3, 3}, Shape{2, 128, 200, 1, 1}}) {
     Builder b;

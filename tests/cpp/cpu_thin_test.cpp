@@ -83,6 +83,23 @@ TEST(CpuThin, DoublesAreReadInPlace) {
   }
 }
 
+#ifdef __x86_64__
+TEST(CpuThin, DoublesAreRightWithTwoLanes) {
+  Builder b;
+  const auto input = [&](const Shape& shape) {
+    return add_input(b, {DType::F64, shape}, Binding::Live);
+  };
+  const auto data = [&](const Shape& shape) { return add_input(b, {DType::F64, shape}); };
+  const Value keys = data({1, 2, 19, 7});
+  const Graph graph = finish({b.add(op::Attention{0.3}, {data({1, 2, 2, 7}), keys, keys}),
+                              matmul(data({12, 35}), input({35, 6})),
+                              conv(data({1, 37, 5, 5}), input({1, 21, 37, 1, 1}), 2, 1)});
+  EXPECT_TRUE(cpu_agrees(graph));
+  EXPECT_TRUE(matches_interpreter(
+      [](const Host& on) { return cpu::make_compiler_for(on, {"x86-64", "", 16, 16}); }, graph));
+}
+#endif
+
 TEST(CpuThin, IntegerProductsShareTheirRightOperand) {
   for (const int64_t rows : {2, 7, 25}) {
     Builder b;

@@ -10,6 +10,9 @@ namespace {
 // With more rows, panels are copied several times over, and hashing weights is little beside the
 // work.
 constexpr int64_t kMostRows = 512;
+// Small live filters that meet this many pixels are better hashed, and kept with their batch norm
+// folded in: 1 to 3% on five image networks, on Zen 5.
+constexpr int64_t kManyPixels = 128, kSmallFilterBytes = 2 << 20;
 // Shallower products are bound by their stores, which want many panels side by side.
 constexpr int64_t kLeastDepth = 32;
 
@@ -70,7 +73,10 @@ bool is_packed_as_it_goes(const Graph& graph, const std::vector<Binding>& bindin
            weights.end()[-2] >= kLeastDepth;
   }
   const bool pointwise = numel(weights) == result[1] * weights[2];
-  return pointwise && numel(result) <= kMostRows * result[1] && weights[2] >= kLeastDepth;
+  const bool is_kept = bindings[b] == Binding::Live && graph[b].type.bytes() <= kSmallFilterBytes &&
+                       numel(result) >= kManyPixels * result[1];
+  return pointwise && !is_kept && numel(result) <= kMostRows * result[1] &&
+         weights[2] >= kLeastDepth;
 }
 
 }  // namespace glow
