@@ -38,8 +38,9 @@ pybind11::object builtin(Function function) {
     return held(Arguments(first, count)).release().ptr();
     END_HANDLE_TH_ERRORS
   };
-  static PyMethodDef definition{
-      "glow_call", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(kCall)), METH_FASTCALL};
+  static PyMethodDef definition{"glow_call",
+                                reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kCall)),
+                                METH_FASTCALL};
   const pybind11::capsule self(new Function(std::move(function)),
                                [](void* held) { delete static_cast<Function*>(held); });
   return returned(PyCFunction_New(&definition, self.ptr()));
