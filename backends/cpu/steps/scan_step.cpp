@@ -76,7 +76,9 @@ class ScanStep final : public Step {
       all_.span = 1;
     } else if (neighbours) {
       const auto even = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(breadth)));
-      spec_.width = static_cast<int>(breadth < 4 ? breadth : std::min<int64_t>(lanes, even));
+      // Three narrow elements are loaded into a register that the step before still uses.
+      const bool is_one_vector = breadth < 4 && size_of(spec_.from) != 2;
+      spec_.width = static_cast<int>(is_one_vector ? breadth : std::min<int64_t>(lanes, even));
       const int64_t part = ceil_div(breadth, ceil_div(breadth, kMostScanLines));
       all_.span = std::min(breadth, round_up(part, spec_.width));
       const int64_t vectors = ceil_div(all_.span, spec_.width);

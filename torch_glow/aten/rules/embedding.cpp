@@ -9,8 +9,9 @@ namespace {
 
 using enum ScalarOp;
 
-// Even bags of fewer rows than this are an ordinary reduction, which fuses with what follows it.
-constexpr int64_t kLongBag = 64;
+// Even bags of fewer elements than this are an ordinary reduction, which fuses with what follows
+// it.
+constexpr int64_t kLargeBag = 1024;
 
 Value rows_of(const Site& call) {
   const Ref table = call.tensor("weight");
@@ -38,7 +39,8 @@ Returns embedding_bag(const Site& call) {
   const auto returned = [&](Value result) -> Returns {
     return {call.fresh(result, dtype), call.withheld(), call.withheld(), call.withheld()};
   };
-  const bool fuses = bags.are_even() && indices.extent(0) < kLongBag * offsets.extent(0);
+  const bool fuses =
+      bags.are_even() && indices.extent(0) * table.extent(-1) < kLargeBag * offsets.extent(0);
   // A table that is computed is better computed for the chosen rows alone.
   if (mode != Greatest && !has_padding && !fuses && table.rank() == 2 && !table.empty() &&
       table.value().node().is<op::Input>()) {
