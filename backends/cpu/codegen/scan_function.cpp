@@ -206,7 +206,16 @@ class ScanGenerator {
               [&] { write(line, i, before); });
   }
 
+  void scan_short(Val line) {
+    State state = neutral(1);
+    for (int i = 0; i < spec_.short_length; ++i) {
+      state = fold(state, read(line, f_.number(i), 1));
+      write(line, f_.number(i), state);
+    }
+  }
+
   void scan_along(Val line) {
+    if (spec_.short_length > 0) return scan_short(line);
     const bool in_order = !keyed_ && is_float(element_);
     const int width = spec_.width, carried_width = in_order ? 1 : width;
     const Val zero = f_.number(0), length = integer(offsetof(ScanArguments, length));
@@ -233,9 +242,9 @@ class ScanGenerator {
 }  // namespace
 
 Function<ScanArguments> scan_function(Jit& jit, const ScanSpec& spec) {
-  const std::string key =
-      text("scan ", info(spec.scan.combine).name, spec.scan.positions, spec.along, spec.long_lines,
-           ' ', spec.from, ' ', spec.to, ' ', spec.width, 'x', spec.vectors);
+  const std::string key = text("scan ", info(spec.scan.combine).name, spec.scan.positions,
+                               spec.along, spec.long_lines, ' ', spec.from, ' ', spec.to, ' ',
+                               spec.width, 'x', spec.vectors, ' ', spec.short_length);
   return Function<ScanArguments>(
       jit.request(key, [spec](FunctionBuilder& f) { ScanGenerator(f, spec).generate(); }));
 }

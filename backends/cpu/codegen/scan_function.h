@@ -17,6 +17,7 @@ struct ScanSpec {
   int width = 1, vectors = 1;
   // A bundle is instead one line without gaps, which is taken `width` elements at a time.
   bool along = false;
+  int short_length = 0;     // If given, such a line has this length, and its loop is unrolled.
   bool long_lines = false;  // Whether a position needs more than 31 bits.
 };
 

@@ -10,6 +10,7 @@ namespace {
 // Lines that are neighbours in memory go into vectors, unless they have fewer elements than this
 // between them, and a call would cost more than they do.
 constexpr int64_t kLeastNeighbouring = 64;
+constexpr int64_t kLongestUnrolled = 8;
 
 class ScanStep final : public Step {
  public:
@@ -68,11 +69,14 @@ class ScanStep final : public Step {
     const DType element = spec_.scan.positions ? spec_.from : spec_.to;
     const int lanes = target.lanes(size_of(element) == 8 ? DType::F64 : DType::F32);
     spec_.long_lines = all_.length > INT32_MAX;
+    const bool is_dense = all_.in_along == 1 && all_.out_along == 1;
     // One chain of additions is slower than several, unless it spares scalar conversions.
-    spec_.along = all_.in_along == 1 && all_.out_along == 1 && all_.length >= int64_t{2} * lanes &&
-                  (is_extreme || !is_float(element) || is_half(element));
+    const bool fills_vectors =
+        all_.length >= int64_t{2} * lanes && (is_extreme || !is_float(element) || is_half(element));
+    spec_.along = is_dense && (fills_vectors || all_.length <= kLongestUnrolled);
     if (spec_.along) {
       spec_.width = is_half(element) && !is_extreme ? target.lanes(DType::F64) : lanes;
+      if (!fills_vectors) spec_.short_length = static_cast<int>(all_.length);
       all_.span = 1;
     } else if (neighbours) {
       const auto even = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(breadth)));
