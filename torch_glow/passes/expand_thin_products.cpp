@@ -20,6 +20,9 @@ constexpr int64_t kFewGpuSums = 128, kLongGpuSum = 1 << 16;
 constexpr int64_t kManyColumns = 256;
 // With more taps than these, storing a padded and widened image costs less than it saves them.
 constexpr int64_t kFewTaps = 9;
+// From this many on, a depthwise convolution of many channels is worth putting them last and back:
+// 1.5 times as fast on one Zen 5 core. Smaller windows lose that in the copies on two.
+constexpr int64_t kManyTaps = 169;
 // Backends sum more terms than these in double, so a planar convolution's channels go in parts.
 constexpr int64_t kLongestSum = 512, kMostParts = 8;
 // So many rows go through a matrix together, in less time than it takes to pack it.
@@ -82,7 +85,11 @@ bool is_faster_planar(const Node& conv, const std::vector<Value>& operands,
                 width = conv.type.shape.back();
   const Shape filters = operands[1].shape();
   if (4 * filters[1] > 3 * panel || 4 * width < panel) return false;
-  if (has_narrow_groups(filters, panel)) return 2 * filters[1] <= panel && width >= panel;
+  if (has_narrow_groups(filters, panel)) {
+    const bool suits_channels = filters[0] * filters[1] >= 2 * panel &&
+                                numel(filters) >= kManyTaps * filters[0] * filters[1] * filters[2];
+    return 2 * filters[1] <= panel && width >= panel && !suits_channels;
+  }
   // Cycles for one group at one pixel, fitted to 30 layers on Zen 5.
   const auto real = [](int64_t count) { return static_cast<double>(count); };
   const double depth = real(numel(filters) / (filters[0] * filters[1]));

@@ -63,6 +63,11 @@ class ProductStep final : public LineStep {
     scratch_bytes =
         table_bytes_ + (blocks_.size() > 1 ? chunk_tiles_ : run_tiles_) * kTileRows * sums_stride_;
     if (!kernel.operands[1].is_weight) last_activation_ = shape_.b[shape_.batches - 1];
+    // A single row of floats, or of codes with VNNI, is bound by memory, which the processor
+    // streams 7% faster unaided.
+    streams_ =
+        shape_.rows == 1 &&
+        (is_float(weights_) || (weights_ == DType::I32 && target.integer_dot == IntegerDot::Vnni));
     fetches_rows_ = lines == 1 && taps == 1 && blocks_.size() == 1 && panels_ <= 2 &&
                     shape_.rows * shape_.depth * element_bytes_ >= target.l2_bytes;
     cycles =
@@ -142,12 +147,10 @@ class ProductStep final : public LineStep {
         arguments.resume = &block == &blocks_.front() ? 0 : 1;
 
         const int64_t steps = arguments.blocks * arguments.depth;
-        // A single row of floats is bound by memory, which the processor streams 7% faster unaided.
-        const bool streams = shape_.rows == 1 && is_float(weights_);
         // What follows the last block of weights is the next layer's first. What follows an
         // activation may be memory that another worker is writing.
         const bool ends = is_last && panel + width == panels_ && is_last_activation;
-        const bool fetches = !streams && !ends;
+        const bool fetches = !streams_ && !ends;
         arguments.prefetch_step = fetches ? prefetch_step(row_bytes_, tiles.size()) : 0;
         arguments.prefetch_offset = !fetches  ? 0
                                     : is_last ? width * panel_stride_ - offset_of(block)
@@ -185,7 +188,7 @@ class ProductStep final : public LineStep {
   int64_t padding_bytes_;
   RowWidener widen_;
   TileFinisher finish_;
-  bool fetches_rows_ = false;
+  bool streams_ = false, fetches_rows_ = false;
   std::optional<int64_t> last_activation_;  // The offset of the last B, unless they are weights.
   int64_t block_panels_ = 0, chunk_tiles_ = 0, run_tiles_ = 0, table_bytes_ = 0, sums_stride_ = 0,
           bounds_slot_ = 0;
