@@ -92,6 +92,7 @@ class LoopGenerator {
   }
 
   bool comes_out_even(const Loop& loop, int width) {
+    if (spec_.in_place) return true;  // Its caller asks for whole steps only.
     const auto* extent = llvm::dyn_cast<llvm::ConstantInt>(emitter_.number(loop.extent));
     return width == 1 || (extent != nullptr && extent->getSExtValue() % width == 0);
   }
