@@ -151,7 +151,7 @@ struct BagSum {
   bool narrow = false;
   // An F32 scale or bias is rounded to F16, and before that clipped to its range.
   bool rounds = false, clips = false;
-  DType dtype = DType::F32;  // The result's, which may be a half type.
+  DType dtype = DType::F32;  // The result's. An F64 table has F64 weights, sums and result.
 
   int64_t number_bytes() const { return narrow ? 2 : 4; }
   int64_t code_bytes(int64_t row_bytes) const { return row_bytes - 2 * number_bytes(); }
