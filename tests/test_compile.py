@@ -187,6 +187,36 @@ def test_inputs_are_written_whether_or_not_they_overlap(backend, order):
         assert actual[1].data_ptr() == ours[1].data_ptr() and ours[1]._version > 0
 
 
+def diagonal(x):
+    return x.sum(0) + x.fill_diagonal_(3)
+
+
+def row_and_diagonal(x):
+    x[0] = 1
+    return diagonal(x)
+
+
+def all_and_diagonal(x):
+    return diagonal(x.add_(1))
+
+
+def fixed_window(x):
+    return x.as_strided((2,), (1,), 5) * 2
+
+
+@pytest.mark.parametrize("function", [diagonal, row_and_diagonal, all_and_diagonal, fixed_window])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("offsets", [(0, 4, 0), (4, 0, 2)])
+def test_an_input_may_move_in_its_storage(backend, function, dynamic, offsets):
+    fast = glow(function, dynamic=dynamic)
+    for offset in offsets:
+        ours, theirs = torch.arange(24.0), torch.arange(24.0)
+        with counting() as growth:
+            actual = fast(ours[offset:][:16].view(4, 4))
+        assert_close((actual, ours), (function(theirs[offset:][:16].view(4, 4)), theirs))
+        assert growth["compiled_runs"] > 0 or offset != offsets[0]
+
+
 def test_a_write_waits_for_what_pytorch_reads(backend):
     def function(x):
         spectrum = torch.fft.fft(x).real

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 from torch.utils._pytree import tree_leaves
 
 from torch_glow import _native
-from torch_glow._fx import direct, floats, nodes, writes
+from torch_glow._fx import direct, floats, nodes, offsets, writes
 from torch_glow._fx.decompose import decompositions
 from torch_glow._fx.groups import Boxed
 from torch_glow._fx.program import Program, has_groups
@@ -44,12 +44,12 @@ def glow(
     general = _through_autograd(module, example_inputs, compiler)
     if compiler.keeps_writes:
         general = _through_autograd(module, example_inputs, compiler)
-    if compiler.written or compiler.has_merged_inputs:
-        general = _unless_overlapping(general, module, compiler)
+    if compiler.written or compiler.has_merged_inputs or compiler.fixed:
+        general = _where_it_holds(general, module, example_inputs, compiler)
     if compiler.fuses_nothing:
         _LazyGraphModule.force_recompile(module)
         return _native.with_detour(module.forward, general, written=[], reports=False)
-    if compiler.entry:
+    if compiler.entry and not compiler.fixed:
         return _native.with_detour(compiler.entry, general, compiler.written, reports=True)
     return general
 
@@ -71,21 +71,30 @@ def _through_autograd(
         return _native.watch_calls(_note_origin, lambda: through_autograd(module, example_inputs))
 
 
-def _unless_overlapping(
-    compiled: Callable[..., Any], original: GraphModule, compiler: "_Compiler"
+def _where_it_holds(
+    compiled: Callable[..., Any],
+    original: GraphModule,
+    example_inputs: Sequence[Any],
+    compiler: "_Compiler",
 ) -> Callable[..., Any]:
-    """AOTAutograd's graph holds only where written inputs lie as its examples did, unchecked."""
+    """AOTAutograd's graph holds only where some inputs lie as its examples did, unchecked."""
     written, is_usable = compiler.written, not compiler.has_merged_inputs
     flatten = _flat if compiler.has_nested_inputs else tuple
     is_strict = compiler.overrides.get("strict")
+    starts = [(place, flatten(example_inputs)[place].storage_offset()) for place in compiler.fixed]
 
     def run(*inputs: Any) -> Any:
-        if is_usable and not _native.writes_overlap(flatten(inputs), written):
+        flat = flatten(inputs)
+        if not is_usable or _native.writes_overlap(flat, written):
+            reason = "a written input overlaps another"
+        elif starts and any(flat[place].storage_offset() != start for place, start in starts):
+            reason = "the graph was traced for another storage offset of an input"
+        else:
             return compiled(*inputs)
         _native.count_fallback()
         outputs = original(*inputs)
         if is_strict or get_settings().strict:
-            raise RuntimeError("torch_glow is in strict mode, and a written input overlaps another")
+            raise RuntimeError(f"torch_glow is in strict mode, and {reason}")
         return outputs
 
     return run
@@ -134,6 +143,7 @@ class _Compiler:
         self._are_parameters = [isinstance(x, nn.Parameter) for x in _flat(example_inputs)]
         self.has_nested_inputs = any(isinstance(x, list | tuple | dict) for x in example_inputs)
         self.written: list[int] = []  # Places among the flat inputs of Dynamo's graph.
+        self.fixed: list[int] = []  # Those of the inputs whose storage offsets must stay.
         self.has_merged_inputs = False  # A written example overlaps another.
         self.keeps_writes = False  # The first trace sets it, to ask for a second.
         self.fuses_nothing = False
@@ -151,6 +161,8 @@ class _Compiler:
         self._parameters = {
             nodes.memory_of(node) for node in placeholders if self._is_parameter(node)
         }
+        sources = map(_source_of, offsets.inputs_at_fixed_offsets(module.graph))
+        self.fixed = [x.idx for x in sources if isinstance(x, descriptors.PlainAOTInput)]
         static = []
         if metadata := getattr(TracingContext.try_get(), "fw_metadata", None):
             static = [placeholders[place] for place in metadata.static_input_indices]
