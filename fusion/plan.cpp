@@ -17,8 +17,7 @@ namespace {
 
 // Whether a write to its memory does all that `copy_` would, but for counting a version.
 bool is_plainly_writable(const at::Tensor& tensor) {
-  return !tensor.is_neg() && !tensor.is_quantized() &&
-         (!tensor.is_inference() || c10::InferenceMode::is_enabled());
+  return !tensor.is_neg() && !tensor.is_quantized();
 }
 
 }  // namespace
@@ -140,8 +139,11 @@ const at::Tensor& Plan::input(const Operands& operands, int64_t index) const {
 
 const char* Plan::aliasing_obstacle(const Operands& operands) const {
   for (const size_t index : written_) {
-    if (may_overlap_itself(*operands.tensors[index]))
-      return "an input that is written overlaps itself";
+    const at::Tensor& tensor = *operands.tensors[index];
+    if (may_overlap_itself(tensor)) return "an input that is written overlaps itself";
+    // Writing it back would raise, when other inputs had been written.
+    if (tensor.is_inference() && !c10::InferenceMode::is_enabled())
+      return "an inference tensor is written outside inference mode";
   }
   if (may_overlap_another({operands.tensors.data(), operands.tensors.size()}, written_))
     return "an input that is written overlaps another input";

@@ -338,6 +338,32 @@ def test_a_lowered_write_to_overlapping_inputs_is_left_to_pytorch(backend):
     assert x[:, 0].tolist() == [1, 2, 1]
 
 
+def inference_tensor():
+    with torch.inference_mode():
+        return torch.zeros(2)
+
+
+@pytest.mark.parametrize("make", [inference_tensor, lambda: torch.zeros(1).expand(2)])
+def test_a_write_that_eager_refuses_repeats_no_other(backend, make):
+    def function(refused, x):
+        x.add_(1)
+        refused.add_(1)
+
+    fast, x = lowered(function, *torch.zeros(2, 2).unbind()), torch.zeros(2)
+    with compiled():
+        fast(torch.zeros(2), x)
+    with pytest.raises(RuntimeError, match=r"InferenceMode|single memory location"):
+        fast(make(), x)
+    assert x.tolist() == [1, 1]
+
+
+def test_a_lowered_model_may_write_to_an_expanded_input(backend):
+    x = torch.zeros(2).expand(3, 2)
+    fast = lowered(only_write, x, torch.ones(2))
+    fast(x, torch.ones(2))
+    assert x.tolist() == [[1, 1]] * 3
+
+
 def test_a_lowered_buffer_is_written_once_a_call(backend):
     class Counter(nn.Module):
         def __init__(self):

@@ -14,7 +14,7 @@ from torch.jit._trace import TracerWarning
 from torch_glow import _native
 from torch_glow._errors import CaptureError, naming_what_is_untraceable
 from torch_glow._example import Example
-from torch_glow._memory import Ledger, constant_nodes
+from torch_glow._memory import Ledger, constant_nodes, restore
 from torch_glow._outcome import Arguments, Trial
 from torch_glow._reads import Reads, tracing_paused
 from torch_glow._rehearsal import Draws, layout_of, refusing_rebinding, rehearsal
@@ -170,9 +170,8 @@ class Capture:
         except Exception:
             if draws is not None:
                 draws.undo()
-            with torch.no_grad():
-                for tensor, elements in saved:
-                    tensor.copy_(elements)
+            for tensor, elements in saved:
+                restore(tensor, elements)
             raise
 
     @property

@@ -31,6 +31,15 @@ def differs(tensor: Tensor, earlier: Tensor) -> bool:
     return tensor.is_quantized or not torch.allclose(tensor, earlier, 0, 0, equal_nan=True)
 
 
+def restore(tensor: Tensor, earlier: Tensor) -> None:
+    """Undoes a write, even to an expanded or an inference tensor, which `copy_` would refuse."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        for axis, stride in enumerate(tensor.stride() if is_dense(tensor) else ()):
+            if stride == 0 and tensor.size(axis) > 1:
+                tensor, earlier = tensor.narrow(axis, 0, 1), earlier.narrow(axis, 0, 1)
+        tensor.copy_(earlier)
+
+
 def rebinding_error(name: str) -> CaptureError:
     return CaptureError(
         f"it gives {name} other memory or another shape, as assigning to `.data` does. "

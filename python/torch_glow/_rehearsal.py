@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_glow import _native
 from torch_glow._errors import CaptureError
-from torch_glow._memory import differs, is_dense, rebinding_error
+from torch_glow._memory import differs, is_dense, rebinding_error, restore
 from torch_glow._snapshot import storages_of
 
 
@@ -53,7 +53,7 @@ def rehearsal(tensors: Sequence[Tensor]) -> Iterator[set[int]]:
         for tensor, earlier in written:
             ids.add(id(tensor))
             if earlier is not None:
-                tensor.copy_(earlier)
+                restore(tensor, earlier)
         draws.undo()
     if any(earlier is None for _, earlier in written):
         raise CaptureError("it writes to a tensor from another thread, or by no operator")
