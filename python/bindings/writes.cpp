@@ -78,6 +78,9 @@ class WriteLog {
   }
 
   std::vector<size_t> take() { return std::exchange(places_, {}); }
+  void set_paused(bool paused) const {
+    if (writes_) writes_->set_paused(paused);
+  }
   void close() { writes_.reset(); }
 
  private:
@@ -104,6 +107,10 @@ Writes::~Writes() {
   if (!recording_) return;
   innermost_writes = outer_;
   at::removeCallback(callback_);
+}
+
+void Writes::set_paused(bool paused) const {
+  if (recording_) (paused ? at::disableCallback : at::reenableCallback)(callback_);
 }
 
 std::unique_ptr<at::ObserverContext> Writes::before_operator(const at::RecordFunction& call) {
@@ -151,6 +158,7 @@ void bind_writes(pybind11::module_& module) {
   pybind11::class_<WriteLog>(module, "WriteLog")
       .def(pybind11::init<const std::vector<at::Tensor>&>())
       .def("take", &WriteLog::take)
+      .def("set_paused", &WriteLog::set_paused)
       .def("close", &WriteLog::close);
 }
 

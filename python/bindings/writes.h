@@ -18,6 +18,9 @@ class Writes {
   Writes& operator=(const Writes&) = delete;
   ~Writes();
 
+  // A group that sees an observer reports each of its kernels, and replays no CUDA graph.
+  void set_paused(bool paused) const;
+
  private:
   static std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& call);
   static bool is_awaited(const c10::IValue& value);

@@ -13,6 +13,8 @@ from torch_glow._reach import can_be_watched, reachable_parts, reachable_tensors
 from torch_glow._snapshot import storages_of
 from torch_glow._watch import Assigned, Watch
 
+Interlude = Callable[[], contextlib.AbstractContextManager[None]]
+
 
 class Revision(NamedTuple):
     """Counts of what makes compiled code outdated."""
@@ -122,8 +124,8 @@ class Exposure:
         self.veto = {}
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[Callable[[], None]]:
-        """While a method runs on the copy. It gives a function that notes the writes so far."""
+    def lent(self) -> Iterator[Interlude]:
+        """While a method runs on the copy. What it gives goes around each compiled call."""
         self.revision()
         weights = self._watch_all()
         log = _native.WriteLog(weights.tensors)
@@ -131,8 +133,17 @@ class Exposure:
         def note_writes() -> None:
             self._make_live(weights.at(log.take() + weights.marks.take_changed()))
 
+        @contextlib.contextmanager
+        def interlude() -> Iterator[None]:
+            note_writes()
+            log.set_paused(True)
+            try:
+                yield
+            finally:
+                log.set_paused(False)
+
         try:
-            yield note_writes
+            yield interlude
         finally:
             log.close()
             note_writes()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from torch_glow._exposure import Exposure
+from torch_glow._exposure import Exposure, Interlude
 
 Target = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -19,7 +19,7 @@ Target = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 class _Diversion(NamedTuple):
     model: nn.Module
     target: Target
-    note_writes: Callable[[], None]
+    interlude: Interlude
 
 
 class _Current(threading.local):
@@ -42,8 +42,7 @@ def _call(model: nn.Module, part: nn.Module, /, *args: Any, **kwargs: Any) -> An
     diversion = _current.diversion
     if diversion is None or diversion.model is not model:
         return part._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
-    diversion.note_writes()
-    with _diverting(None):
+    with diversion.interlude(), _diverting(None):
         return diversion.target(part, args, kwargs)
 
 
@@ -66,8 +65,8 @@ def forwarded(
         if target:
             _prepare(model)
         with (
-            exposure.lent() as note_writes,
-            _diverting(_Diversion(model, target, note_writes) if target else None),
+            exposure.lent() as interlude,
+            _diverting(_Diversion(model, target, interlude) if target else None),
         ):
             result = method(*args, **kwargs)
         exposure.add_result(result)
