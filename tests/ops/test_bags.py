@@ -22,6 +22,16 @@ def test_long_bags_of_one_size(backend):
     trace_vs_glow(nn.EmbeddingBag(50, 21), torch.randint(50, (3, 130)), backend=backend)
 
 
+@pytest.mark.parametrize("padding", [None, 1])
+@pytest.mark.parametrize("even", [False, True])
+def test_the_greatest_keeps_only_a_nan_that_comes_first(backend, padding, even):
+    table = torch.tensor([[torch.nan, 1], [2, torch.nan], [3, -torch.inf]])
+    bags = nn.EmbeddingBag.from_pretrained(table, mode="max", padding_idx=padding)
+    places = torch.cartesian_prod(*[torch.arange(3)] * 3)
+    inputs = [places] if even else [places.flatten(), torch.tensor([0, 2, 2, 9, 12, 17, 40, 81])]
+    trace_vs_glow(bags, *inputs, backend=backend)
+
+
 def test_fp16_conversion_rounds_the_table(backend):
     bags, places = nn.EmbeddingBag(50, 21, mode="sum"), torch.arange(5)
     result = trace_vs_glow(bags, places, places, backend=backend, fp16=True)

@@ -13,15 +13,31 @@ using enum ScalarOp;
 // it.
 constexpr int64_t kLargeBag = 1024;
 
-Value rows_of(const Site& call) {
+Ref table_of(const Site& call) {
   const Ref table = call.tensor("weight");
   decline_unless(table.rank() == 2, "the table is no matrix");
+  return table;
+}
+
+Value rows_of(const Site& call) {
+  const Ref table = table_of(call);
   return take(table.value(), 0, checked_index(call.tensor("indices"), table.extent(0)));
+}
+
+// Eager starts from a bag's first counted row and takes what is greater, so only a NaN there stays.
+Value greatest(const Site& call, const Bags& bags, Value rows, Value counted) {
+  const Value places = where(counted, positions(counted, 0), rows.extent(0) - 1);
+  const Value starts = select(bags.fold(Min, places), 1, 0);
+  // From the table, since a second reader would have all the rows stored.
+  const Value indices = take(call.tensor("indices").to(DType::I64), 0, starts);
+  const Value first = cast(take(table_of(call).value(), 0, indices), rows.dtype());
+  const Value numbers = where(eq(rows, rows), rows, neutral(Max, rows.dtype()));
+  return where(eq(first, first), bags.fold(Max, numbers), first);
 }
 
 Returns embedding_bag(const Site& call) {
   enum Mode : uint8_t { Sum, Mean, Greatest };
-  const Ref table = call.tensor("weight"), indices = call.tensor("indices"),
+  const Ref table = table_of(call), indices = call.tensor("indices"),
             offsets = call.tensor("offsets");
   const DType dtype = expect_float(table.dtype());
   const int64_t mode = call.integer("mode");
@@ -40,9 +56,9 @@ Returns embedding_bag(const Site& call) {
     return {call.fresh(result, dtype), call.withheld(), call.withheld(), call.withheld()};
   };
   const bool fuses =
-      bags.are_even() && indices.extent(0) * table.extent(-1) < kLargeBag * offsets.extent(0);
+      bags.are_even() && indices.extent(0) * table.extent(1) < kLargeBag * offsets.extent(0);
   // A table that is computed is better computed for the chosen rows alone.
-  if (mode != Greatest && !has_padding && !fuses && table.rank() == 2 && !table.empty() &&
+  if (mode != Greatest && !has_padding && !fuses && !table.empty() &&
       table.value().node().is<op::Input>()) {
     std::vector operands{table.value(), checked_index(indices, table.extent(0)), bags.starts()};
     if (weights) operands.push_back(weights->computed());
@@ -61,7 +77,8 @@ Returns embedding_bag(const Site& call) {
     counted = unsqueeze(ne(indices.to(DType::I64), padding < 0 ? padding + height : padding), 1);
     rows = where(counted, rows, neutral(combine, rows.dtype()));
   }
-  const Value result = bags.fold(combine, rows);
+  const Value result =
+      mode == Greatest ? greatest(call, bags, rows, counted) : bags.fold(Add, rows);
   if (mode == Sum) return returned(result);
   const Value sizes = bags.fold(Add, cast(counted, rows.dtype()));
   return returned(mode == Mean ? result / maximum(sizes, 1) : where(eq(sizes, 0), 0, result));
