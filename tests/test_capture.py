@@ -214,6 +214,40 @@ class Stateful(nn.Module):
         return self.step(self, x)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, made: torch._foreach_add_([x[1], made], 1.0),
+        lambda x, made: torch._foreach_mul_([made], x.size(0)),
+        lambda x, made: torch._foreach_addcmul_([made], [x], [x], x[0, :1]),
+        lambda x, made: torch.unbind_copy(x[:2], out=[made[1], made[0]]),
+    ],
+)
+def test_an_operator_without_results_still_writes(backend, write):
+    def function(x):
+        made = x * 2
+        write(x, made)
+        return made + x
+
+    lowered = torch_glow.lower(Function(function), torch.randn(3, 4), backend)
+    for rows in (3, 3, 5):
+        theirs = torch.randn(rows, 4)
+        ours = theirs.clone()
+        with counting() as growth:
+            assert_close((lowered(ours), ours), (function(theirs), theirs))
+        assert growth["compiled_runs"] > 0
+
+
+def test_a_write_that_the_tracer_cannot_see_is_refused():
+    def function(x):
+        torch._amp_foreach_non_finite_check_and_unscale_([x], torch.zeros(1), torch.full((1,), 2.0))
+
+    x = torch.ones(2)
+    with pytest.raises(RuntimeError, match="does not see what aten::_amp_foreach"):
+        torch_glow.lower(Function(function), x)
+    assert x.tolist() == [1, 1]
+
+
 def test_a_buffer_that_is_written_keeps_its_state(backend):
     def step(self, x):
         result = x + self.total

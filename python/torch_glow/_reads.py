@@ -143,7 +143,9 @@ class Reads(TorchDispatchMode):
             self._ledger.add_constants(args)
         self._ledger.use([*args, *kwargs.values()] if kwargs else args)
         if func._schema.is_mutable:
-            self._note_writes(func._schema, args, kwargs or {})
+            written = self._note_writes(func._schema, args, kwargs or {})
+            if not is_recorded and not func._schema.returns:
+                return self._write_in_parts(func, args, kwargs or {}, written)
         with (
             _tracer_included()
             if has_parts and name != "aten::lift_fresh"
@@ -159,11 +161,30 @@ class Reads(TorchDispatchMode):
             self._guard_answer(name, map(self._value_of, args), result)
         return result
 
-    def _note_writes(self, schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _note_writes(self, schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         given = dict(zip((formal.name for formal in schema.arguments), args, strict=False)) | kwargs
         written = [given.get(formal.name) for formal in schema.arguments if formal.is_write]
         with _unobserved():
             self._ledger.write(written)
+        return written
+
+    def _write_in_parts(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]
+    ) -> None:
+        """The tracer skips an operator without results, but can record those that it calls."""
+        tensors = [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
+        before = [self._value_of(tensor).unique() for tensor in tensors]
+        for formal, value in zip(func._schema.arguments, args, strict=False):
+            # A `_foreach` operator takes these numbers straight from memory.
+            if formal.name == "scalars" and isinstance(value, Tensor):
+                self._guard_elements(value)
+        with _tracer_included():
+            func(*args, **kwargs)
+        if any(self._value_of(t).unique() == old for t, old in zip(tensors, before, strict=True)):
+            raise CaptureError(
+                f"the tracer does not see what {func._schema.name} writes. "
+                "Use torch.compile, or lower the result of torch.export.export"
+            )
 
     def _on_item(self, tensor: Tensor) -> None:
         try:
