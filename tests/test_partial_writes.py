@@ -186,8 +186,41 @@ def write_around_pytorch(cache, new, places):
     return cache[1, 1, :, 4] + 1
 
 
+def attend_through_one_view(cache, new, places):
+    for i in range(3):
+        cache[i, 0, :, 20], cache[i, 1, :, 20] = new, new * 2
+        keys, values = cache[i, :, :, :21].unbind()
+        new = F.scaled_dot_product_attention(new[:, None], keys, values)[:, 0]
+    return new
+
+
+def read_keys_and_then_both(cache, new, places):
+    cache[2, 0, :, 20] = new
+    cache[2, 1, :, 20] = cache[2, 0, :, :21].amax(1)
+    return cache[2, :, :, 2:21:3].sum(2)
+
+
+def read_across_layers(cache, new, places):
+    return attend_through_one_view(cache, new, places) + cache[:, 1, :, 15:21].sum((0, 2))
+
+
+def append_in_turn(cache, new, places):
+    for i in range(20, 23):
+        cache[2, 0, :, i], cache[2, 1, :, i] = new, new * 2
+        new = cache[2, :, :, : i + 1].mean((0, 2))
+    return new
+
+
+def scatter_and_read_both(cache, new, places):
+    for j in (0, 1):
+        cache[2, j].index_copy_(1, places[j, None], new[:, None])
+    return cache[2, :, :, :9].sum(2)
+
+
+SPANNING = [attend_through_one_view, read_keys_and_then_both, read_across_layers, append_in_turn]
 STACKED = [attend_in_layers, scatter_in_layers, write_and_return_prefix, write_transposed]
 STACKED += [write_transposed_and_attend, read_a_neighbour_afterwards, write_diagonal]
+STACKED += [*SPANNING, scatter_and_read_both]
 
 
 def stacked_inputs(skipped=0):

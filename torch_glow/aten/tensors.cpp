@@ -6,6 +6,7 @@
 #include "torch_glow/aten/known.h"
 #include "torch_glow/ir/error.h"
 #include "torch_glow/ir/movement.h"
+#include "torch_glow/ir/pieces.h"
 
 namespace glow::aten {
 namespace {
@@ -50,34 +51,20 @@ Value slice_of_pieces(Value whole, int64_t axis, int64_t first, int64_t count) {
   return concat(pieces, joined);
 }
 
-// The same for any view, if it lies within one piece.
-Value view_of_pieces(Op step, Value whole) {
+Value written_view(Op step, Value whole) {
   auto* view = std::get_if<op::Reindex>(&step);
-  while (view != nullptr && numel(view->shape) > 0 && whole.node().is<op::Concat>()) {
-    const int64_t axis = whole.node().as<op::Concat>()->axis;
-    int64_t least = view->start[axis], most = least, start = 0;
-    for (const auto& term : view->terms) {
-      if (term.source == axis)
-        (term.step < 0 ? least : most) += term.step * (view->shape[term.axis] - 1);
-    }
-    size_t i = 0;
-    const size_t last = whole.node().operands.size() - 1;
-    while (i < last && start + whole.operand(i).extent(axis) <= least)
-      start += whole.operand(i++).extent(axis);
-    if (least < 0 || most >= start + whole.operand(i).extent(axis)) break;
-    view->start[axis] -= start;
-    whole = whole.operand(i);
-  }
-  return whole.builder->add(std::move(step), {whole});
+  return view != nullptr ? view_of_pieces(std::move(*view), whole)
+                         : whole.builder->add(std::move(step), {whole});
 }
 
-// `whole` with the box replaced by `part`, which differs from it in shape from `axis` on.
-Value replace_box(Value whole, Value part, const Box& box, int64_t axis = 0) {
+// `whole` with the box replaced by `part`, which differs from it in shape only along `axes`.
+Value replace_box(Value whole, Value part, const Box& box, std::span<const int64_t> axes) {
   if (whole.shape() == part.shape()) return part;
+  const int64_t axis = axes.front();
   const int64_t first = box.start[axis], step = box.step[axis], count = part.extent(axis);
   const int64_t span = std::min(count * step, whole.extent(axis) - first), end = first + span;
   const Value region = slice_of_pieces(whole, axis, first, span);
-  Value middle = replace_box(slice(region, axis, 0, count, step), part, box, axis + 1);
+  Value middle = replace_box(slice(region, axis, 0, count, step), part, box, axes.subspan(1));
   if (step > 1) {
     const Value leads = repeated(eq(whole.builder->iota(step), 0), 0, count, false);
     middle = where(along(slice(leads, 0, 0, span), axis, whole.rank()),
@@ -194,7 +181,7 @@ TensorTable::Entry& TensorTable::entry(Tensor tensor) {
 }
 
 Ref TensorTable::add_view(Tensor parent, Op step, Geometry geometry) {
-  const Value value = storage(parent).version > 0 ? view_of_pieces(step, read(parent))
+  const Value value = storage(parent).version > 0 ? written_view(step, read(parent))
                                                   : builder_.add(step, {read(parent)});
   entries_.push_back({entry(parent).storage, std::move(geometry), false, parent, std::move(step),
                       value, storage(parent).version});
@@ -206,7 +193,7 @@ Value TensorTable::read(Tensor tensor) {
   const Storage& held = storage(tensor);
   if (!view.parent) return held.value;
   if (view.version != held.version) {
-    view.value = view_of_pieces(view.step, read(*view.parent));
+    view.value = written_view(view.step, read(*view.parent));
     view.version = held.version;
   }
   return view.value;
@@ -216,12 +203,23 @@ Value TensorTable::read(Tensor tensor) {
 std::optional<Value> TensorTable::splice(Tensor tensor, Value value) {
   const Entry& view = entry(tensor);
   if (!view.parent) return value;
-  const Tensor parent = *view.parent;
+  Tensor parent = *view.parent;
   const auto* reindex = std::get_if<op::Reindex>(&view.step);
   if (!reindex) return splice(parent, reshape(value, entry(parent).geometry.shape));
-  const std::optional<Box> box = box_of(*reindex);
+  std::optional<Box> box = box_of(*reindex);
   if (!box) return std::nullopt;
-  return splice(parent, replace_box(read(parent), builder_.add(box->restore, {value}), *box));
+  // A chain of views is one box, since a view between two Concats has the inner one stored.
+  for (op::Reindex chain = *reindex; entry(parent).parent; parent = *entry(parent).parent) {
+    const auto* inner = std::get_if<op::Reindex>(&entry(parent).step);
+    if (inner == nullptr) break;
+    chain = compose(chain, *inner);
+    std::optional<Box> both = box_of(chain);
+    if (!both || numel(both->step) > 1) break;
+    box = std::move(both);
+  }
+  // In the order of memory, the pieces have the fewest gaps.
+  const Axes axes = order_of(entry(parent).geometry.strides);
+  return splice(parent, replace_box(read(parent), builder_.add(box->restore, {value}), *box, axes));
 }
 
 // The tensor's chain of views, applied to another base.

@@ -5,6 +5,7 @@
 
 #include "torch_glow/ir/error.h"
 #include "torch_glow/ir/movement.h"
+#include "torch_glow/ir/pieces.h"
 #include "torch_glow/ir/verifier.h"
 
 namespace glow {
@@ -30,18 +31,6 @@ bool is_identity(const op::Reindex& reindex) {
   return std::ranges::all_of(reindex.terms, stays) &&
          std::ssize(reindex.terms) == std::ranges::count_if(reindex.shape, is_long) &&
          std::ranges::count(reindex.start, 0) == std::ssize(reindex.start);
-}
-
-op::Reindex compose(const op::Reindex& outer, const op::Reindex& inner) {
-  op::Reindex both{outer.shape, inner.start, {}};
-  for (const auto& second : inner.terms) {
-    both.start[second.source] += second.step * outer.start[second.axis];
-    for (const auto& first : outer.terms) {
-      if (first.source != second.axis) continue;
-      both.terms.push_back({first.axis, second.source, first.step * second.step});
-    }
-  }
-  return both;
 }
 
 void expect_axis(Value x, int64_t axis) {

@@ -6,14 +6,12 @@
 
 #include "torch_glow/ir/rewrite.h"
 #include "torch_glow/kernels/layouts.h"
+#include "torch_glow/passes/cut_reads.h"
 #include "torch_glow/passes/passes.h"
 #include "torch_glow/passes/weights.h"
 
 namespace glow {
 namespace {
-
-// Copying so many elements out and back takes as long as the bookkeeping of one patch, 1 us.
-constexpr int64_t kLeastSparedElements = 8192;
 
 // The elements from a view's first to just past its last.
 struct Extent {
@@ -181,20 +179,26 @@ Graph with_windows(const Graph& graph, std::vector<Patch>& patches, int64_t next
   });
 }
 
+std::map<int64_t, NodeId> inputs_of(const Graph& graph) {
+  std::map<int64_t, NodeId> inputs;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (const auto* input = graph[id].as<op::Input>()) inputs[input->index] = id;
+  }
+  return inputs;
+}
+
 }  // namespace
 
 std::vector<Patch> split_updates(Graph& graph, std::span<const Update> updates, Waste waste) {
   Graph split = remove_dead_nodes(graph);
+  const std::set<int64_t> cut = cut_reads(split, updates, waste == Waste::Stored);
   const std::vector<int> uses = use_counts(split);
-  std::map<int64_t, NodeId> inputs;
-  for (NodeId id = 0; id < split.size(); ++id) {
-    if (const auto* input = split[id].as<op::Input>()) inputs[input->index] = id;
-  }
+  std::map<int64_t, NodeId> inputs = inputs_of(split);
   std::vector<Patch> patches;
   for (const Update& update : updates) {
     if (!inputs.contains(update.input)) continue;
     const Pieces pieces(split, uses, inputs[update.input], split.outputs[update.output].node);
-    if (!pieces.pay(waste)) continue;
+    if (!pieces.pay(cut.contains(update.input) ? Waste::Any : waste)) continue;
     int64_t output = update.output;
     for (const auto& [id, place] : pieces.changed) {
       if (output == std::ssize(split.outputs)) split.outputs.emplace_back();
@@ -205,6 +209,22 @@ std::vector<Patch> split_updates(Graph& graph, std::span<const Update> updates, 
   if (!patches.empty())
     graph = with_windows(remove_dead_nodes(std::move(split)), patches, input_count(graph));
   return patches;
+}
+
+std::vector<std::vector<ChangedPart>> changed_parts(const Graph& graph,
+                                                    std::span<const Update> updates) {
+  // Where nothing is shared, no block is left whole.
+  const std::vector<int> uses(graph.size());
+  std::map<int64_t, NodeId> inputs = inputs_of(graph);
+  std::vector<std::vector<ChangedPart>> all;
+  for (const Update& update : updates) {
+    std::vector<ChangedPart>& parts = all.emplace_back();
+    if (!inputs.contains(update.input)) continue;
+    const Pieces pieces(graph, uses, inputs[update.input], graph.outputs[update.output].node);
+    if (!pieces.pay(Waste::Any)) continue;
+    for (const auto& [id, place] : pieces.changed) parts.push_back({graph[id].type.shape, place});
+  }
+  return all;
 }
 
 }  // namespace glow

@@ -9,6 +9,9 @@
 
 namespace glow {
 
+// Copying so many elements out and back takes as long as the bookkeeping of one patch, 1 us.
+constexpr int64_t kLeastSparedElements = 8192;
+
 // An output that is the new value of a part of an input.
 struct Patch {
   int64_t input = 0, output = 0;
@@ -27,5 +30,14 @@ enum class Waste : uint8_t {
 // that change. The first of them takes its index, and the other outputs keep theirs. Windows are
 // numbered after all the graph's inputs. The graph is left as it is if there are no patches.
 std::vector<Patch> split_updates(Graph& graph, std::span<const Update> updates, Waste waste);
+
+struct ChangedPart {
+  Shape shape;
+  StridedView place;
+};
+
+// For each update, parts of its input that cover all it changes; or none, if that is most of it.
+std::vector<std::vector<ChangedPart>> changed_parts(const Graph& graph,
+                                                    std::span<const Update> updates);
 
 }  // namespace glow
