@@ -97,9 +97,9 @@ bool Variant::accepts(std::span<const IValue> arguments, std::span<const IValue>
 IValue Variant::run(const CallValues& inputs) const {
   const c10::impl::ExcludeDispatchKeyGuard autocast(no_autocast_ ? c10::autocast_dispatch_keyset
                                                                  : c10::DispatchKeySet());
-  const Checkpoint before(inputs, written_, draws_);
+  const Checkpoint before(inputs, {}, draws_);
   try {
-    return program().run({inputs.data(), inputs.size()}, false);
+    return program().run_or_undo({inputs.data(), inputs.size()}, written_);
   } catch (const std::exception&) {
     before.restore();
     throw;

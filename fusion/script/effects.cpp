@@ -26,22 +26,6 @@ bool may_work_in_place(const jit::Node* node) {
   return node->kind() == kQuantizedRelu6 && jit::constant_as<bool>(node->input(1)).value_or(true);
 }
 
-std::vector<jit::Value*> written_inputs(jit::Node* node) {
-  std::vector<jit::Value*> written;
-  const c10::FunctionSchema* schema = node->maybeSchema();
-  if (!schema) return written;
-  if (may_work_in_place(node)) return {node->input(0)};
-  for (size_t i = 0; i < schema->arguments().size(); ++i) {
-    const c10::Argument& argument = schema->arguments()[i];
-    const c10::AliasInfo* alias = argument.alias_info();
-    const bool declared =
-        alias && (alias->isWrite() ||
-                  std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
-    if (declared || updates_statistics(node, argument)) written.push_back(node->input(i));
-  }
-  return written;
-}
-
 constexpr auto kUndeclaredViews = std::to_array<std::string_view>({"dropout",
                                                                    "feature_dropout",
                                                                    "alpha_dropout",
@@ -84,13 +68,29 @@ bool holds_list(const c10::Type& type) {
                              [](const auto& item) { return holds_list(*item); });
 }
 
+}  // namespace
+
+std::vector<jit::Value*> written_inputs(jit::Node* node) {
+  std::vector<jit::Value*> written;
+  const c10::FunctionSchema* schema = node->maybeSchema();
+  if (!schema) return written;
+  if (may_work_in_place(node)) return {node->input(0)};
+  for (size_t i = 0; i < schema->arguments().size(); ++i) {
+    const c10::Argument& argument = schema->arguments()[i];
+    const c10::AliasInfo* alias = argument.alias_info();
+    const bool declared =
+        alias && (alias->isWrite() ||
+                  std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
+    if (declared || updates_statistics(node, argument)) written.push_back(node->input(i));
+  }
+  return written;
+}
+
 bool may_resize(const jit::Node* node) {
   const jit::Operator* op = node->maybeOperator();
   return op && (std::ranges::count(op->getTags(), at::Tag::inplace_view) > 0 ||
                 std::ranges::any_of(op->schema().arguments(), &c10::Argument::is_out));
 }
-
-}  // namespace
 
 Effects::Effects(const std::shared_ptr<jit::Graph>& graph) : graph_(graph) {
   Effect whole;

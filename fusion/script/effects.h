@@ -12,6 +12,11 @@
 
 namespace glow::fusion {
 
+// Those that the node itself writes, as far as is known of its operator.
+std::vector<jit::Value*> written_inputs(jit::Node* node);
+// Whether it may give one of them another shape.
+bool may_resize(const jit::Node* node);
+
 // Of a node together with everything in its blocks.
 struct Effect {
   std::vector<jit::Value*> writes;

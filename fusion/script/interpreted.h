@@ -4,11 +4,12 @@
 
 #include "fusion/body.h"
 #include "fusion/script/pass.h"
+#include "fusion/script/write_notices.h"
 #include "torch_glow/runtime/stack.h"
 
 namespace glow::fusion {
 
-// A graph that TorchScript's interpreter runs exactly as it is, with any groups that it holds.
+// A graph that TorchScript's interpreter runs without optimizing it, with any groups that it holds.
 class Interpreted final : public Fallback {
  public:
   Interpreted(const std::shared_ptr<jit::Graph>& graph, std::vector<Leftover> leftovers)
@@ -17,7 +18,7 @@ class Interpreted final : public Fallback {
     constexpr int64_t kStackBytesPerNode = 1024;
     int64_t bytes = kCompilerStackBytes;
     for_each_node(graph->block(), [&](const jit::Node*) { bytes += kStackBytesPerNode; });
-    with_stack(bytes, [&] { code_ = jit::Code(graph, "torch_glow"); });
+    with_stack(bytes, [&] { code_ = jit::Code(with_write_notices(graph), "torch_glow"); });
   }
 
   // Replaces the inputs on top of the stack with the outputs.

@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/passes/lower_tuples.h>
 
+#include "fusion/journal.h"
 #include "fusion/script/guard.h"
 #include "fusion/script/interpreted.h"
 #include "fusion/script/operator.h"
@@ -83,11 +84,25 @@ IValue Program::run(std::span<const IValue> inputs, bool dry) const {
   });
 }
 
-IValue Program::run_if_compiled(std::span<const IValue> inputs) const {
-  if (code_) return {};
-  return call_group(inputs, [&](Inputs chosen, Outputs& outputs) {
-    return group_->run_if_compiled(chosen, outputs);
-  });
+IValue Program::run_or_undo(std::span<const IValue> inputs,
+                            std::span<const int64_t> written) const {
+  if (written.empty()) return run(inputs, false);
+  if (group_) {
+    // Compiled code writes only once all its guards have passed.
+    IValue result = call_group(inputs, [&](Inputs chosen, Outputs& outputs) {
+      return group_->run_if_compiled(chosen, outputs);
+    });
+    if (!result.isNone()) return result;
+  }
+  std::vector<at::Tensor> tensors;
+  for (const int64_t place : written) tensors.push_back(inputs[place].toTensor());
+  Journal journal(std::move(tensors));
+  try {
+    return run(inputs, false);
+  } catch (const std::exception&) {
+    journal.undo();
+    throw;
+  }
 }
 
 }  // namespace glow::fusion

@@ -31,10 +31,8 @@ class Program {
   // Runs without recording gradients. The caller does not hold the GIL. A `dry` run of a graph that
   // is one group compiles it and packs its weights, and leaves the results' elements unset.
   IValue run(std::span<const IValue> inputs, bool dry) const;
-  // Gives None unless the graph is one group and a backend runs the call. The inputs are then as
-  // they were, as they are when a guard fails.
-  IValue run_if_compiled(std::span<const IValue> inputs) const;
-  bool is_one_group() const { return group_ != nullptr; }
+  // The same, but if it fails, the inputs in the `written` places are as they were.
+  IValue run_or_undo(std::span<const IValue> inputs, std::span<const int64_t> written) const;
 
  private:
   bool adopt_only_group(jit::Graph& graph);

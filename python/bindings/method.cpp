@@ -46,11 +46,14 @@ class Method {
  public:
   Method(const std::shared_ptr<jit::Graph>& graph, std::optional<c10::FunctionSchema> schema,
          const std::optional<jit::Module>& module, py::handle settings,
-         const std::vector<at::Tensor>& live)
+         const std::vector<at::Tensor>& live, std::vector<int64_t> written)
       : program_(fused_copy(graph, module, settings, live)),
         schema_(std::move(schema)),
         self_(object_of(module)),
-        returns_plain_tuple_(returns_plain_tuple(*graph)) {}
+        written_(std::move(written)),
+        returns_plain_tuple_(returns_plain_tuple(*graph)) {
+    for (int64_t& place : written_) place += self_ ? 1 : 0;
+  }
 
   // Arguments as the schema has them.
   py::object call(const py::args& args, const py::kwargs& kwargs) const {
@@ -68,15 +71,6 @@ class Method {
     return run({inputs.data(), inputs.size()});
   }
 
-  py::object call_if_compiled(Arguments args) const {
-    const auto inputs = inputs_from(args);
-    IValue result;
-    without_gil([&] { result = program_.run_if_compiled({inputs.data(), inputs.size()}); });
-    return object_from(std::move(result));
-  }
-
-  bool is_one_group() const { return program_.is_one_group(); }
-
  private:
   c10::SmallVector<IValue, 8> inputs_from(Arguments args) const {
     c10::SmallVector<IValue, 8> inputs;
@@ -91,7 +85,9 @@ class Method {
 
   py::object run(std::span<const IValue> inputs, bool dry = false) const {
     IValue result;
-    without_gil([&] { result = program_.run(inputs, dry); });
+    without_gil([&] {
+      result = dry ? program_.run(inputs, true) : program_.run_or_undo(inputs, written_);
+    });
     return object_from(std::move(result));
   }
 
@@ -108,6 +104,7 @@ class Method {
   fusion::Program program_;
   std::optional<c10::FunctionSchema> schema_;
   std::optional<IValue> self_;
+  std::vector<int64_t> written_;  // Inputs that a failed call puts back.
   bool returns_plain_tuple_;
 };
 
@@ -120,8 +117,7 @@ struct Shortcut {
         rebuild(described.attr("rebuild")),
         state(described.attr("state")),
         layouts(described.attr("layouts").cast<std::shared_ptr<Layouts>>()),
-        retry(described.attr("retry").cast<bool>()),
-        only_compiled(described.attr("only_compiled").cast<bool>()) {
+        retry(described.attr("retry").cast<bool>()) {
     if (py::isinstance<Method>(function)) method = function.cast<std::shared_ptr<Method>>();
   }
 
@@ -131,12 +127,8 @@ struct Shortcut {
            (!layouts || layouts->contains(items_of(args)));
   }
 
-  // Null if the general way must take the call.
   py::object call(Arguments tensors) const {
-    if (!method) return call_with(function, tensors);
-    if (!only_compiled) return method->call_on_tensors(tensors);
-    py::object result = method->call_if_compiled(tensors);
-    return result.is_none() ? py::object() : std::move(result);
+    return method ? method->call_on_tensors(tensors) : call_with(function, tensors);
   }
 
   fusion::Key key;
@@ -145,7 +137,7 @@ struct Shortcut {
   py::tuple state;
   std::shared_ptr<const Method> method;  // The function, if it is one.
   std::shared_ptr<const Layouts> layouts;
-  bool retry, only_compiled;
+  bool retry;
 };
 
 struct FastCall {
@@ -167,7 +159,7 @@ PyObject* try_shortcut(const Shortcut& shortcut, Arguments tensors) {
     if (!shortcut.retry) throw;
     return nullptr;
   }
-  if (!result || shortcut.rebuild.is_none()) return result.release().ptr();
+  if (shortcut.rebuild.is_none()) return result.release().ptr();
   return PyObject_CallOneArg(shortcut.rebuild.ptr(), result.ptr());
   END_HANDLE_TH_ERRORS
 }
@@ -239,20 +231,15 @@ void bind_methods(py::module_& module) {
   Mutex::set_lender(lend_gil);
   bind_layouts(module);
   py::class_<Method, std::shared_ptr<Method>>(module, "Method")
-      .def(
-          py::init<const std::shared_ptr<jit::Graph>&, std::optional<c10::FunctionSchema>,
-                   const std::optional<jit::Module>&, py::handle, const std::vector<at::Tensor>&>(),
-          py::arg("graph"), py::arg("schema"), py::arg("module"), py::arg("settings"),
-          py::arg("live"))
+      .def(py::init<const std::shared_ptr<jit::Graph>&, std::optional<c10::FunctionSchema>,
+                    const std::optional<jit::Module>&, py::handle, const std::vector<at::Tensor>&,
+                    std::vector<int64_t>>(),
+           py::arg("graph"), py::arg("schema"), py::arg("module"), py::arg("settings"),
+           py::arg("live"), py::arg("written") = std::vector<int64_t>())
       .def("prepare", torch::wrap_pybind_function(
                           [](const Method& method, const py::args& args, const py::kwargs& kwargs) {
                             return method.prepare(args, kwargs);
                           }))
-      .def("call_if_compiled",
-           torch::wrap_pybind_function([](const Method& method, const py::args& args) {
-             return method.call_if_compiled(items_of(args));
-           }))
-      .def_property_readonly("is_one_group", &Method::is_one_group)
       .def("__call__", torch::wrap_pybind_function(
                            [](const Method& method, const py::args& args,
                               const py::kwargs& kwargs) { return method.call(args, kwargs); }));

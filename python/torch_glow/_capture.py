@@ -14,7 +14,7 @@ from torch.jit._trace import TracerWarning
 from torch_glow import _native
 from torch_glow._errors import CaptureError, naming_what_is_untraceable
 from torch_glow._example import Example
-from torch_glow._memory import Ledger, constant_nodes, restore
+from torch_glow._memory import Ledger, constant_nodes
 from torch_glow._outcome import Arguments, Trial
 from torch_glow._reads import Reads, tracing_paused
 from torch_glow._rehearsal import Draws, layout_of, refusing_rebinding, rehearsal
@@ -144,7 +144,9 @@ class Capture:
 
     def compile(self, settings: Settings, live: list[Tensor]) -> None:
         """It comes before any call, and again when more of the model's tensors are `live`."""
-        self.method = _native.Method(self.graph, None, self.owner, settings, self._outside + live)
+        self.method = _native.Method(
+            self.graph, None, self.owner, settings, self._outside + live, self.written
+        )
 
     def __call__(self, tensors: Sequence[Tensor], arguments: Arguments) -> Any:
         """Raises if a guard fails, and has then changed nothing."""
@@ -158,20 +160,12 @@ class Capture:
         """The method's results for a call's tensors and the state. It raises as a call does."""
         if self.layout is not None and self.layout != layout_of(operands[: len(self.layout)]):
             raise RuntimeError("the model reads strides that differ from the traced ones")
-        # Compiled code writes only once all its guards have passed, so it needs no copies.
-        results = self.method.call_if_compiled(*operands) if self.written else None
-        return self._call_or_undo(operands) if results is None else results
-
-    def _call_or_undo(self, operands: Sequence[Tensor]) -> Any:
-        saved = [(operands[i], operands[i].clone()) for i in self.written]
         draws = Draws(self._generators) if self._generators else None
         try:
             return self.method(*operands)
         except Exception:
             if draws is not None:
                 draws.undo()
-            for tensor, elements in saved:
-                restore(tensor, elements)
             raise
 
     @property
@@ -180,9 +174,8 @@ class Capture:
 
     @property
     def is_direct(self) -> bool:
-        """Whether `run` does no more than to call `method`, while a backend runs that."""
-        may_undo = self.draws or (self.written and not self.method.is_one_group)
-        return self.layout is None and not may_undo
+        """Whether `run` does no more than to call `method`."""
+        return self.layout is None and not self.draws
 
     def _capture_graph(self, model: nn.Module, structure: Structure, inputs: list[Tensor]) -> None:
         variables = Variables(model)

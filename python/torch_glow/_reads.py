@@ -139,6 +139,8 @@ class Reads(TorchDispatchMode):
         # as a convolution, it records the parts, and a handler would hide those from it.
         is_recorded = _C._get_tracing_state() is None
         has_parts = not is_recorded and any("Tensor" in str(r.type) for r in func._schema.returns)
+        # It has recorded `copy_` without stepping aside.
+        has_parts &= name not in ("aten::lift_fresh", "aten::copy_")
         if name == "aten::lift_fresh":
             self._ledger.add_constants(args)
         self._ledger.use([*args, *kwargs.values()] if kwargs else args)
@@ -146,11 +148,7 @@ class Reads(TorchDispatchMode):
             written = self._note_writes(func._schema, args, kwargs or {})
             if not is_recorded and not func._schema.returns:
                 return self._write_in_parts(func, args, kwargs or {}, written)
-        with (
-            _tracer_included()
-            if has_parts and name != "aten::lift_fresh"
-            else contextlib.nullcontext()
-        ):
+        with _tracer_included() if has_parts else contextlib.nullcontext():
             result = func(*args, **(kwargs or {}))
         self._ledger.make(result)
         if is_recorded:

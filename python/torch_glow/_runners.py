@@ -48,7 +48,6 @@ class Shortcut:
     veto: dict[int, Any] = field(default_factory=dict)  # It is not taken while this has items.
     layouts: _native.Layouts | None = None  # The only sizes and strides that it is taken for.
     state: tuple[Tensor, ...] = field(default=(), compare=False)
-    only_compiled: bool = False  # The function is a method, and PyTorch may run none of it.
     # Set if the function knows what else the call has. It keeps the classes in that alive.
     structure: Structure | None = field(default=None, compare=False)
 
@@ -397,7 +396,6 @@ class CaptureRunner:
             retry=True,
             veto=veto,
             state=tuple(capture.state),
-            only_compiled=bool(capture.written),
             structure=structure,
         )
 

@@ -1,0 +1,141 @@
+"""A lowered call that fails puts back what it wrote, and keeps no more than that to do so."""
+
+import random
+
+import pytest
+import torch
+from torch.profiler import profile
+from torch.testing import assert_close
+
+import torch_glow
+from observing import compiled, counting
+from tools.stress.graphs import Function
+
+UNFUSED = torch.special.i0e
+
+
+def count(counts):
+    counts.numpy()[...] += 1
+    return counts.sum()
+
+
+LIBRARY = torch.library.Library("undoing", "DEF")
+LIBRARY.define("count(Tensor(a!) counts) -> Tensor")
+LIBRARY.impl("count", count, "CPU")
+
+
+def in_groups(cache, new):
+    cache[1, :, 5] += new
+    cache[1, 2:4] += UNFUSED(cache[1, :, 5])[0]
+
+
+def in_pytorch(cache, new):
+    cache[2, 3].i0_()
+    cache[2, 3:5].digamma_()
+
+
+def through_data(cache, new):
+    cache.data[4, 4] += UNFUSED(new[0])
+
+
+def through_out(cache, new):
+    UNFUSED(cache[1, 0], out=cache[1, 0])
+
+
+def in_a_list(cache, new):
+    torch._foreach_lgamma_([cache[0, 1], cache[5, 2]])
+
+
+def through_repeated_elements(cache, new):
+    cache[2, 2] += cache[1, 1]
+    cache[1, 1].expand(3, -1).zero_()
+
+
+def in_a_custom_operator(cache, new):
+    new += torch.ops.undoing.count(cache[2]) > 0
+
+
+def a_part_and_then_all(cache, new):
+    cache[0, 0] += 1
+    cache += UNFUSED(new[0])
+
+
+WRITERS = [in_groups, in_pytorch, through_data, through_out, in_a_list, through_repeated_elements]
+WRITERS += [in_a_custom_operator, a_part_and_then_all]
+
+
+def inputs(flag=True):
+    return torch.rand(8, 48, 256), torch.rand(48), torch.tensor(flag)
+
+
+def lowered_with_branch(write):
+    def write_and_branch(cache, new, flag):
+        write(cache, new)
+        return UNFUSED(new) if flag else new * 2
+
+    model = Function(write_and_branch)
+    return model, torch_glow.lower(model, inputs(), torch_glow.getGlowBackendName())
+
+
+def check_both_branches(write):
+    model, lowered = lowered_with_branch(write)
+    for flag in (True, False, True):
+        ours = inputs(flag)
+        theirs = [x.clone() for x in ours]
+        assert_close([lowered(*ours), *ours], [model(*theirs), *theirs], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_failed_guard_does_not_repeat_a_write(backend, write):
+    with counting() as growth:
+        check_both_branches(write)
+    assert growth["compiled_runs"] > 0
+
+
+def random_writes(seed):
+    def write(cache, new):
+        choices = random.Random(seed)
+        for _ in range(5):
+            part = cache
+            for _ in range(choices.randint(1, 4)):
+                axis = choices.randrange(3)
+                start = choices.randrange(part.size(axis))
+                part = part.narrow(axis, start, choices.randint(1, part.size(axis) - start))
+                part = part.transpose(axis, choices.randrange(3))
+            if choices.random() < 0.3:
+                part.clamp_(0, 1).i0_()
+            else:
+                part += UNFUSED(new[0]) + cache[:, 3:9, :100].mean()
+
+    return write
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_nor_any_of_several_random_ones(cpu_backend, seed):
+    with counting() as growth:
+        check_both_branches(random_writes(seed))
+    assert growth["compiled_runs"] > 0
+
+
+@pytest.mark.parametrize("write", [in_groups, in_pytorch, in_a_list, in_a_custom_operator])
+def test_only_what_is_written_is_kept(cpu_backend, write):
+    lowered, arguments = lowered_with_branch(write)[1], inputs()
+    with counting() as growth, profile(record_shapes=True) as profiler:
+        lowered(*arguments)
+    shapes = [event.input_shapes[0] for event in profiler.events() if event.name == "aten::clone"]
+    assert growth["compiled_runs"] > 0
+    assert shapes
+    assert list(arguments[0].shape) not in shapes
+
+
+def test_an_assignment_is_captured_once(backend):
+    def assign(cache, new, flag):
+        cache[0, :, 0] = new
+        return new + 1
+
+    with torch_glow.settings(blocklist=["aten::copy_"]):
+        lowered = torch_glow.lower(Function(assign), inputs(), torch_glow.getGlowBackendName())
+    cache, *others = inputs()
+    with compiled():
+        lowered(cache, *others)
+    assert cache._version == 1
