@@ -134,6 +134,9 @@ IValue copy_packed(const IValue& value, IValue::HashIdentityIValueMap& memo) {
   const at::NoGradGuard no_gradients;
   value.visit([&](const IValue& part) {
     if (!is_packed(part) || memo.contains(part)) return false;
+    // A table shares nothing that can be written, and its saved form cannot be cloned.
+    if (dynamic_cast<const PackedEmbeddingBagWeight*>(identity_of(part)))
+      return memo.emplace(part, part).second;
     const c10::ClassTypePtr type = part.toObjectRef().type();
     const IValue state = copy_packed(type->getMethod("__getstate__")({part}), memo);
     const auto copy = c10::ivalue::Object::create(c10::StrongTypePtr(nullptr, type), 1);
