@@ -94,7 +94,9 @@ bool is_faster_planar(const Node& conv, const std::vector<Value>& operands,
   const auto real = [](int64_t count) { return static_cast<double>(count); };
   const double depth = real(numel(filters) / (filters[0] * filters[1]));
   const double vectors = real(ceil_div(width, vector_width(panel / 2, width))) / real(width);
-  const double planar = real(filters[1]) * vectors * (0.75 * depth + 4);
+  // Integers have no multiply-add of that width, so a term takes two instructions.
+  const double per_term = is_integer_product(conv) ? 1.5 : 0.75;
+  const double planar = real(filters[1]) * vectors * (per_term * depth + 4);
   const double at_once = is_integer_product(conv) ? 4
                          : multiplies_pairs(conv, operands, options)
                              ? real(filters[2]) / real(ceil_div(filters[2], 2))
