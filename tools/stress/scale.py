@@ -23,8 +23,8 @@ CASES = GRAPHS | TENSORS
 MOST_EXCESS = 2.5
 # Smaller costs say more about the clock and the allocator than about us.
 LEAST_SECONDS, LEAST_MEGABYTES = 0.05, 16
-# AOTAutograd is the steep part here: with `aot_eager`, 900 views take 1.8 s and 3,000 take 9.6 s.
-LEFT_OUT = {("views", "compile")}
+# With `aot_eager` too, 900 views take 1.8 s and 3,000 take 9.6 s. Dynamo does not capture an LSTM.
+LEFT_OUT = {("views", "compile"), ("steps", "compile")}
 
 
 def peak_megabytes() -> float:
