@@ -264,6 +264,47 @@ def test_a_tensors_class_is_guarded_and_kept(backend, first):
         assert_close(result, model(x.as_subclass(kind)))
 
 
+def test_whether_an_input_is_a_parameter_is_guarded(backend):
+    model, x = Function(lambda x: x * 2 if isinstance(x, nn.Parameter) else x * 3), torch.rand(3)
+    fast = torch_glow.lower(model, nn.Parameter(x), backend)
+    for given in (nn.Parameter(x), x, x, nn.Parameter(x)) * 2:
+        with compiled():
+            assert_close(fast(given), model(given))
+
+
+@pytest.mark.parametrize("unread", [lambda x: torch.rand(5) + 1, nn.functional.dropout])
+def test_a_draw_that_nobody_reads_still_moves_the_generator(backend, unread):
+    model, x = Function(lambda x: (unread(x), x + torch.rand(3))[1]), torch.ones(3)
+    results = []
+    for each in torch_glow.lower(model, x, backend), model:
+        torch.manual_seed(1)
+        results.append([each(x), each(x)])
+    assert_close(*results)
+
+
+WRITES_INSIDE = {
+    "whole": lambda x: x.add_(1),
+    "row": lambda x: x[1].mul_(2),
+    "copy": lambda x: x[0].copy_(x[0] + 1),
+    "out": lambda x: torch.add(x, 1, out=x),
+    "own": lambda x: x.clone().add_(1),
+}
+
+
+@pytest.mark.parametrize("name", WRITES_INSIDE)
+def test_an_autograd_function_writes_once(backend, name):
+    class Write(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return WRITES_INSIDE[name](x).sum()
+
+    model = Function(lambda x: Write.apply(x) + x.sin())
+    ours, theirs = (torch.ones(2, 3) for _ in range(2))
+    fast = torch_glow.lower(model, ours, backend)
+    for _ in range(3):
+        assert_close((fast(ours), ours), (model(theirs), theirs))
+
+
 def scale_if_number(x):
     rows = x.size(0)
     return x * 2 if isinstance(rows, int) and rows > 3 else x

@@ -61,7 +61,8 @@ bool Form::add_tensor(PyObject* object) {
   const int64_t place = std::ranges::find(tensors, object) - tensors.begin();
   if (place == std::ssize(tensors)) tensors.push_back(object);
   key.append({place, static_cast<int64_t>(tensor.scalar_type()), tensor.dim(),
-              static_cast<int64_t>(tensor.device().type()), tensor.device().index()});
+              static_cast<int64_t>(tensor.device().type()), tensor.device().index(),
+              reinterpret_cast<intptr_t>(Py_TYPE(object))});
   return true;
 }
 

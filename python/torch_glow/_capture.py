@@ -17,7 +17,7 @@ from torch_glow._example import Example
 from torch_glow._memory import Ledger, constant_nodes
 from torch_glow._outcome import Arguments, Trial
 from torch_glow._reads import Reads, tracing_paused
-from torch_glow._rehearsal import Draws, layout_of, refusing_rebinding, rehearsal
+from torch_glow._rehearsal import Draws, detached, layout_of, refusing_rebinding, rehearsal
 from torch_glow._settings import Settings
 from torch_glow._sizes import are_sizes, departs_from_python
 from torch_glow._snapshot import (
@@ -137,7 +137,7 @@ class Capture:
             tracing_paused(),
         ):
             make_writable(model)
-            inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]
+            inputs = list(map(detached, tensors))
             self._capture_graph(model, structure, inputs)
             self.example = Example.of(structure, inputs)
         self.layout = layout_of(tensors) if self._reads_layout else None
@@ -215,7 +215,7 @@ class Capture:
 
     def _run_eagerly(self, model: nn.Module, structure: Structure, inputs: list[Tensor]) -> Trial:
         """Raises the user's own errors, finds what the model writes, and returns its results."""
-        held, own = _reachable(model, structure), [t.detach() for t in inputs]
+        held, own = _reachable(model, structure), list(map(detached, inputs))
         named = [(f"`{p}`", t) for m in (model, *structure.modules()) for p, t in held_tensors(m)]
         with rehearsal(inputs + held) as changed:
             draws = Draws()
@@ -261,6 +261,8 @@ class Capture:
             trial = reads.watch(lambda: Trial(self._part, structure, tensors))
             if not exact and (reads.missed_size or departs_from_python(reads.graph)):
                 raise CaptureError("it uses a size in a way that the tracer cannot follow")
+            if self._generators:
+                reads.keep_draws()
             self._reads_layout = reads.saw_layout
             with tracing_paused():
                 ledger.close(trial.tensors)

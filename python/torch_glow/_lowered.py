@@ -14,7 +14,7 @@ from torch_glow import _native
 from torch_glow._embedding import CallTypes, record_call, scriptable_forward
 from torch_glow._example import Example
 from torch_glow._methods import forwarded
-from torch_glow._rehearsal import rehearsal
+from torch_glow._rehearsal import detached, rehearsal
 from torch_glow._runners import CaptureRunner, Runner, ScriptRunner, Shortcut
 from torch_glow._saving.embedded import assembled
 from torch_glow._saving.format import Format
@@ -70,7 +70,7 @@ class LoweredModule(_native.FastCall, nn.Module):
         with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo:
             if isinstance(source, torch.jit.ScriptModule):
                 undo.callback(_native.Attributes(source._c).restore)
-            inputs = [t.clone() if t.is_inference() else t.detach() for t in tensors]
+            inputs = list(map(detached, tensors))
             with rehearsal(inputs + [t for _, t in held]):
                 args, kwargs = structure.fill(inputs)
                 if dry and isinstance(self._runner, ScriptRunner):

@@ -100,6 +100,9 @@ class Reads(TorchDispatchMode):
         self._admitted: dict[int, Tensor] = {}
         self._recent: list[tuple[_Site, torch.Node]] = []
         self._failure: Exception | None = None
+        self._function: FrameType | None = None  # The outermost autograd.Function's `forward`.
+        self._older: set[int] = set()  # While that runs, the storages from before it.
+        self._doubled: list[torch.Node] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -120,10 +123,12 @@ class Reads(TorchDispatchMode):
             raise
         finally:
             self._recent.clear()
+            self._function = None
         if self._failure:
             raise self._failure
         if self._seeds and any(node.isNondeterministic() for node in self.graph.nodes()):
             raise CaptureError("it seeds a random generator. Draw once, and keep that in a buffer")
+        self._drop_doubled_writes()
         self._guard_counts()
         return result
 
@@ -146,6 +151,8 @@ class Reads(TorchDispatchMode):
         self._ledger.use([*args, *kwargs.values()] if kwargs else args)
         if func._schema.is_mutable:
             written = self._note_writes(func._schema, args, kwargs or {})
+            if self._function and self._ledger.lie_in(written, self._older):
+                self._note_doubled_write(name)
             if not is_recorded and not func._schema.returns:
                 return self._write_in_parts(func, args, kwargs or {}, written)
         with _tracer_included() if has_parts else contextlib.nullcontext():
@@ -165,6 +172,23 @@ class Reads(TorchDispatchMode):
         with _unobserved():
             self._ledger.write(written)
         return written
+
+    def _note_doubled_write(self, name: str) -> None:
+        """The graph calls an autograd.Function, and also has the operators that it ran."""
+        node = self._last_node()
+        if node.kind() != name:
+            raise CaptureError(f"an autograd.Function writes to its argument with {name}")
+        self._doubled.append(node)
+
+    def _drop_doubled_writes(self) -> None:
+        for node in self._doubled:
+            formals = _C.parse_schema(node.schema()).arguments
+            targets = [
+                x for x, formal in zip(node.inputs(), formals, strict=True) if formal.is_write
+            ]
+            for output, target in zip(node.outputs(), targets, strict=True):
+                output.replaceAllUsesWith(target)
+            node.destroy()
 
     def _write_in_parts(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]
@@ -211,6 +235,8 @@ class Reads(TorchDispatchMode):
 
     def _on_event(self, frame: FrameType, event: str, function: Callable[..., Any]) -> None:
         self._marker.on_event(frame, event)
+        if event == "return" and frame is self._function:
+            self._function = None
         if event == "call":
             self._on_call(frame)
         if event != "c_call":
@@ -244,7 +270,19 @@ class Reads(TorchDispatchMode):
                 map(_is_size, tree_leaves(values))
             )
 
+    def _enters_function(self) -> bool:
+        """An autograd.Function turns forward gradients off, and its node gets outputs afterwards."""
+        if self._function or _C._is_fwd_grad_enabled():
+            return False
+        node = self._last_node()
+        return node.kind() == "prim::PythonOp" and node.outputsSize() == 0
+
+    def _last_node(self) -> Any:
+        return self.graph.return_node().prev()
+
     def _on_call(self, frame: FrameType) -> None:
+        if self._enters_function() and not _is_ours(frame):
+            self._function, self._older = frame, self._ledger.storages()
         if frame.f_code is Tensor.__hash__.__code__:
             # A tensor is hashed by identity, so a size is never found in a set or a dict.
             if not self._exact and _C._get_tracing_state() is not None:
@@ -274,6 +312,13 @@ class Reads(TorchDispatchMode):
             shape = tensor.shape
         for axis, size in enumerate(shape):
             self._guard_answer("aten::size", map(self._value_of, (tensor, axis)), size)
+
+    def keep_draws(self) -> None:
+        """The tracer drops one that nobody reads, which would change all later numbers."""
+        for node in list(self.graph.nodes()):
+            draw = next(node.outputs(), None) if node.isNondeterministic() else None
+            if draw is not None and draw.isCompleteTensor():
+                self._guard_answer("aten::dim", [draw], draw.type().dim())
 
     def _guard_counts(self) -> None:
         """Python sees how many pieces a split gave, and how many axes a squeeze left."""

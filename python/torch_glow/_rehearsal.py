@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from torch_glow import _native
 from torch_glow._errors import CaptureError
@@ -57,6 +58,12 @@ def rehearsal(tensors: Sequence[Tensor]) -> Iterator[set[int]]:
         draws.undo()
     if any(earlier is None for _, earlier in written):
         raise CaptureError("it writes to a tensor from another thread, or by no operator")
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """A stand-in for an input that needs no gradient and counts its writes. It keeps the class."""
+    twin = tensor.clone() if tensor.is_inference() else tensor.detach()
+    return Parameter(twin, False) if type(tensor) is Parameter else twin
 
 
 def layout_of(tensors: Sequence[Tensor]) -> list[tuple[torch.Size, tuple[int, ...], int]]:

@@ -217,7 +217,7 @@ class _Call(NamedTuple):
         modes = [part.training for module in self.structure.modules() for part in module.modules()]
         lent = lent_tensors(self.structure)
         kinds = [(t.dtype, t.dim(), t.device, t.layout, t.is_nested) for t in self.tensors + lent]
-        classes = [is_subclass(t) and (type(t), split(vars(t))[0]) for t in self.tensors]
+        classes = [(type(t), is_subclass(t) and split(vars(t))[0]) for t in self.tensors]
         ids = list(map(id, lent))
         # A method may have put the model into a state that other calls must not see.
         return self.part, self.is_from_method, self.structure, kinds, classes, modes, ids
