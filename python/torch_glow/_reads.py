@@ -271,7 +271,7 @@ class Reads(TorchDispatchMode):
             )
 
     def _enters_function(self) -> bool:
-        """An autograd.Function turns forward gradients off, and its node gets outputs afterwards."""
+        """An autograd.Function turns forward gradients off. Its node gets outputs afterwards."""
         if self._function or _C._is_fwd_grad_enabled():
             return False
         node = self._last_node()
