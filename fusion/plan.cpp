@@ -160,7 +160,7 @@ const at::Tensor& Plan::input(const Operands& operands, int64_t index) const {
   return index < frozen ? *frozen_.tensors[index] : *operands.tensors[index - frozen];
 }
 
-const char* Plan::aliasing_obstacle(const Operands& operands) const {
+const char* Plan::operand_obstacle(const Operands& operands) const {
   for (const size_t index : written_) {
     const at::Tensor& tensor = *operands.tensors[index];
     if (may_overlap_itself(tensor)) return "an input that is written overlaps itself";
@@ -177,7 +177,7 @@ const char* Plan::aliasing_obstacle(const Operands& operands) const {
 }
 
 const char* Plan::run(const Operands& operands, int threads, Outputs& outputs, bool dry) const {
-  if (const char* obstacle = aliasing_obstacle(operands)) return obstacle;
+  if (const char* obstacle = operand_obstacle(operands)) return obstacle;
   if (!dry && !changes_.empty()) announce_changes(operands);
   // The targets come first, since asking for one moves memory that is copied on write.
   c10::SmallVector<at::Tensor, 8> buffers;

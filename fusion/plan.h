@@ -51,7 +51,8 @@ class Plan {
   void add_buffers(const Graph& graph);
   at::Tensor allocate(const Buffer& buffer) const;
   const at::Tensor& input(const Operands& operands, int64_t index) const;
-  const char* aliasing_obstacle(const Operands& operands) const;
+  // Why these tensors cannot be run on, though they have the plan's key. Null if they can.
+  const char* operand_obstacle(const Operands& operands) const;
 
   const Operands& frozen_;
   std::shared_ptr<const Executable> executable_;
