@@ -35,9 +35,8 @@ constinit Inspector::Maker Inspector::make = nullptr;
 void warn_about_gradients() {
   TORCH_WARN_ONCE(
       "torch_glow leaves calls that need gradients to PyTorch. In gradient mode, TorchScript "
-      "counts "
-      "among them those that assign to part of an input or call Python. For inference, make them "
-      "inside torch.no_grad() to get compiled code.");
+      "counts among them those that assign to part of an input or call Python. For inference, make "
+      "them inside torch.no_grad() to get compiled code.");
 }
 
 bool Group::call(Inputs inputs, Outputs& outputs, bool dry, bool may_fall_back) {

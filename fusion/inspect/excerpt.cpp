@@ -5,6 +5,7 @@
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include "fusion/saved/graphs.h"
+#include "fusion/script/effects.h"
 #include "fusion/script/program.h"
 #include "fusion/translation.h"
 #include "torch_glow/ir/error.h"
@@ -173,8 +174,7 @@ Handles handles_in(std::span<const aten::Argument> arguments) {
 Handles handles_written_by(const Tape::Call& call) {
   Handles handles;
   for (size_t i = 0; const c10::Argument& formal : schema_of(call).arguments()) {
-    if (formal.alias_info() != nullptr && formal.alias_info()->isWrite())
-      handles.merge(handles_in({&call.arguments.at(i), 1}));
+    if (is_declared_written(formal)) handles.merge(handles_in({&call.arguments.at(i), 1}));
     ++i;
   }
   return handles;

@@ -1,9 +1,9 @@
 #include "fusion/saved/variant.h"
 
 #include <ATen/Context.h>
-#include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
 
+#include "fusion/journal.h"
 #include "fusion/modes.h"
 #include "fusion/saved/graphs.h"
 #include "fusion/saved/settings.h"
@@ -28,14 +28,10 @@ bool have_shapes(std::span<const IValue> arguments, const std::vector<IValue>& e
   return next == examples.end();
 }
 
-// What a call may change before it reaches a guard.
-class Checkpoint {
+// The random generators that a call may draw from before it reaches a guard, as they were.
+class GeneratorStates {
  public:
-  Checkpoint(const CallValues& inputs, const std::vector<int64_t>& written, bool draws) {
-    for (const int64_t place : written) {
-      const at::Tensor& tensor = inputs[place].toTensor();
-      tensors_.emplace_back(tensor, tensor.clone());
-    }
+  GeneratorStates(const CallValues& inputs, bool draws) {
     if (!draws) return;
     keep_generator(at::kCPU);
     for (const IValue& input : inputs) {
@@ -44,8 +40,6 @@ class Checkpoint {
   }
 
   void restore() const {
-    const at::NoGradGuard no_gradients;
-    for (const auto& [tensor, elements] : tensors_) tensor.copy_(elements);
     for (const auto& [device, state] : generators_) {
       at::Generator generator = at::globalContext().defaultGenerator(device);
       const std::scoped_lock lock(generator.mutex());
@@ -60,7 +54,6 @@ class Checkpoint {
     generators_.emplace_back(device, generator.get_state());
   }
 
-  std::vector<std::pair<at::Tensor, at::Tensor>> tensors_;
   std::vector<std::pair<c10::Device, at::Tensor>> generators_;
 };
 
@@ -97,7 +90,7 @@ bool Variant::accepts(std::span<const IValue> arguments, std::span<const IValue>
 IValue Variant::run(const CallValues& inputs) const {
   const c10::impl::ExcludeDispatchKeyGuard autocast(no_autocast_ ? c10::autocast_dispatch_keyset
                                                                  : c10::DispatchKeySet());
-  const Checkpoint before(inputs, {}, draws_);
+  const GeneratorStates before(inputs, draws_);
   try {
     return program().run_or_undo({inputs.data(), inputs.size()}, written_);
   } catch (const std::exception&) {
@@ -107,8 +100,15 @@ IValue Variant::run(const CallValues& inputs) const {
 }
 
 std::string Variant::failed_guard(const CallValues& inputs) const {
-  const Checkpoint before(inputs, written_, draws_);
-  const auto undo = c10::make_scope_exit([&] { before.restore(); });
+  const GeneratorStates before(inputs, draws_);
+  std::vector<at::Tensor> written;
+  for (const int64_t place : written_) written.push_back(inputs[place].toTensor());
+  Journal journal(std::move(written));
+  journal.before_any_write();
+  const auto undo = c10::make_scope_exit([&] {
+    journal.undo();
+    before.restore();
+  });
   return first_failed_guard(restored_graph(graphs_, name_),
                             jit::Stack(inputs.begin(), inputs.end()));
 }

@@ -70,6 +70,12 @@ bool holds_list(const c10::Type& type) {
 
 }  // namespace
 
+bool is_declared_written(const c10::Argument& argument) {
+  const c10::AliasInfo* alias = argument.alias_info();
+  return alias && (alias->isWrite() ||
+                   std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
+}
+
 std::vector<jit::Value*> written_inputs(jit::Node* node) {
   std::vector<jit::Value*> written;
   const c10::FunctionSchema* schema = node->maybeSchema();
@@ -77,11 +83,8 @@ std::vector<jit::Value*> written_inputs(jit::Node* node) {
   if (may_work_in_place(node)) return {node->input(0)};
   for (size_t i = 0; i < schema->arguments().size(); ++i) {
     const c10::Argument& argument = schema->arguments()[i];
-    const c10::AliasInfo* alias = argument.alias_info();
-    const bool declared =
-        alias && (alias->isWrite() ||
-                  std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
-    if (declared || updates_statistics(node, argument)) written.push_back(node->input(i));
+    if (is_declared_written(argument) || updates_statistics(node, argument))
+      written.push_back(node->input(i));
   }
   return written;
 }

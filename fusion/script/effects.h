@@ -12,7 +12,9 @@
 
 namespace glow::fusion {
 
-// Those that the node itself writes, as far as is known of its operator.
+// Whether the schema says that its operator writes it, or its items.
+bool is_declared_written(const c10::Argument& argument);
+// The inputs that the node itself writes, as far as is known of its operator.
 std::vector<jit::Value*> written_inputs(jit::Node* node);
 // Whether it may give one of them another shape.
 bool may_resize(const jit::Node* node);

@@ -21,7 +21,8 @@ struct Entry {
   auto operator<=>(const Entry&) const = default;
 };
 
-// An unsigned number that is ordered as the value is, with one zero and NaN above all.
+// An unsigned number that is ordered as the value is, with one zero and NaN above all. Long lines
+// are sorted without generated code, in the order that `emit_order_key` gives short ones.
 template <typename Key, typename T>
 Key ordered(T value) {
   if constexpr (std::is_integral_v<T>) {

@@ -9,8 +9,7 @@ namespace {
 
 using enum ScalarOp;
 
-// Even bags of fewer elements than this are an ordinary reduction, which fuses with what follows
-// it.
+// Even bags of fewer elements than this are an ordinary reduction, and fuse with what follows.
 constexpr int64_t kLargeBag = 1024;
 
 Ref table_of(const Site& call) {
