@@ -11,6 +11,12 @@
 namespace glow::python {
 namespace {
 
+namespace py = pybind11;
+
+PyTypeObject* type_object(const py::type& kind) {
+  return reinterpret_cast<PyTypeObject*>(kind.ptr());
+}
+
 bool has_attribute(PyTypeObject* type, PyObject* name) {
   return PyObject_HasAttr(reinterpret_cast<PyObject*>(type), name) != 0;
 }
@@ -46,7 +52,7 @@ bool Form::add(PyObject* value) {
   if (append_plain(value, key)) return true;
   if (!is_bare_dataclass(type)) return false;
   const auto attributes =
-      pybind11::reinterpret_steal<pybind11::object>(PyObject_GenericGetDict(value, nullptr));
+      py::reinterpret_steal<py::object>(PyObject_GenericGetDict(value, nullptr));
   if (!attributes) PyErr_Clear();
   return attributes && add(attributes.ptr());
 }
@@ -79,6 +85,19 @@ bool Form::add_container(PyObject* container) {
     if (!add(name) || !add(item)) return false;
   }
   return true;
+}
+
+void bind_form(py::module_& module) {
+  module.def("form_of", [](const py::tuple& args, const py::dict& kwargs) {
+    Form form;
+    if (!form.read(args.ptr(), kwargs.ptr())) form.key.clear();
+    return py::make_tuple(std::vector(form.key.begin(), form.key.end()),
+                          std::vector<py::handle>(form.tensors.begin(), form.tensors.end()));
+  });
+  module.def("is_bare_tuple",
+             [](const py::type& kind) { return is_bare_tuple(type_object(kind)); });
+  module.def("is_bare_dataclass",
+             [](const py::type& kind) { return is_bare_dataclass(type_object(kind)); });
 }
 
 }  // namespace glow::python

@@ -26,4 +26,6 @@ class Form {
   c10::SmallVector<PyObject*, 8> containers_;
 };
 
+void bind_form(pybind11::module_& module);
+
 }  // namespace glow::python

@@ -3,6 +3,7 @@
 #include <Python.h>
 
 #include <exception>
+#include <functional>
 
 namespace glow::python {
 
@@ -19,6 +20,14 @@ void without_gil(Action&& action) {
   }
   PyEval_RestoreThread(thread);
   if (failure) std::rethrow_exception(failure);
+}
+
+// A thread that compiles may need the GIL, to copy or free a tensor that Python knows.
+inline void lend_gil(const std::function<void()>& wait) {
+  if (!Py_IsInitialized() || !PyGILState_Check()) return wait();
+  PyThreadState* thread = PyEval_SaveThread();
+  wait();
+  PyEval_RestoreThread(thread);
 }
 
 }  // namespace glow::python

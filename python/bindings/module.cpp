@@ -9,16 +9,23 @@
 #include "python/bindings/attributes.h"
 #include "python/bindings/copies.h"
 #include "python/bindings/detour.h"
+#include "python/bindings/form.h"
 #include "python/bindings/fx.h"
+#include "python/bindings/gil.h"
 #include "python/bindings/interrupts.h"
+#include "python/bindings/layouts.h"
+#include "python/bindings/marks.h"
 #include "python/bindings/method.h"
 #include "python/bindings/reports.h"
 #include "python/bindings/saved.h"
 #include "python/bindings/settings.h"
+#include "python/bindings/shortcut.h"
+#include "python/bindings/state.h"
 #include "python/bindings/watchers.h"
 #include "python/bindings/writes.h"
 #include "torch_glow/aten/lowering.h"
 #include "torch_glow/runtime/counters.h"
+#include "torch_glow/runtime/mutex.h"
 
 namespace glow::python {
 namespace {
@@ -81,12 +88,18 @@ PYBIND11_MODULE(_native, module) {
   module.def("count_fallback", [] { ++counters.fallback_runs; });
   module.attr("GUARD_FAILED") = fusion::GuardFailed::kMessage;
   module.attr("MOST_GROUP_NODES") = fusion::kMostGroupNodes;
+  Mutex::set_lender(lend_gil);
   watch_interrupts();
   bind_attributes(module);
   bind_copies(module);
   bind_fx(module);
   bind_detour(module);
+  bind_form(module);
+  bind_layouts(module);
+  bind_marks(module);
   bind_methods(module);
+  bind_shortcut(module);
+  bind_state(module);
   bind_saved(module);
   bind_reports(module);
   bind_watchers(module);

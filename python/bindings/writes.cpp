@@ -3,6 +3,8 @@
 #include <ATen/core/grad_mode.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "fusion/script/effects.h"
+
 namespace glow::python {
 namespace {
 
@@ -12,64 +14,6 @@ const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   if (!tensor.has_storage()) return nullptr;
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
-
-// Which memory a tensor had, how it lay there, and how many writes PyTorch had counted.
-struct Mark {
-  explicit Mark(const at::Tensor& tensor)
-      : type(tensor.scalar_type()), version(version_of(tensor)) {
-    if (!is_strided(tensor)) return;
-    storage = tensor.storage();
-    offset = tensor.storage_offset();
-    sizes = tensor.sizes();
-    strides = tensor.strides();
-  }
-
-  static bool is_strided(const at::Tensor& tensor) {
-    return tensor.has_storage() && tensor.layout() == at::kStrided && !tensor.is_nested();
-  }
-  static int64_t version_of(const at::Tensor& tensor) {
-    return tensor.unsafeGetTensorImpl()->version_counter().enabled() ? tensor._version() : 0;
-  }
-
-  bool places(const at::Tensor& tensor) const {
-    if (tensor.scalar_type() != type) return false;
-    return !is_strided(tensor) ||
-           (tensor.storage().is_alias_of(storage) && tensor.storage_offset() == offset &&
-            tensor.sizes() == sizes && tensor.strides() == strides);
-  }
-
-  at::ScalarType type;
-  int64_t version, offset = 0;
-  c10::Storage storage;
-  at::DimVector sizes, strides;
-};
-
-// Tells what has been done to tensors at any time, unless it was a write that is not counted.
-class Marks {
- public:
-  explicit Marks(const std::vector<at::Tensor>& tensors) {
-    for (const at::Tensor& tensor : tensors) all_.emplace_back(tensor, Mark(tensor));
-  }
-
-  bool have_moved() const {
-    return std::ranges::any_of(all_,
-                               [](const auto& each) { return !each.second.places(each.first); });
-  }
-
-  // The places of those that were moved or written since the last time.
-  std::vector<size_t> take_changed() {
-    std::vector<size_t> places;
-    for (size_t i = 0; i < all_.size(); ++i) {
-      const auto& [tensor, mark] = all_[i];
-      if (!mark.places(tensor) || Mark::version_of(tensor) != mark.version) places.push_back(i);
-    }
-    for (const size_t i : places) all_[i].second = Mark(all_[i].first);
-    return places;
-  }
-
- private:
-  std::vector<std::pair<at::Tensor, Mark>> all_;
-};
 
 class WriteLog {
  public:
@@ -119,11 +63,7 @@ std::unique_ptr<at::ObserverContext> Writes::before_operator(const at::RecordFun
   if (std::ranges::none_of(inputs, is_awaited)) return nullptr;
   const std::optional<c10::FunctionSchema> schema = call.operator_schema();
   for (size_t i = 0; schema && i < std::min(inputs.size(), schema->arguments().size()); ++i) {
-    const c10::AliasInfo* alias = schema->arguments()[i].alias_info();
-    if (alias && (alias->isWrite() ||
-                  std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite))) {
-      before_write(inputs[i]);
-    }
+    if (fusion::is_declared_written(schema->arguments()[i])) before_write(inputs[i]);
   }
   return nullptr;
 }
@@ -151,10 +91,6 @@ void Writes::before_write(const c10::IValue& value) {
 }
 
 void bind_writes(pybind11::module_& module) {
-  pybind11::class_<Marks>(module, "Marks")
-      .def(pybind11::init<const std::vector<at::Tensor>&>())
-      .def("have_moved", &Marks::have_moved)
-      .def("take_changed", &Marks::take_changed);
   pybind11::class_<WriteLog>(module, "WriteLog")
       .def(pybind11::init<const std::vector<at::Tensor>&>())
       .def("take", &WriteLog::take)

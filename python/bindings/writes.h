@@ -1,4 +1,4 @@
-// Notices writes to tensors, and their moves to other memory.
+// Notices writes to tensors before they are made.
 #pragma once
 
 #include <ATen/record_function.h>

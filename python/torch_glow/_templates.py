@@ -3,10 +3,11 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass
 from typing import Any
 
 from torch import Tensor
+
+from torch_glow import _native
 
 _Maker = Callable[[Sequence[Tensor]], Any]
 _IMMUTABLE = (type(None), bool, int, float, str)
@@ -45,9 +46,9 @@ def template_of(result: object, tensors: Sequence[Tensor], sizes: Sequence[bool]
         if kind is dict and all(type(key) in _IMMUTABLE for key in value):
             pairs = [(key, maker_of(item)) for key, item in value.items()]
             return lambda given: {key: make(given) for key, make in pairs}
-        if is_dataclass(kind) and kind.__new__ is object.__new__ and not hasattr(kind, "__slots__"):
+        if _native.is_bare_dataclass(kind):
             return functools.partial(_instance, kind, maker_of(vars(value)))
-        is_named = kind.__bases__ == (tuple,) and hasattr(kind, "_make") and not kind.__dictoffset__
+        is_named = _native.is_bare_tuple(kind)
         if kind not in (tuple, list) and not is_named:
             raise _NotPlainError
         makers, join = list(map(maker_of, value)), kind._make if is_named else kind
