@@ -23,7 +23,7 @@ def inference():
 
 
 def captures(lowered):
-    return lowered._runner.capture_count
+    return lowered._runner.captures.count
 
 
 def index_then_view(x):

@@ -91,7 +91,7 @@ def test_a_cache_that_is_passed_back_grows(backend, kind):
         assert_same_logits(result, model(**step, past_key_values=expected))
         assert result.past_key_values is cache
         assert cache.get_seq_length() == expected.get_seq_length()
-    assert fast._runner.capture_count == 2
+    assert fast._runner.captures.count == 2
 
 
 WAYS = {"greedy": {}, "beams": {"num_beams": 3}, "static": {"cache_implementation": "static"}}
@@ -105,7 +105,7 @@ def test_a_lowered_model_generates(cpu_backend, kind, way):
     growth = assert_generates_like(fast, model, prompts(), max_new_tokens=12, **WAYS[way])
     assert growth["compiled_runs"] == 12 + model.config.is_encoder_decoder
     # A sliding window has a branch for when it is full.
-    assert fast._runner.capture_count <= (7 if kind == "mistral" else 4)
+    assert fast._runner.captures.count <= (7 if kind == "mistral" else 4)
 
 
 def test_generate_reads_a_new_generation_config(cpu_backend):

@@ -3,8 +3,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_glow._runners import Shortcut
 from torch_glow._settings import Settings
+from torch_glow._shortcut import Shortcut
 
 _T = TypeVar("_T")
 

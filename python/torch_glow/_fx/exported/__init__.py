@@ -17,10 +17,11 @@ from torch_glow._fx.exported.pickling import dump_graph, load_graph
 from torch_glow._fx.exported.saving import draft_of
 from torch_glow._fx.exported.signature import Promise, Signature
 from torch_glow._fx.program import Program, entry_of
-from torch_glow._runners import Runner, Shortcut, refuse_gradients
+from torch_glow._runners import Runner, refuse_gradients
 from torch_glow._saving.methods import Draft, Method, Shape, drafted_method
 from torch_glow._saving.pinned import Pinned
 from torch_glow._settings import Settings
+from torch_glow._shortcut import Shortcut
 from torch_glow._snapshot import is_users_hook, snapshot
 
 
