@@ -14,20 +14,14 @@ from torch.jit._trace import TracerWarning
 from torch_glow import _native
 from torch_glow._errors import CaptureError, naming_what_is_untraceable
 from torch_glow._example import Example
+from torch_glow._held import held_objects, held_tensors, scripted_parts, storages_of, tensors_in
 from torch_glow._memory import Ledger, constant_nodes
 from torch_glow._outcome import Arguments, Trial
 from torch_glow._reads import Reads, tracing_paused
 from torch_glow._rehearsal import Draws, detached, layout_of, refusing_rebinding, rehearsal
 from torch_glow._settings import Settings
 from torch_glow._sizes import are_sizes, departs_from_python
-from torch_glow._snapshot import (
-    held_objects,
-    held_tensors,
-    make_writable,
-    scripted_parts,
-    storages_of,
-    tensors_in,
-)
+from torch_glow._snapshot import make_writable
 from torch_glow._structure import Counters, Structure, is_subclass
 from torch_glow._templates import template_of
 from torch_glow._variables import Variables, integers_of, refusing_tests_of

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch_glow import _native
 from torch_glow._capture import Capture, History, lent_tensors
 from torch_glow._exposure import Exposure, Revision
+from torch_glow._held import tensors_in
 from torch_glow._names import report_whole_call
 from torch_glow._outcome import Arguments
 from torch_glow._settings import Settings, get_settings
 from torch_glow._shortcut import Shortcut
-from torch_glow._snapshot import tensors_in
 from torch_glow._structure import Structure, is_subclass, split, split_counting
 
 _MAX_CAPTURES = 16

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torch_glow import _native
+from torch_glow._held import storages_of
 from torch_glow._locks import new_lock
 from torch_glow._reach import can_be_watched, reachable_parts, reachable_tensors
-from torch_glow._snapshot import storages_of
 from torch_glow._watch import Assigned, Watch
 
 Interlude = Callable[[], contextlib.AbstractContextManager[None]]

@@ -13,6 +13,7 @@ from torch.nn.modules import module as torch_module
 from torch_glow import _native
 from torch_glow._embedding import CallTypes, record_call, scriptable_forward
 from torch_glow._example import Example
+from torch_glow._held import held_tensors, tensors_in
 from torch_glow._methods import forwarded
 from torch_glow._rehearsal import detached, rehearsal
 from torch_glow._runners import CaptureRunner, Runner, ScriptRunner
@@ -22,7 +23,7 @@ from torch_glow._saving.methods import Method
 from torch_glow._saving.replacing import replacing
 from torch_glow._saving.values import SaveError, flat
 from torch_glow._shortcut import Shortcut
-from torch_glow._snapshot import held_tensors, snapshot, tensors_in
+from torch_glow._snapshot import snapshot
 from torch_glow._structure import split
 
 

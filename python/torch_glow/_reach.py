@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from torch_glow import _native
 from torch_glow._frames import is_models
+from torch_glow._held import scripted_parts, tensors_in
 from torch_glow._outcome import can_change
-from torch_glow._snapshot import scripted_parts, tensors_in
 
 MAX_NESTING = 3  # Reaches a configuration's own tables, but not all that a tokenizer holds.
 CONTAINERS = (list, set, dict, collections.deque)

@@ -9,8 +9,8 @@ from torch.nn import Parameter
 
 from torch_glow import _native
 from torch_glow._errors import CaptureError
+from torch_glow._held import storages_of
 from torch_glow._memory import differs, is_dense, rebinding_error, restore
-from torch_glow._snapshot import storages_of
 
 
 class Draws:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch_glow import _native
 from torch_glow._example import Example, TensorKind
 from torch_glow._exposure import Exposure
+from torch_glow._held import storages_of
 from torch_glow._lower import as_arguments, pinned_settings, refuse_training, runner_for
 from torch_glow._lowered import LoweredModule
 from torch_glow._runners import Runner, ScriptRunner
@@ -23,7 +24,7 @@ from torch_glow._saving.values import insert
 from torch_glow._script_graphs import owned_graph
 from torch_glow._settings import Settings, changed, get_settings
 from torch_glow._shortcut import Shortcut
-from torch_glow._snapshot import snapshot, storages_of
+from torch_glow._snapshot import snapshot
 from torch_glow._specs import CompilationGroupSettings, CompilationSpec
 from torch_glow._structure import split
 

@@ -20,7 +20,7 @@ from torch_glow._frames import (
     outer_reads,
     profiling,
 )
-from torch_glow._snapshot import tensors_in
+from torch_glow._held import tensors_in
 from torch_glow._watch import Slot, Watch
 
 

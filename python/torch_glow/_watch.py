@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from torch_glow import _native
+from torch_glow._held import packed_biases, scripted_parts
 from torch_glow._memory import differs
 from torch_glow._outcome import can_change
 from torch_glow._reach import (
@@ -23,7 +24,6 @@ from torch_glow._reach import (
     items_of,
     slots_of,
 )
-from torch_glow._snapshot import packed_biases, scripted_parts
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _UNREAD = set(vars(nn.Module())) - {"_parameters", "_buffers", "_modules", *_HOOKS}

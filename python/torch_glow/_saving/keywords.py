@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from torch_glow import _native
 from torch_glow._example import Example
+from torch_glow._held import held_tensors
 from torch_glow._rehearsal import rehearsal
 from torch_glow._saving.values import SaveError, flat
-from torch_glow._snapshot import held_tensors
 
 
 def refuse_ordered_keywords(model: nn.Module, example: Example) -> None:

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_glow._fx import nodes
 from torch_glow._fx.decompose import decompositions
-from torch_glow._snapshot import storages_of
+from torch_glow._held import storages_of
 
 aten = torch.ops.aten
 _Autocast = dict[str, torch.dtype]  # By device type, where it is on.
