@@ -358,3 +358,13 @@ def test_a_view_as_another_dtype_is_refused_with_a_way_out(cpu_backend):
         torch_glow.lower(Bits(), x)
     with compiled():
         assert torch.equal(torch_glow.lower(torch.export.export(Bits(), (x,)))(x), Bits()(x))
+
+
+@pytest.mark.parametrize("layer", [lambda: nn.LazyLinear(4), nn.LazyBatchNorm1d])
+def test_a_lazy_module_must_have_been_called(backend, layer):
+    model, x = nn.Sequential(layer()).eval(), torch.randn(2, 3)
+    with pytest.raises(ValueError, match=r"`0\.weight` belongs to a lazy module.*Call the model"):
+        torch_glow.lower(model, x, backend)
+    expected = model(x)
+    with compiled():
+        assert_close(torch_glow.lower(model, x, backend)(x), expected)

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.jit._recursive import wrap_cpp_module
+from torch.nn.parameter import is_lazy
 
 from torch_glow import _native
+from torch_glow._held import held_tensors
 from torch_glow._lowered import LoweredModule
 from torch_glow._observers import settle_observers
 from torch_glow._runners import CaptureRunner, Runner, ScriptRunner, refuse_gradients
@@ -47,6 +49,16 @@ def refuse_training(model: object) -> None:
             raise ValueError(
                 f"A lowered module is for inference, but {path or 'the model'} "
                 f"({type(module).__name__}) is in training mode. Call model.eval() first."
+            )
+
+
+def _refuse_lazy(model: nn.Module) -> None:
+    """The copy would draw weights of its own, which the model would never share."""
+    for path, tensor in held_tensors(model):
+        if is_lazy(tensor):
+            raise ValueError(
+                f"`{path}` belongs to a lazy module, and has no values yet. Call the model once, "
+                "or load its state, before you lower it."
             )
 
 
@@ -96,6 +108,7 @@ def runner_for(model: object, settings: Settings, method: str = "forward") -> Ru
     if not isinstance(model, nn.Module):
         kinds = "an nn.Module, a ScriptModule or an ExportedProgram"
         raise TypeError(f"Expected {kinds}, not {type(model).__name__}")
+    _refuse_lazy(model)
     twin = snapshot(model)
     settle_observers(twin)
     return CaptureRunner(twin, settings)
