@@ -139,3 +139,46 @@ def test_an_assignment_is_captured_once(backend):
     with compiled():
         lowered(cache, *others)
     assert cache._version == 1
+
+
+def add_and_branch(target, sign):
+    target += 1
+    result = UNFUSED(target)
+    return result * 2 if (result * sign).sum() > 0 else result * 3
+
+
+@pytest.mark.parametrize(
+    "view_or_copy",
+    [
+        lambda x: x[:, :4].contiguous(),
+        lambda x: x[:, :4].reshape(-1).chunk(2)[1],
+        lambda x: torch.dropout(x[:, :4].flatten(), 0.5, False),
+        lambda x: x.sum_to_size(1, 8),
+    ],
+)
+def test_a_write_that_reaches_an_input_only_for_other_shapes_is_not_repeated(backend, view_or_copy):
+    model = Function(lambda x, sign: add_and_branch(view_or_copy(x), sign))
+    lowered = torch_glow.lower(model, (torch.randn(8, 8), torch.ones(1)), backend)
+    ours = torch.randn(1, 8)
+    theirs = ours.clone()
+    with counting() as growth:
+        assert_close([lowered(ours, -torch.ones(1)), ours], [model(theirs, -torch.ones(1)), theirs])
+    assert growth["compiled_runs"] > 0
+
+
+def test_nor_one_that_so_reaches_a_buffer(backend):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("sums", torch.zeros(8, 8))
+
+        def forward(self, signs):
+            rows = self.sums[: signs.size(0), :4].reshape(-1)
+            return add_and_branch(rows, signs[0]) + self.sums.sum()
+
+    model = Model()
+    lowered = torch_glow.lower(model, torch.ones(3), backend)
+    for signs in -torch.ones(1), torch.ones(1), torch.ones(3):
+        with counting() as growth:
+            assert_close(lowered(signs), model(signs))
+        assert growth["compiled_runs"] > 0

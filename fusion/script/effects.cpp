@@ -62,6 +62,25 @@ jit::Value* undeclared_base(const jit::Node* node) {
   return std::ranges::count(kUndeclaredViews, name) > 0 ? node->input(0) : nullptr;
 }
 
+bool differ_in_dtype_or_device(const jit::Value* a, const jit::Value* b) {
+  const auto x = a->type()->cast<c10::TensorType>(), y = b->type()->cast<c10::TensorType>();
+  return x && y && x->isComplete() && y->isComplete() &&
+         (x->scalarType() != y->scalarType() || x->device() != y->device());
+}
+
+// The operands of a traced node whose memory its result may share.
+std::vector<jit::Value*> possible_bases(jit::Value* result) {
+  jit::Node* node = result->node();
+  if (jit::Value* base = undeclared_base(node)) return {base};
+  const c10::FunctionSchema* schema = node->maybeSchema();
+  std::vector<jit::Value*> bases;
+  for (size_t i = 0; i < node->inputs().size(); ++i) {
+    if (!schema || (i < schema->arguments().size() && schema->arguments()[i].alias_info()))
+      bases.push_back(node->input(i));
+  }
+  return bases;
+}
+
 bool holds_list(const c10::Type& type) {
   return type.kind() == c10::TypeKind::ListType ||
          std::ranges::any_of(type.containedTypes(),
@@ -93,6 +112,22 @@ bool may_resize(const jit::Node* node) {
   const jit::Operator* op = node->maybeOperator();
   return op && (std::ranges::count(op->getTags(), at::Tag::inplace_view) > 0 ||
                 std::ranges::any_of(op->schema().arguments(), &c10::Argument::is_out));
+}
+
+std::vector<jit::Value*> write_roots(jit::Graph& trace) {
+  std::vector<jit::Value*> pending, roots;
+  for (jit::Node* node : trace.nodes())
+    std::ranges::copy(written_inputs(node), std::back_inserter(pending));
+  for (std::unordered_set<jit::Value*> seen; !pending.empty();) {
+    jit::Value* value = pending.back();
+    pending.pop_back();
+    if (!seen.insert(value).second) continue;
+    if (value->node()->inputs().empty()) roots.push_back(value);
+    for (jit::Value* base : possible_bases(value)) {
+      if (!differ_in_dtype_or_device(value, base)) pending.push_back(base);
+    }
+  }
+  return roots;
 }
 
 Effects::Effects(const std::shared_ptr<jit::Graph>& graph) : graph_(graph) {

@@ -18,6 +18,9 @@ bool is_declared_written(const c10::Argument& argument);
 std::vector<jit::Value*> written_inputs(jit::Node* node);
 // Whether it may give one of them another shape.
 bool may_resize(const jit::Node* node);
+// The inputs and constants that a trace writes for some shapes and strides, as it does through
+// the result of a `reshape` or a `contiguous` wherever that makes no copy.
+std::vector<jit::Value*> write_roots(jit::Graph& trace);
 
 // Of a node together with everything in its blocks.
 struct Effect {

@@ -5,6 +5,7 @@
 #include "fusion/device_list.h"
 #include "fusion/group.h"
 #include "fusion/script/activation.h"
+#include "fusion/script/effects.h"
 #include "fusion/script/pass.h"
 #include "python/bindings/attributes.h"
 #include "python/bindings/copies.h"
@@ -85,6 +86,7 @@ PYBIND11_MODULE(_native, module) {
       "is_node_supported", [](torch::jit::Node* node) { return fusion::is_node_supported(node); },
       py::arg("node").none(false));
   module.def("is_tensor_constant", is_tensor_constant);
+  module.def("write_roots", fusion::write_roots);
   module.def("count_fallback", [] { ++counters.fallback_runs; });
   module.attr("GUARD_FAILED") = fusion::GuardFailed::kMessage;
   module.attr("MOST_GROUP_NODES") = fusion::kMostGroupNodes;

@@ -123,6 +123,7 @@ class Capture:
         """`part` is what is called: the model, or one of its submodules."""
         self._part, self._history = part, history
         self.owner = _script_owner(model)
+        self.written: list[int] = []  # Places among the call's tensors and the state.
         with (
             torch.inference_mode(False),
             torch.no_grad(),
@@ -179,6 +180,9 @@ class Capture:
         for item in (*structure.owners(), *structure.classes()):
             variables.add(item)
         self.graph, ledger = self._best_trace(model, structure, inputs, expected, variables.tensors)
+        roots = _native.write_roots(self.graph)
+        if self._note_written_constants(model, roots):
+            return self._capture_graph(model, structure, inputs)
         self._outside = ledger.settle_constants(self.graph, list(tensors_in(model)))
         used = storages_of(self._outside)
         self.watch.add_tensors(
@@ -189,6 +193,18 @@ class Capture:
         if counters := [slot for slot in changed if type(slot.get()) is int]:
             with refusing_tests_of(counters):
                 self._run_eagerly(model, structure, inputs)
+        operands = list(self.graph.inputs())[self.owner is not None :]
+        self.written = [i for i, x in enumerate(operands) if i in self.written or x in roots]
+        return None
+
+    def _note_written_constants(self, model: nn.Module, roots: list[torch.Value]) -> bool:
+        """Whether the graph has any of the model's, which only other shapes write."""
+        nodes = (root.node() for root in roots if root.node().kind() == "prim::Constant")
+        constants = {id(node.t("value")) for node in filter(_native.is_tensor_constant, nodes)}
+        held, written = tensors_in(model) if constants else (), self._history.written
+        new = {id(t): t for t in held if id(t) in constants and id(t) not in written}
+        written.update(new)
+        return bool(new)
 
     def _best_trace(
         self,
