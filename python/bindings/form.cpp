@@ -35,6 +35,11 @@ bool is_bare_dataclass(PyTypeObject* type) {
          !has_attribute(type, kSlots);
 }
 
+bool has_own_attributes(PyObject* object) {
+  PyObject** attributes = _PyObject_GetDictPtr(object);
+  return attributes != nullptr && *attributes != nullptr && PyDict_GET_SIZE(*attributes) > 0;
+}
+
 }  // namespace
 
 bool Form::read(PyObject* args, PyObject* kwargs, size_t longest) {
@@ -59,7 +64,7 @@ bool Form::add(PyObject* value) {
 
 bool Form::add_tensor(PyObject* object) {
   const at::Tensor& tensor = THPVariable_Unpack(object);
-  if (tensor.layout() != at::kStrided || tensor.is_nested() ||
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || has_own_attributes(object) ||
       (tensor.requires_grad() && at::GradMode::is_enabled())) {
     return false;
   }

@@ -11,7 +11,8 @@ namespace glow::python {
 // dataclasses. Calls with equal keys differ only in their tensors' elements, sizes and strides.
 class Form {
  public:
-  // False for other arguments, for a tensor that needs a gradient, and for a key over this length.
+  // False for other arguments, for a tensor that needs a gradient or has attributes, and for a key
+  // over this length.
   bool read(PyObject* args, PyObject* kwargs, size_t longest = std::numeric_limits<size_t>::max());
 
   fusion::Key key;

@@ -22,7 +22,8 @@ from torch_glow._rehearsal import Draws, detached, layout_of, refusing_rebinding
 from torch_glow._settings import Settings
 from torch_glow._sizes import are_sizes, departs_from_python
 from torch_glow._snapshot import make_writable
-from torch_glow._structure import Counters, Structure, is_subclass
+from torch_glow._structure import Counters, Structure, dispatches_in_python, is_subclass
+from torch_glow._tags import Tags
 from torch_glow._templates import template_of
 from torch_glow._variables import Variables, integers_of, refusing_tests_of
 from torch_glow._watch import Assigned
@@ -47,7 +48,7 @@ def _reachable(model: nn.Module, structure: Structure) -> list[Tensor]:
 
 def _subclass_of(result: Tensor) -> type[Tensor] | None:
     """A graph gives a plain tensor for one whose class only overrides functions."""
-    if not is_subclass(result) or torch._C._dispatch_keys(result).has(_C.DispatchKey.Python):
+    if not is_subclass(result) or dispatches_in_python(result):
         return None
     if vars(result):
         raise CaptureError(f"it returns a {type(result).__name__} that has attributes")
@@ -155,6 +156,8 @@ class Capture:
         """The method's results for a call's tensors and the state. It raises as a call does."""
         if self.layout is not None and self.layout != layout_of(operands[: len(self.layout)]):
             raise RuntimeError("the model reads strides that differ from the traced ones")
+        if not self.tags.hold_for(operands):
+            raise RuntimeError("the model reads attributes that differ from the traced ones")
         draws = Draws(self._generators) if self._generators else None
         try:
             return self.method(*operands)
@@ -183,6 +186,7 @@ class Capture:
         roots = _native.write_roots(self.graph)
         if self._note_written_constants(model, roots):
             return self._capture_graph(model, structure, inputs)
+        self.tags = Tags(inputs, variables.names)
         self._outside = ledger.settle_constants(self.graph, list(tensors_in(model)))
         used = storages_of(self._outside)
         self.watch.add_tensors(

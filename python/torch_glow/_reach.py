@@ -42,14 +42,21 @@ def can_be_watched(value: object) -> bool:
     return is_container or has_attributes or is_array(value)
 
 
-def reachable_parts(value: object) -> list[Tensor | nn.Module]:
-    """The tensors and modules in containers, in objects of any class, and behind NumPy arrays."""
+def reachable(value: object) -> list[Any]:
+    """What lies in containers and in objects of any class, but for numbers and strings."""
     seen = level = {id(value): value}
     for _ in range(MAX_NESTING + 1):
         items = (item for each in level.values() if not is_opaque(each) for item in items_of(each))
         level = {id(item): item for item in items if id(item) not in seen}
         seen = seen | level
-    return [item for item in map(_owner_of, seen.values()) if isinstance(item, Tensor | nn.Module)]
+    return list(seen.values())
+
+
+def reachable_parts(value: object) -> list[Tensor | nn.Module]:
+    """The tensors and modules among that, and behind NumPy arrays."""
+    return [
+        item for item in map(_owner_of, reachable(value)) if isinstance(item, Tensor | nn.Module)
+    ]
 
 
 def _owner_of(value: Any) -> Any:

@@ -11,6 +11,7 @@ from torch_glow import _native
 from torch_glow._errors import CaptureError
 from torch_glow._held import storages_of
 from torch_glow._memory import differs, is_dense, rebinding_error, restore
+from torch_glow._snapshot import counting_alias
 
 
 class Draws:
@@ -61,9 +62,16 @@ def rehearsal(tensors: Sequence[Tensor]) -> Iterator[set[int]]:
 
 
 def detached(tensor: Tensor) -> Tensor:
-    """A stand-in for an input that needs no gradient and counts its writes. It keeps the class."""
-    twin = tensor.clone() if tensor.is_inference() else tensor.detach()
-    return Parameter(twin, False) if type(tensor) is Parameter else twin
+    """A stand-in for an input that needs no gradient and counts its writes. It looks the same."""
+    if not tensor.is_inference():
+        twin = tensor.detach()
+    elif (alias := counting_alias(tensor)) is not None:
+        twin = alias
+    else:
+        twin = tensor.clone()
+    twin = Parameter(twin, False) if type(tensor) is Parameter else twin
+    vars(twin).update(vars(tensor) | vars(twin))
+    return twin
 
 
 def layout_of(tensors: Sequence[Tensor]) -> list[tuple[torch.Size, tuple[int, ...], int]]:

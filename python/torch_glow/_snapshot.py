@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch_glow import _native
 from torch_glow._closures import Closures
 from torch_glow._held import held_objects, held_tensors, scripted_parts
+from torch_glow._reach import reachable
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _HOOK_TABLES = [name for name in vars(nn.Module()) if name.startswith("_forward_")]
@@ -25,6 +26,7 @@ def snapshot(model: _Module) -> _Module:
         }
         memo |= _bulk_copies(model, held.values())
         memo |= {id(item): item for item in held_objects(model) if _native.is_packed(item)}
+        memo |= _markers(model)
         closures = Closures(model, held.keys())
         memo |= closures.twins
         shared: dict[int, Any] = {}
@@ -43,6 +45,27 @@ def snapshot(model: _Module) -> _Module:
     return twin
 
 
+def _markers(model: nn.Module) -> dict[int, Any]:
+    """A bare `object` is only there to be told by `is`, which its copy would fail."""
+    held = (item for module in model.modules() for item in reachable(vars(module)))
+    return {id(item): item for item in held if type(item) is object}
+
+
+def counting_alias(tensor: Tensor) -> Tensor | None:
+    """An ordinary tensor that lies where an inference tensor does, if that says all about it."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    if (
+        not is_plain
+        or tensor.is_quantized
+        or tensor.is_nested
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
+        return None
+    place = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.new_empty(0).set_(tensor.untyped_storage(), *place)
+
+
 def make_writable(model: nn.Module) -> None:
     """A capture runs outside inference mode, and may write what a method has made in that mode."""
     for module in model.modules():
@@ -50,9 +73,8 @@ def make_writable(model: nn.Module) -> None:
             for name, held in list(table.items()):
                 if type(held) is not Tensor or not held.is_inference():
                     continue
-                if held.layout == torch.strided and not (held.is_quantized or held.is_nested):
-                    place = held.storage_offset(), held.shape, held.stride()
-                    table[name] = held.new_empty(0).set_(held.untyped_storage(), *place)
+                if (alias := counting_alias(held)) is not None:
+                    table[name] = alias
 
 
 def is_users_hook(hook: object) -> bool:

@@ -68,7 +68,8 @@ class _Counter(NamedTuple):
 
 
 # A pickle tells which equal values are one object. For these, nothing may depend on it.
-_BY_EQUALITY = {str, torch.device, _Counter}
+# A bare `object` is a marker, which equals only itself.
+_BY_EQUALITY = {str, torch.device, _Counter, object}
 
 
 class _TracedInteger(Tensor):
@@ -147,6 +148,10 @@ class _Filler(pickle.Unpickler):
 
 def is_subclass(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter
+
+
+def dispatches_in_python(tensor: Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
 def split(value: object, known: Objects | None = None) -> tuple[Structure, list[Tensor]]:

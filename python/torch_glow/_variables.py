@@ -34,8 +34,8 @@ class Variables:
         self._functions: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._finished: types.FrameType | None = None
-        self._names: set[str] = set()  # All that the code which ran names.
-        self._namespaces: set[int] = set()
+        self.names: set[str] = set()  # All that the code which ran names.
+        self.namespaces: set[int] = set()
         self._users: set[tuple[int, str]] = set()  # The slots that the user's own code reads.
         self._model = model
 
@@ -44,7 +44,7 @@ class Variables:
         with profiling(self._on_event):
             yield
         self._finished = None
-        self._names = set().union(*(names_in(function.__code__) for function in self._functions))
+        self.names = set().union(*(names_in(function.__code__) for function in self._functions))
         self._add_namespaces(self._model)
         for module in list(self._modules.values()):
             self.add(module)
@@ -78,11 +78,11 @@ class Variables:
 
     def _add_namespace(self, space: type | types.ModuleType) -> None:
         """Which object an attribute is taken of is not known, so any use of its name counts."""
-        if id(space) in self._namespaces:
+        if id(space) in self.namespaces:
             return
-        self._namespaces.add(id(space))
+        self.namespaces.add(id(space))
         holders = list(filter(is_models, space.__mro__ if isinstance(space, type) else [space]))
-        for name in {name for holder in holders for name in self._names.intersection(vars(holder))}:
+        for name in {name for holder in holders for name in self.names.intersection(vars(holder))}:
             # A subclass may come to hide its base's value.
             slots = [_slot_of(holder, name) for holder in holders]
             value = next(vars(holder)[name] for holder in holders if name in vars(holder))

@@ -15,6 +15,8 @@ def draft_of(capture: Capture, settings: Settings) -> Draft:
         raise SaveError("it takes a sparse or a nested tensor")
     if capture.outcome.edits_arguments:
         raise SaveError("it changes a list, a dict or an object that it is given")
+    if capture.tags:
+        raise SaveError("it reads an attribute of a tensor that it is given")
     graph: Any = capture.graph.copy()
     results = _take_results(graph)
     pairs = zip(results, capture.size_results, strict=True)

@@ -1,0 +1,86 @@
+"""A capture runs on stand-ins for the arguments, which Python must not tell from the real ones."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import torch_glow
+from tests.observing import compiled
+from tests.test_capture import captures
+from tests.ways_in import Function
+
+MISSING = object()
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def check_calls(lowered, model, *calls):
+    for arguments in calls:
+        for _ in range(3):  # The last takes the shortcut, if there is one.
+            with compiled():
+                actual = lowered(*arguments)
+            assert_close(actual, model(*arguments))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x * 2 if x.is_contiguous() else x * 3,
+        lambda x: x * x.stride(0),
+        lambda x: x + x.storage_offset(),
+    ],
+)
+@pytest.mark.parametrize("kind", [torch.Tensor.detach, nn.Parameter])
+def test_an_inference_tensor_keeps_its_layout(backend, read, kind):
+    lowered = torch_glow.lower(Function(read), torch.randn(4, 4), backend)
+    with torch.inference_mode():
+        check_calls(lowered, read, [kind(torch.randn(5, 8)[1:, :4])], [torch.randn(4, 4)])
+
+
+def tagged(kind=torch.Tensor.detach, **attributes):
+    tensor = kind(torch.randn(3))
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def scaled(x):
+    return x * getattr(x, "scale", 1) + 1
+
+
+@pytest.mark.parametrize(
+    "kind", [torch.Tensor.detach, lambda x: nn.Parameter(x, False), lambda x: x.as_subclass(Tagged)]
+)
+def test_attributes_of_a_tensor_are_guarded(backend, kind):
+    lowered = torch_glow.lower(Function(scaled), tagged(kind), backend)
+    scales = [{}, {"scale": 2}, {"scale": 3}, {}, *({"scale": torch.randn(3)} for _ in range(2))]
+    check_calls(lowered, scaled, *([tagged(kind, **each)] for each in scales))
+
+
+def test_an_attribute_that_no_code_names_needs_no_capture(backend):
+    lowered = torch_glow.lower(Function(scaled), tagged(), backend)
+    check_calls(lowered, scaled, *([tagged(sample=(i for i in ()))] for _ in range(2)))
+    assert captures(lowered) == 1
+
+
+def test_a_capture_that_reads_one_is_not_saved():
+    lowered = torch_glow.lower(Function(scaled), tagged(scale=2))
+    with pytest.raises(RuntimeError, match="an attribute of a tensor"):
+        lowered.save_to_buffer()
+
+
+def test_a_marker_keeps_its_identity(backend):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.options = {"scale": MISSING}
+
+        def forward(self, x, shift=MISSING):
+            x = x * 2 if self.options["scale"] is MISSING else x * 3
+            return x + 1 if shift is MISSING else x - 1
+
+    model, x = Model(), torch.randn(3)
+    lowered = torch_glow.lower(model, x, backend)
+    check_calls(lowered, model, [x], [x, MISSING], [x, object()], [x, MISSING])
