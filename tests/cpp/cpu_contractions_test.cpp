@@ -236,5 +236,23 @@ TEST(CpuRecurrence, EveryCell) {
   }
 }
 
+TEST(CpuRecurrence, Bfloat16WeightsOfAnyWidth) {
+  for (op::Cell cell : {op::Cell::Tanh, op::Cell::Gru, op::Cell::Lstm}) {
+    for (const Shape& size :
+         {Shape{2, 1}, Shape{1, 6}, Shape{1, 301}, Shape{15, 37}, Shape{8, 78}}) {
+      const int64_t batch = size[0], units = size[1], gates = gate_count(cell);
+      Builder b;
+      const std::vector<Value> operands{floats(b, {4, batch, gates, units}),
+                                        cast(weights(b, {gates, units, units}) / 32, DType::BF16),
+                                        weights(b, {gates, units}),
+                                        floats(b, {batch, state_count(cell), units})};
+      const Graph graph = finish({b.add(op::Recurrence{cell}, operands)});
+      // Only pairs have their states rounded.
+      EXPECT_TRUE(matches_interpreter(cpu::make_compiler, graph, 1e-2)) << Listed{size};
+      EXPECT_TRUE(matches_interpreter(make_narrowed, graph)) << Listed{size};
+    }
+  }
+}
+
 }  // namespace
 }  // namespace glow::testing

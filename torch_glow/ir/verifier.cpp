@@ -219,8 +219,9 @@ class Inference {
     const DType dtype = sum_type();
     const int64_t gates = gate_count(recurrence.cell), states = state_count(recurrence.cell);
     const int64_t steps = in(0).shape[0], batch = in(0).shape[1], width = in(0).shape[3];
+    const DType weights = dtype == DType::F32 && in(1).dtype == DType::BF16 ? DType::BF16 : dtype;
     expect(in(0) == TensorType{dtype, {steps, batch, gates, width}} &&
-               in(1) == TensorType{dtype, {gates, width, width}} &&
+               in(1) == TensorType{weights, {gates, width, width}} &&
                in(2) == TensorType{dtype, {gates, width}} &&
                in(3) == TensorType{dtype, {batch, states, width}},
            "operands of one width");

@@ -28,6 +28,12 @@ Axes with_last(Axes order, int64_t axis) {
 
 Value held(Value x, Axes order) { return x.builder->add(op::Layout{std::move(order)}, {x}); }
 
+Value made_even(Value x, int64_t axis) {
+  Shape after(x.rank());
+  after[axis] = x.extent(axis) % 2;
+  return pad(x, Shape(after.size()), after, 0.0);
+}
+
 // Takes over the convolution's padding along the last axis.
 Value with_rows_padded(op::Conv& conv, Value x, Value border) {
   op::Pad pad{Shape(x.rank()), Shape(x.rank())};
@@ -68,7 +74,10 @@ class Arranger {
       if (operands.size() > 3) operands[3] = rows(operands[3], all_axes(last + 1));
     } else if (node.is<op::Recurrence>()) {
       for (size_t i : {0, 2, 3}) operands[i] = rows(operands[i], all_axes(operands[i].rank()));
-      operands[1] = panels(operands[1], {0, 1, 2}, 1);
+      operands[1] =
+          options_.bf16_pairs && operands[1].dtype() == DType::BF16
+              ? slice(paired_panels(made_even(operands[1], 2), 2, 1), 2, 0, node.type.shape.back())
+              : panels(cast(operands[1], node.type.dtype), {0, 1, 2}, 1);
     } else if (node.is<op::BagSum>()) {
       for (Value& operand : operands) operand = rows(operand, all_axes(operand.rank()));
     } else {
@@ -183,25 +192,25 @@ class Arranger {
     if (in_place && conv == nullptr &&
         (has_unit_stride(weights, depth) || has_unit_stride(weights, depth + 1)))
       return builder_.add(std::move(op), {rows(x, order), weights});
-    const auto made_even = [](Value operand, int64_t axis) {
-      Shape after(operand.rank());
-      after[axis] = operand.extent(axis) % 2;
-      return pad(operand, Shape(after.size()), after, 0.0);
-    };
     weights = made_even(weights, depth);
     if (conv != nullptr) x = made_even(x, 1);
     if (conv != nullptr && x.extent(1) < kFewChannels && weights.shape().back() > 1)
       x = with_rows_padded(*conv, x, builder_.fill(0.0, x.dtype()));
+    weights = paired_panels(weights, depth, conv != nullptr ? 1 : depth);
+    if (conv == nullptr) weights = slice(weights, depth, 0, x.shape().back());
+    return builder_.add(std::move(op), {rows(x, order), weights});
+  }
+
+  // Panels in which each two neighbours along the even `depth` lie innermost. `columns` is counted
+  // without that axis.
+  Value paired_panels(Value weights, int64_t depth, int64_t columns) const {
     const Axes depth_last = with_last(all_axes(weights.rank()), depth);
     const Value filters = permute(weights, depth_last);
     Shape words = filters.shape();
     words.back() /= 2;
     words.push_back(2);
-    const Value packed = panels(reshape(filters, words), all_axes(std::ssize(words)),
-                                conv != nullptr ? 1 : depth, 1);
-    weights = permute(reshape(packed, filters.shape()), inverse(depth_last));
-    if (conv == nullptr) weights = slice(weights, depth, 0, x.shape().back());
-    return builder_.add(std::move(op), {rows(x, order), weights});
+    const Value packed = panels(reshape(filters, words), all_axes(std::ssize(words)), columns, 1);
+    return permute(reshape(packed, filters.shape()), inverse(depth_last));
   }
 
   std::optional<StridedView> view_of(Value x) {

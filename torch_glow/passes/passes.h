@@ -101,6 +101,7 @@ Graph share_reshaped_copies(const Graph& graph, const PassOptions& options = {})
 //   WeightGradient  channels innermost in both
 //   Attention   E innermost, either of the last two axes innermost twice, and S innermost
 //   Recurrence  H innermost, but for the weights: [gates, panels, H in, panel]
+//               BF16 weights are in pairs as above, or else widened
 // For a GPU nothing is in panels: a convolution's weights are [G, O, window..., C], and the right
 // operand of a MatMul has either of its last two axes innermost.
 

@@ -221,7 +221,7 @@ class AttentionStep final : public Step {
   RowTiles tiles_;
   int64_t features_, keys_, values_, panel_, key_panel_bytes_, value_panel_bytes_, row_bytes_;
   Packer pack_keys_, pack_values_;
-  RowWidener widen_;
+  RowConverter widen_;
   bool in_place_;
   Function<DotArguments> dots_;
   std::optional<TileProducts> scores_;

@@ -186,7 +186,7 @@ class ProductStep final : public LineStep {
   int64_t element_bytes_, panel_, panels_, row_bytes_, panel_stride_;
   std::vector<DepthBlock> blocks_;
   int64_t padding_bytes_;
-  RowWidener widen_;
+  RowConverter widen_;
   TileFinisher finish_;
   bool streams_ = false, fetches_rows_ = false;
   std::optional<int64_t> last_activation_;  // The offset of the last B, unless they are weights.

@@ -59,15 +59,19 @@ class RecurrenceStep final : public Step {
         panel_(context.jit.target.panel(dtype_)),
         panels_(ceil_div(units_, panel_)),
         panel_bytes_(context.jit.target.panel_bytes()),
-        products_(context.jit, dtype_, tiles_, units_),
+        pairs_(kernel.operands[1].type.dtype == DType::BF16),
+        depth_(pairs_ ? ceil_div(units_, 2) : units_),
+        round_(context.jit, dtype_, kernel.operands[1].type.dtype, units_),
+        products_(context.jit, dtype_, tiles_, units_, {.bf16_pairs = pairs_}),
         first_cell_(context, cell_body(kernel, panels_ * panel_, parts_of(first_)), dtype_, units_),
         cell_(context, cell_body(kernel, panels_ * panel_, parts_of(result_)), dtype_, units_) {
     const int64_t step_cycles =
-        product_cycles(context.jit.target, dtype_, tiles_.rows, gates_ * units_, units_ + 24);
+        product_cycles(context.jit.target, dtype_, tiles_.rows, gates_ * units_, depth_ + 24);
     cycles = result_.type.shape[0] * step_cycles;
-    scratch_bytes = kTileRows * gates_ * panels_ * panel_bytes_;
+    rounded_start_ = kTileRows * gates_ * panels_ * panel_bytes_;
+    scratch_bytes = rounded_start_ + kTileRows * round_.scratch_per_row();
     // Rows are independent, and need no meeting, if each worker can have the weights to itself.
-    const bool by_rows = tiles_.count() > 1 && gates_ * panels_ * units_ * panel_bytes_ <=
+    const bool by_rows = tiles_.count() > 1 && gates_ * panels_ * depth_ * panel_bytes_ <=
                                                    context.jit.target.l2_bytes / 2;
     if (!by_rows && step_cycles >= kLeastSharedCycles) phases = result_.type.shape[0];
   }
@@ -95,16 +99,18 @@ class RecurrenceStep final : public Step {
     const Range units{panels.begin * panel_, std::min(units_, panels.end * panel_)};
     std::array<const std::byte*, kTileRows> table{};
     for (int64_t i = 0; i < rows.size(); ++i) table[i] = previous + i * stride;
+    round_(std::span(table).first(rows.size()), worker.scratch + rounded_start_);
 
     for (int64_t i = 0; i < gates_; ++i) {
       // Going back and forth finds the weights that were used last still in the cache.
       const int64_t panel = (time % 2 == 0 ? i : gates_ - 1 - i) * panels_ + panels.begin;
       TileArguments product{.a = table.data(),
-                            .depth = units_,
-                            .b = worker.slots[1] + panel * units_ * panel_bytes_,
-                            .panel_stride = units_ * panel_bytes_,
+                            .depth = depth_,
+                            .b = worker.slots[1] + panel * depth_ * panel_bytes_,
+                            .panel_stride = depth_ * panel_bytes_,
                             .sums = worker.scratch + panel * panel_bytes_,
-                            .sums_stride = gates_ * panels_ * panel_bytes_};
+                            .sums_stride = gates_ * panels_ * panel_bytes_,
+                            .odd = pairs_ ? units_ % 2 : 0};
       products_[rows.size()](product, units.size());
     }
     const std::array<std::byte*, kCellSlots> slots{at(input_, time), worker.scratch,
@@ -116,6 +122,9 @@ class RecurrenceStep final : public Step {
   DType dtype_;
   RowTiles tiles_;
   int64_t gates_, units_, panel_, panels_, panel_bytes_;
+  bool pairs_;  // Whether the weights, and then the rounded states, are pairs of BF16 numbers.
+  int64_t depth_, rounded_start_ = 0;
+  RowConverter round_;
   TileProducts products_;
   Epilogue first_cell_, cell_;
 };

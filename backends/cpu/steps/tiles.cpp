@@ -148,21 +148,21 @@ void TileFinisher::operator()(TileArguments& arguments, int64_t rows, Range colu
             columns, sums, arguments.sums_stride);
 }
 
-RowWidener::RowWidener(Jit& jit, DType dtype, int64_t depth) {
-  if (!is_half(dtype)) return;
+RowConverter::RowConverter(Jit& jit, DType from, DType to, int64_t depth) {
+  if (from == to) return;
   BodyBuilder b;
   b.body.outer = {b.variable(depth)};
   const Index at = flatten(b.body.outer);
-  b.store(1, at, b.convert(ScalarOp::Cast, b.load(0, dtype, at), DType::F32));
+  b.store(1, at, b.convert(ScalarOp::Cast, b.load(0, from, at), to));
   GeneralBody general = generalize_sizes(b.body);
   const int width = vector_width(jit.target.panel(DType::F32), depth);
   function_ = loop_function(jit, {{std::move(general.body), false}, false, width});
   parameters_ = std::move(general.parameters);
   steps_ = ceil_div(depth, width);
-  row_bytes_ = 4 * depth;
+  row_bytes_ = size_of(to) * depth;
 }
 
-void RowWidener::operator()(std::span<const std::byte*> table, std::byte* scratch) const {
+void RowConverter::operator()(std::span<const std::byte*> table, std::byte* scratch) const {
   if (!function_) return;
   for (const std::byte*& row : table) {
     const std::array slots{const_cast<std::byte*>(row), scratch};

@@ -119,13 +119,16 @@ class TileFinisher {
   int64_t fused_columns_;  // Those that fill their vectors.
 };
 
-// Tiles broadcast their rows from memory, so rows of a half type are first widened, a few at a
-// time.
-class RowWidener {
+// Tiles broadcast their rows from memory, so rows of another type than they multiply are first
+// converted, a few at a time.
+class RowConverter {
  public:
-  RowWidener(Jit& jit, DType dtype, int64_t depth);
+  RowConverter(Jit& jit, DType from, DType to, int64_t depth);
+  // Widens a half type.
+  RowConverter(Jit& jit, DType from, int64_t depth)
+      : RowConverter(jit, from, compute_type(from), depth) {}
 
-  // Points the table's entries at their widened copies. Does nothing for another type.
+  // Points the table's entries at their converted copies. Does nothing if the types are the same.
   void operator()(std::span<const std::byte*> table, std::byte* scratch) const;
   int64_t scratch_per_row() const { return row_bytes_; }
 

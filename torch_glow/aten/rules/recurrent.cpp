@@ -23,7 +23,9 @@ Value run(op::Cell cell, Value x, const Weights& weights, Value first, bool back
   decline_unless(weights.hidden.shape() == Shape{rows, first.extent(2)} &&
                      weights.input.shape() == Shape{rows, x.extent(2)},
                  "the weights do not suit the input and the state");
-  return recur(cell, linear(x, weights.input, weights.input_bias), weights.hidden.computed(),
+  const Ref hidden = weights.hidden;
+  return recur(cell, linear(x, weights.input, weights.input_bias),
+               hidden.dtype() == DType::BF16 ? hidden.value() : hidden.computed(),
                channel_vector(weights.hidden_bias, rows), first, backwards);
 }
 
