@@ -27,6 +27,31 @@ TEST(CpuLines, ScansAlongAndAcrossVectors) {
   }
 }
 
+TEST(CpuLines, ScansOfLinesThatAreTransposedInRegisters) {
+  for (const DType dtype : {F32, F64, F16, I8, Bool}) {
+    for (const Shape& shape :
+         {Shape{7, 2}, Shape{37, 6}, Shape{2, 19, 8}, Shape{9, 9}, Shape{17, 32}, Shape{21, 45}}) {
+      Builder b;
+      const Value x = add_input(b, {dtype, shape});
+      const int64_t axis = x.rank() - 1;
+      const op::Scan sum{Add, axis, false, is_float(dtype) ? F64 : I64};
+      EXPECT_TRUE(
+          cpu_agrees({b.add(sum, {x}), b.add(sum, {slice(x, axis, 1, shape.back() - 1)}),
+                      b.add(op::Scan{Min, axis}, {x}), b.add(op::Scan{Max, axis, true}, {x})}))
+          << dtype << Listed{shape};
+    }
+  }
+}
+
+TEST(CpuLines, ShortLinesOfWhichSomeAreSortedAlready) {
+  Builder b;
+  const Value rising = b.add(op::Scan{Max, 1}, {floats(b, {70, 9})});
+  const Value last_differs = concat({slice(rising, 1, 0, 8), floats(b, {70, 1})}, 1);
+  const Value x = concat({rising, -rising, last_differs, b.fill(1.0, F32, {37, 9})}, 0);
+  EXPECT_TRUE(
+      cpu_agrees({b.add(op::ArgSort{1, 9, false}, {x}), b.add(op::ArgSort{1, 4, true}, {x})}));
+}
+
 TEST(CpuLines, CastsAroundAScanOrAScatterTakeNoKernels) {
   Builder b;
   // Whole numbers, whose sums have one rounding in any order.

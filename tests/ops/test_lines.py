@@ -38,8 +38,9 @@ def test_scans_along_each_axis(backend, dtype, shape):
     exactly(scans, numbers(shape, dtype), with_edges(numbers(shape, dtype)), backend=backend)
 
 
-def test_running_sums_keep_their_order(cpu_backend):
-    x = torch.tensor([1e30, -1e30, 1.0], dtype=torch.float64).repeat(2, 40)
+@pytest.mark.parametrize("shape", [(2, 40), (19, 41), (19, 2)], ids=str)
+def test_running_sums_keep_their_order(cpu_backend, shape):
+    x = torch.tensor([1e30, -1e30, 1.0], dtype=torch.float64).repeat(shape)
     exactly(lambda x: (x.cumsum(1), x.float().cumsum(1)), x, backend="CPU")
 
 

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "backends/cpu/codegen/order_key.h"
+#include "backends/cpu/codegen/transposed_blocks.h"
 #include "torch_glow/ir/error.h"
 
 namespace glow::cpu {
@@ -37,6 +38,7 @@ class ScanGenerator {
     f_.loop(integer(offsetof(ScanArguments, begin)), integer(offsetof(ScanArguments, end)), 1,
             [&](Val bundle) {
               const Val first = f_.min(f_.mul(bundle, span), last);
+              if (spec_.run > 0) return scan_transposed(first);
               spec_.along ? scan_along(first) : scan_across(first, span);
             });
   }
@@ -105,17 +107,32 @@ class ScanGenerator {
   }
 
   Val address(size_t base, size_t along, size_t across, DType dtype, Val line, Val i) {
+    const bool is_dense = spec_.along || spec_.run > 0;
     const Val offset =
-        f_.add(f_.mul(line, integer(across)), spec_.along ? i : f_.mul(i, integer(along)));
+        f_.add(f_.mul(line, integer(across)), is_dense ? i : f_.mul(i, integer(along)));
     return f_.ir.CreateGEP(f_.memory_type(dtype), f_.pointer_argument(base), offset);
+  }
+  Val source(Val line, Val i) {
+    return address(offsetof(ScanArguments, in), offsetof(ScanArguments, in_along),
+                   offsetof(ScanArguments, in_across), spec_.from, line, i);
+  }
+  Val destination(Val line, Val i) {
+    return address(offsetof(ScanArguments, out), offsetof(ScanArguments, out_along),
+                   offsetof(ScanArguments, out_across), spec_.to, line, i);
   }
 
   State read(Val line, Val i, int width) {
-    auto& ir = f_.ir;
     llvm::Type* type = f_.memory_type(spec_.from);
-    Val x = f_.read(width == 1 ? type : llvm::FixedVectorType::get(type, width),
-                    address(offsetof(ScanArguments, in), offsetof(ScanArguments, in_along),
-                            offsetof(ScanArguments, in_across), spec_.from, line, i));
+    if (width > 1) type = llvm::FixedVectorType::get(type, width);
+    return state_of(f_.read(type, source(line, i)), i, width);
+  }
+  void write(Val line, Val i, const State& state) {
+    f_.store(result_of(state), destination(line, i));
+  }
+
+  // Of the elements `x` alone, which are at position `i`.
+  State state_of(Val x, Val i, int width) {
+    auto& ir = f_.ir;
     if (spec_.from == Bool) x = ir.CreateIsNotNull(x);
     x = emit_cast(f_, x, spec_.from, element_);
     if (!keyed_) return {emit_cast(f_, x, element_, total_)};
@@ -127,16 +144,14 @@ class ScanGenerator {
                            : position};
   }
 
-  void write(Val line, Val i, const State& state) {
+  Val result_of(const State& state) {
     Val result = state.back();
     DType dtype = total_;
     if (keyed_ && !spec_.scan.positions) {
       result = f_.ir.CreateBitCast(result, f_.shaped_like(result, f_.type(element_)));
       dtype = element_;
     }
-    f_.store(emit_cast(f_, result, dtype, spec_.to == Bool ? U8 : spec_.to),
-             address(offsetof(ScanArguments, out), offsetof(ScanArguments, out_along),
-                     offsetof(ScanArguments, out_across), spec_.to, line, i));
+    return emit_cast(f_, result, dtype, spec_.to == Bool ? U8 : spec_.to);
   }
 
   // Takes one element of `width` lines.
@@ -163,6 +178,48 @@ class ScanGenerator {
         if (width > 1) start = f_.min(start, f_.sub(span, f_.number(width)));
         advance(store, vector, f_.add(first, start), i, width);
       });
+    });
+  }
+
+  // Takes `run` elements of each of the bundle's lines, and keeps the state after each.
+  void take_runs(const Store& states, State state, Val first, Val i) {
+    const auto runs = [&](DType dtype, Val memory, size_t across) {
+      return Runs{f_.memory_type(dtype), memory,
+                  spec_.short_length > 0 ? f_.number(spec_.short_length) : integer(across),
+                  spec_.run, spec_.width};
+    };
+    std::vector<Val> vectors =
+        load_runs(f_, runs(spec_.from, source(first, i), offsetof(ScanArguments, in_across)));
+    for (int j = 0; j < spec_.run; ++j) {
+      state = fold(state, state_of(vectors[j], f_.add(i, f_.number(j)), spec_.width));
+      set(states, f_.number(j), state);
+      vectors[j] = result_of(state);
+    }
+    store_runs(f_, runs(spec_.to, destination(first, i), offsetof(ScanArguments, out_across)),
+               vectors);
+  }
+
+  // Of the next bundle, in the order of its addresses, as much as this one has got through.
+  void prefetch_bundle(Val first, Val i) {
+    const Val next = f_.add(first, f_.number(spec_.width)),
+              done = f_.mul(i, f_.number(spec_.width));
+    for (const auto& [start, dtype] : {std::pair(source(next, done), spec_.from),
+                                       std::pair(destination(next, done), spec_.to)}) {
+      for (int64_t line = 0; line < size_of(dtype) * spec_.width * spec_.run; line += 64)
+        f_.prefetch(f_.advance(start, line), 1);
+    }
+  }
+
+  // The last run starts early, from a state within the one before.
+  void scan_transposed(Val first) {
+    const Store states = make_store(spec_.width, spec_.run);
+    if (spec_.short_length > 0) return take_runs(states, neutral(spec_.width), first, f_.number(0));
+    const Val length = integer(offsetof(ScanArguments, length)), last = f_.number(spec_.run - 1);
+    set(states, last, neutral(spec_.width));
+    f_.loop(f_.number(0), length, spec_.run, [&](Val next) {
+      const Val i = f_.min(next, f_.sub(length, f_.number(spec_.run)));
+      if (spec_.prefetches) prefetch_bundle(first, next);
+      take_runs(states, get(states, f_.sub(last, f_.sub(next, i))), first, i);
     });
   }
 
@@ -242,9 +299,10 @@ class ScanGenerator {
 }  // namespace
 
 Function<ScanArguments> scan_function(Jit& jit, const ScanSpec& spec) {
-  const std::string key = text("scan ", info(spec.scan.combine).name, spec.scan.positions,
-                               spec.along, spec.long_lines, ' ', spec.from, ' ', spec.to, ' ',
-                               spec.width, 'x', spec.vectors, ' ', spec.short_length);
+  const std::string key =
+      text("scan ", info(spec.scan.combine).name, spec.scan.positions, spec.along, spec.long_lines,
+           spec.prefetches, ' ', spec.from, ' ', spec.to, ' ', spec.width, 'x', spec.vectors, ' ',
+           spec.short_length, ' ', spec.run);
   return Function<ScanArguments>(
       jit.request(key, [spec](FunctionBuilder& f) { ScanGenerator(f, spec).generate(); }));
 }

@@ -17,7 +17,11 @@ struct ScanSpec {
   int width = 1, vectors = 1;
   // A bundle is instead one line without gaps, which is taken `width` elements at a time.
   bool along = false;
-  int short_length = 0;     // If given, such a line has this length, and its loop is unrolled.
+  int short_length = 0;  // If given, such a line has this length, and its loop is unrolled.
+  // If given, a bundle is instead `width` lines without gaps, of which so many elements at a time
+  // are transposed in registers. If they have a `short_length` too, each follows the one before.
+  int run = 0;
+  bool prefetches = false;  // Whether such a bundle fetches the next, whose lines follow its own.
   bool long_lines = false;  // Whether a position needs more than 31 bits.
 };
 

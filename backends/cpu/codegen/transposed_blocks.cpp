@@ -35,7 +35,35 @@ Values transposed(FunctionBuilder& f, Values vectors, int length, int run) {
   return runs;
 }
 
+bool are_joined(FunctionBuilder& f, const Runs& runs) { return runs.step == f.number(runs.length); }
+
+Val start_of(FunctionBuilder& f, const Runs& runs, int64_t run) {
+  return f.ir.CreateGEP(runs.element, runs.memory, f.mul(runs.step, f.number(run)));
+}
+
 }  // namespace
+
+Values load_runs(FunctionBuilder& f, const Runs& runs) {
+  const int length = runs.length, width = runs.width;
+  Values vectors;
+  if (are_joined(f, runs) && (length <= kFewRows || !std::has_single_bit<unsigned>(length))) {
+    const Val all = f.read(llvm::FixedVectorType::get(runs.element, length * width), runs.memory);
+    for (int i = 0; i < length; ++i)
+      vectors.push_back(f.ir.CreateShuffleVector(all, llvm::createStrideMask(i, length, width)));
+    return vectors;
+  }
+  for (int run = 0; run < width; ++run) {
+    vectors.push_back(
+        f.read(llvm::FixedVectorType::get(runs.element, length), start_of(f, runs, run)));
+  }
+  return transposed(f, vectors, length, width);
+}
+
+void store_runs(FunctionBuilder& f, const Runs& runs, Values vectors) {
+  const int length = are_joined(f, runs) ? runs.length * runs.width : runs.length;
+  for (int64_t run = 0; Val elements : transposed(f, std::move(vectors), runs.width, length))
+    f.store(elements, start_of(f, runs, run++));
+}
 
 TransposedBlocks::TransposedBlocks(FunctionBuilder& f, BodyEmitter& emitter,
                                    BodyEmitter::Point corner, int rows)
@@ -46,7 +74,7 @@ TransposedBlocks::TransposedBlocks(FunctionBuilder& f, BodyEmitter& emitter,
     const std::optional<Block> block = block_for(body[id].slot, body[id].index, body[id].dtype);
     if (!block) continue;
     loads_.emplace_back(id, *block);
-    for (int64_t row = 0; Val vector : load_rows(*block))
+    for (int64_t row = 0; Val vector : load_runs(f, block->runs))
       f.store(vector, row_of(*block, f.number(row++)));
   }
   for (const Store& store : body.stores)
@@ -60,39 +88,19 @@ std::optional<TransposedBlocks::Block> TransposedBlocks::block_for(int32_t slot,
   if (!is_affine(body, index) || step <= 1 ||
       index.coefficient(body.outer.end()[-2].variable) != 1 || dtype == DType::Bool || width_ == 1)
     return std::nullopt;
-  return Block{f_.type(dtype), emitter_.pointer(corner_, slot, index, dtype), emitter_.number(step),
+  return Block{{f_.type(dtype), emitter_.pointer(corner_, slot, index, dtype),
+                emitter_.number(step), rows_, width_},
                f_.stack_memory(f_.vector(dtype, width_), rows_)};
 }
 
-Values TransposedBlocks::load_rows(const Block& block) {
-  Values vectors;
-  if (is_one_run(block) && rows_ <= kFewRows) {
-    const Val run =
-        f_.read(llvm::FixedVectorType::get(block.element, rows_ * width_), block.memory);
-    for (int row = 0; row < rows_; ++row)
-      vectors.push_back(f_.ir.CreateShuffleVector(run, llvm::createStrideMask(row, rows_, width_)));
-    return vectors;
-  }
-  for (int lane = 0; lane < width_; ++lane) {
-    const Val column =
-        f_.ir.CreateGEP(block.element, block.memory, f_.mul(block.step, f_.number(lane)));
-    vectors.push_back(f_.read(llvm::FixedVectorType::get(block.element, rows_), column));
-  }
-  return transposed(f_, vectors, rows_, width_);
-}
-
-bool TransposedBlocks::is_one_run(const Block& block) const {
-  return block.step == f_.number(rows_);
-}
-
 Val TransposedBlocks::row_of(const Block& block, Val row) {
-  return f_.ir.CreateGEP(llvm::FixedVectorType::get(block.element, width_), block.stack, row);
+  return f_.ir.CreateGEP(llvm::FixedVectorType::get(block.runs.element, width_), block.stack, row);
 }
 
 void TransposedBlocks::emit_row(BodyEmitter::Point& point, Val row) {
   for (const auto& [id, block] : loads_)
     point.values[id] =
-        f_.load(llvm::FixedVectorType::get(block.element, width_), row_of(block, row));
+        f_.load(llvm::FixedVectorType::get(block.runs.element, width_), row_of(block, row));
   for (size_t i = 0; const std::optional<Block>& block : stores_) {
     const Store& store = emitter_.body.stores[i++];
     if (block) {
@@ -108,13 +116,9 @@ void TransposedBlocks::flush() {
     if (!block) continue;
     Values rows(rows_);
     for (int row = 0; row < rows_; ++row)
-      rows[row] = f_.load(llvm::FixedVectorType::get(block->element, width_),
+      rows[row] = f_.load(llvm::FixedVectorType::get(block->runs.element, width_),
                           row_of(*block, f_.number(row)));
-    for (int64_t lane = 0;
-         Val run : transposed(f_, rows, width_, is_one_run(*block) ? rows_ * width_ : rows_)) {
-      f_.store(run, f_.ir.CreateGEP(block->element, block->memory,
-                                    f_.mul(block->step, f_.number(lane++))));
-    }
+    store_runs(f_, block->runs, std::move(rows));
   }
 }
 

@@ -4,6 +4,17 @@
 
 namespace glow::cpu {
 
+// `width` runs of `length` elements that lie `step` elements apart in memory. In registers they are
+// transposed: `length` vectors, with a lane for each run.
+struct Runs {
+  llvm::Type* element = nullptr;
+  Val memory = nullptr, step = nullptr;
+  int length = 0, width = 0;
+};
+
+std::vector<Val> load_runs(FunctionBuilder& f, const Runs& runs);
+void store_runs(FunctionBuilder& f, const Runs& runs, std::vector<Val> vectors);
+
 // In a loop that is tiled in rows of vectors, some accesses are contiguous down the rows and not
 // along the vectors. These move a whole tile at a time, transposed in registers, through a block on
 // the stack.
@@ -19,13 +30,11 @@ class TransposedBlocks {
 
  private:
   struct Block {
-    llvm::Type* element = nullptr;
-    Val memory = nullptr, step = nullptr, stack = nullptr;
+    Runs runs;
+    Val stack = nullptr;
   };
 
   std::optional<Block> block_for(int32_t slot, const Index& index, DType dtype);
-  std::vector<Val> load_rows(const Block& block);
-  bool is_one_run(const Block& block) const;
   Val row_of(const Block& block, Val row);
 
   FunctionBuilder& f_;

@@ -3,6 +3,7 @@
 
 #include "backends/cpu/codegen/scan_function.h"
 #include "backends/cpu/steps/lines.h"
+#include "torch_glow/kernels/loop_order.h"
 
 namespace glow::cpu {
 namespace {
@@ -11,6 +12,11 @@ namespace {
 // between them, and a call would cost more than they do.
 constexpr int64_t kLeastNeighbouring = 64;
 constexpr int64_t kLongestUnrolled = 8;
+constexpr int kFewestTransposed = 4;
+// In bytes. The processor's prefetchers lose track of lines that share a page, and loads that miss
+// then wait for stores to like addresses: up to three times as slow on Zen 5, by where the output
+// is.
+constexpr int64_t kLongestPrefetched = 4096;
 
 class ScanStep final : public Step {
  public:
@@ -74,7 +80,21 @@ class ScanStep final : public Step {
     const bool fills_vectors =
         all_.length >= int64_t{2} * lanes && (is_extreme || !is_float(element) || is_half(element));
     spec_.along = is_dense && (fills_vectors || all_.length <= kLongestUnrolled);
-    if (spec_.along) {
+    const bool in_order = !is_extreme && is_float(element);
+    const bool is_short = all_.length <= kLongestUnrolled;
+    const bool are_joined = all_.in_across == all_.length && all_.out_across == all_.length;
+    // A few lines must leave a second worker something.
+    const int64_t most = lines_.count() > 1 ? breadth : ceil_div(breadth, 2);
+    const int width = vector_width(target.lanes(DType::F64), most);
+    if (is_dense && width >= kFewestTransposed && all_.length > 1 &&
+        (is_short ? are_joined : in_order)) {
+      spec_.along = false;
+      all_.span = spec_.width = width;
+      if (is_short) spec_.short_length = static_cast<int>(all_.length);
+      spec_.run = is_short ? spec_.short_length : target.lanes(DType::F64);
+      spec_.prefetches =
+          !is_short && are_joined && all_.length * size_of(spec_.from) <= kLongestPrefetched;
+    } else if (spec_.along) {
       spec_.width = is_half(element) && !is_extreme ? target.lanes(DType::F64) : lanes;
       if (!fills_vectors) spec_.short_length = static_cast<int>(all_.length);
       all_.span = 1;
@@ -88,8 +108,7 @@ class ScanStep final : public Step {
       const int64_t vectors = ceil_div(all_.span, spec_.width);
       spec_.vectors = vectors > kMostScanVectors ? 0 : static_cast<int>(vectors);
     } else {
-      // A few lines overlap their chains of latency, but must leave a second worker something.
-      const int64_t most = lines_.count() > 1 ? breadth : ceil_div(breadth, 2);
+      // A few lines overlap their chains of latency.
       all_.span = spec_.vectors = static_cast<int>(std::min(most, kMostScanVectors));
     }
   }

@@ -1,4 +1,5 @@
 #include <bit>
+#include <functional>
 #include <numeric>
 #include <span>
 
@@ -96,10 +97,31 @@ class SortStep final : public Step {
   using Wide = std::conditional_t<sizeof(T) < sizeof(Key), int32_t, T>;
   static constexpr int64_t kLanes = kRankedBytes / sizeof(Key);
 
+  // Whether this many lines are sorted already. A NaN counts as out of order.
+  template <typename InOrder>
+  bool are_sorted(const T* in, int64_t lanes, InOrder in_order) const {
+    const int64_t length = length_, stride = in_stride_;
+    for (int64_t lane = 0; lane < lanes; ++lane, in += in_step_) {
+#pragma GCC unroll 4
+      for (int64_t i = 1; i < length; ++i) {
+        if (!in_order(in[(i - 1) * stride], in[i * stride])) return false;
+      }
+    }
+    return true;
+  }
+
   // Sorts this many short lines that follow each other along the side axis.
   void rank_lines(const T* in, int64_t* out, int64_t lanes) const {
     const int64_t length = length_, count = sort_.count, in_stride = in_stride_,
                   out_stride = out_stride_, in_step = in_step_, out_step = out_step_;
+    if (sort_.descending ? are_sorted(in, lanes, std::greater_equal<>())
+                         : are_sorted(in, lanes, std::less_equal<>())) {
+      for (int64_t lane = 0; lane < lanes; ++lane, out += out_step) {
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < count; ++i) out[i * out_stride] = i;
+      }
+      return;
+    }
     alignas(kRankedBytes) std::array<std::array<Wide, kLanes>, kShortLine> elements;
     alignas(kRankedBytes) std::array<std::array<Key, kLanes>, kShortLine> ranks;
     for (int64_t i = 0; i < length; ++i) {
