@@ -1,5 +1,6 @@
 #include "torch_glow/kernels/math.h"
 
+#include <array>
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -111,16 +112,14 @@ class Expander {
 
   // In double, and reflected for negative numbers.
   InstrId log_gamma(InstrId given) {
-    using std::numbers::pi;
     const InstrId x = convert(Cast, given, DType::F64), size = op(Abs, x);
     const InstrId whole = op(Round, size), rest = op(Sub, size, whole);
     const InstrId plain = positive_log_gamma(size, whole, rest);
     // Nearer to 0 both sides agree, and the product below would underflow.
     const InstrId negative = op(Lt, x, wide(-0x1p-70)), is_pole = op(Eq, size, whole);
-    const InstrId product =
-        op(Mul, op(Abs, op(Sin, op(Mul, rest, wide(pi)))), op(Div, size, wide(pi)));
+    const InstrId product = op(Mul, op(Abs, scaled_sine(rest)), size);
     const InstrId reflected =
-        op(Sub, op(Neg, op(Log, op(Select, is_pole, wide(1), product))), plain);
+        op(Sub, op(Neg, wide_log(op(Select, is_pole, wide(1), product))), plain);
     const InstrId result =
         op(Select, negative, op(Select, is_pole, wide(kInfinity), reflected), plain);
     return convert(Cast, result, body_[given].dtype);
@@ -145,6 +144,36 @@ class Expander {
     return op(Select, outside, constant(instead, dtype), result);
   }
 
+  // sin(pi x) / pi for x within 1/2 of 0, by Taylor's series.
+  InstrId scaled_sine(InstrId x) {
+    constexpr int kTerms = 11;
+    std::array<double, kTerms> terms{1};
+    for (int i = 1; i < kTerms; ++i)
+      terms[i] = -terms[i - 1] * std::numbers::pi * std::numbers::pi / (2 * i * (2 * i + 1));
+    return op(Mul, x, polynomial(op(Mul, x, x), terms));
+  }
+
+  // Of a double that is not negative. A call would spill every register.
+  InstrId wide_log(InstrId x) {
+    const auto word = [&](int64_t value) { return constant(value, DType::I64); };
+    const InstrId tiny = op(Lt, x, wide(std::numeric_limits<double>::min()));
+    const InstrId bits =
+        convert(Bitcast, op(Select, tiny, op(Mul, x, wide(0x1p52)), x), DType::I64);
+    // x = 2^e * (1 + f) as above, and log(1 + f) = 2 atanh(s).
+    const InstrId e = op(Shr, op(Sub, bits, word(0x3fe6a09e667f3bcd)), word(52));
+    const InstrId f =
+        op(Sub, convert(Bitcast, op(Sub, bits, op(Shl, e, word(52))), DType::F64), wide(1));
+    const InstrId n = op(Sub, convert(Cast, convert(Cast, e, DType::I32), DType::F64),
+                         op(Select, tiny, wide(52), wide(0)));
+    const InstrId s = op(Div, f, op(Add, f, wide(2))), square = op(Mul, s, s);
+    const InstrId series = polynomial(square, {2.0 / 3, 2.0 / 5, 2.0 / 7, 2.0 / 9, 2.0 / 11,
+                                               2.0 / 13, 2.0 / 15, 2.0 / 17, 2.0 / 19});
+    const InstrId small = op(MulAdd, s, op(MulAdd, square, series, op(Neg, f)), f);
+    const InstrId result = op(MulAdd, n, wide(std::numbers::ln2), small);
+    return op(Select, op(Eq, x, wide(0)), wide(-kInfinity),
+              op(Select, op(Lt, x, wide(kInfinity)), result, x));
+  }
+
   // A small x = whole + rest is taken to 2 + rest by the recurrence, which keeps the roots at 1 and
   // 2 accurate. The others have Stirling's series.
   InstrId positive_log_gamma(InstrId x, InstrId whole, InstrId rest) {
@@ -156,7 +185,7 @@ class Expander {
       factor = op(Select, op(Lt, whole, wide(step + 2)), factor,
                   op(Mul, factor, op(Sub, x, wide(step))));
     }
-    const InstrId logarithm = op(Log, op(Select, is_small, factor, x));
+    const InstrId logarithm = wide_log(op(Select, is_small, factor, x));
     const InstrId slope =
         polynomial(rest, {0.42278433509846713, 0.3224670334241132, -0.06735230105319563,
                           0.02058080842778338, -0.007385551028935545, 0.002890510330865901,
@@ -183,7 +212,8 @@ class Expander {
     return {convert(Bitcast, rounded, DType::I32), r};
   }
 
-  InstrId polynomial(InstrId x, Coefficients coefficients) {
+  template <typename Terms = Coefficients>
+  InstrId polynomial(InstrId x, const Terms& coefficients) {
     InstrId sum = kNoInstr;
     for (double coefficient : coefficients | std::views::reverse) {
       const InstrId term = constant(coefficient, body_[x].dtype);
