@@ -10,6 +10,9 @@ namespace {
 constexpr int64_t kPartDepth = 256, kPartTiles = 64, kPartsPerCache = 4;
 // A part that is streamed has runs of a page. Each adds to the sums, whose errors add up.
 constexpr int64_t kStreamedDepth = 32, kStreamedColumns = 1024, kMostStreamedDepth = 1 << 15;
+// An activation of up to so many bytes is taken to be in a cache. A single tile reads it 10% faster
+// from there without prefetching, and 25% slower from memory.
+constexpr int64_t kMostCachedBytes = 8 << 20;
 // Rows of B that are no more bytes apart than this are as good as packed.
 constexpr int64_t kNearRows = 256;
 // Between two turns of prefetching.
@@ -54,10 +57,15 @@ class StridedStep final : public Step {
     const Target& target = context.jit.target;
     const bool streamed = in_place_ && streams(shape_, target);
     if (form_.split_pairs) last_panel_.emplace(context.jit, kernel.operands[1], -2, -1);
-    blocks_ = depth_blocks(1, shape_.depth, streamed ? kStreamedDepth : kPartDepth);
+    const Access& b = kernel.operands[1];
+    prefetches_b_ =
+        !streamed || b.is_weight || tiles_.count() > 1 || b.type.bytes() > kMostCachedBytes;
+    // A step of the depth has this many of B's rows, whose elements are that much narrower.
+    const int64_t rows = form_.split_pairs ? 2 : 1;
+    blocks_ = depth_blocks(1, shape_.depth, streamed ? kStreamedDepth / rows : kPartDepth);
     const int64_t cached = target.l2_bytes / kPartsPerCache / (kPartDepth * row_bytes_);
-    block_panels_ = std::min(
-        panels_, streamed ? kStreamedColumns / panel_ : std::max(kTurnPanels, cached / 2 * 2));
+    block_panels_ = std::min(panels_, streamed ? kStreamedColumns * rows / panel_
+                                               : std::max(kTurnPanels, cached / 2 * 2));
     chunk_tiles_ = std::min(tiles_.count(), kPartTiles);
     // The spare line spreads a tile's rows over the cache's sets.
     sums_stride_ = block_panels_ * row_bytes_ + 64;
@@ -151,7 +159,7 @@ class StridedStep final : public Step {
     const std::array<Stretch, 2> stretches = fetch(part, worker.scratch);
     const int64_t turns = part.tiles.size() * ceil_div(part.panels.size(), kTurnPanels);
     Prefetcher next_a(next != nullptr ? region_of_a(*next) : Region{}, turns);
-    Prefetcher next_b(next != nullptr ? region_of_b(*next) : Region{}, turns);
+    Prefetcher next_b(next != nullptr && prefetches_b_ ? region_of_b(*next) : Region{}, turns);
 
     std::array<const std::byte*, kTileRows> table{};
     TileArguments tile{.a = table.data(),
@@ -188,7 +196,7 @@ class StridedStep final : public Step {
   }
 
   Geometry shape_;
-  bool in_place_;
+  bool in_place_, prefetches_b_ = true;
   TileForm form_;
   int64_t element_bytes_, row_stride_, depth_stride_;  // A's.
   int64_t panel_, panels_, row_bytes_;
