@@ -3,6 +3,7 @@
 
 #include "backends/interpreter/backend.h"
 #include "tests/cpp/cpu_harness.h"
+#include "torch_glow/ir/movement.h"
 #include "torch_glow/runtime/counters.h"
 
 namespace glow::testing {
@@ -153,6 +154,34 @@ TEST(CpuLoops, TranspositionsOfEverySizeAndDType) {
       Builder b;
       EXPECT_TRUE(cpu_agrees_in(1, {transpose(add_input(b, {dtype, shape}), 1, 2)}))
           << dtype << Listed{shape};
+    }
+  }
+}
+
+TEST(CpuLoops, TilesWhoseStoresInterleaveGoInBlocks) {
+  for (const Shape& shape : {Shape{1, 40, 1031}, Shape{3, 21, 517}, Shape{2, 300, 301}}) {
+    Builder b;
+    const Value x = floats(b, shape);
+    const Graph graph = finish({b.add(op::Layout{all_axes(3)}, {transpose(x, 1, 2) + 1})});
+    const Arrays inputs = random_inputs(graph);
+    const Arrays expected = run(interpreter::make_compiler, graph, inputs).value();
+    const auto executable = cpu::make_compiler(host())->compile(graph);
+    for (int threads : {1, 2, 7}) {
+      EXPECT_TRUE(close(run(*executable, graph, inputs, threads).value()[0], expected[0], 0))
+          << Listed{shape} << threads;
+    }
+  }
+}
+
+TEST(CpuLoops, BytesAreChosenByTheirPositions) {
+  for (DType dtype : {DType::Bool, DType::U8}) {
+    for (const int64_t diagonal : {-300, -1, 0, 70, 300}) {
+      Builder b;
+      const Value x = add_input(b, {dtype, {140, 251}});
+      const Value offset = positions(x, 1) - positions(x, 0);
+      EXPECT_TRUE(cpu_agrees({where(ge(offset, diagonal), x, 0), where(le(offset, diagonal), x, 0),
+                              flip(pad(x, {1, 70}, {2, 130}, 1.0), 1)}))
+          << dtype << diagonal;
     }
   }
 }

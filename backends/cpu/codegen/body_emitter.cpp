@@ -69,37 +69,58 @@ void BodyEmitter::finish(Point point, Val row, Val column, Val sums) {
   for (const Store& each : body.stores) store(point, each);
 }
 
+Val BodyEmitter::like_index(Val index, Val scalar) {
+  scalar = f_.ir.CreateTrunc(scalar, index_type_);
+  const auto* lanes = llvm::dyn_cast<llvm::FixedVectorType>(index->getType());
+  return lanes != nullptr ? f_.splat(scalar, static_cast<int>(lanes->getNumElements())) : scalar;
+}
+
+Val BodyEmitter::within(Point& point, InstrId test, Val extent) {
+  auto& ir = f_.ir;
+  const Index& index = body[test].index;
+  const int64_t step = index.coefficient(vector_variable_);
+  if (std::abs(step) == 1 && is_affine(body, index) && point.width >= f_.target.vector_bytes) {
+    // The lanes that pass are one stretch, whose ends fit bytes. Indices would fill four vectors.
+    const auto lane_at = [&](Val place) {
+      const Val inside = f_.min(place, f_.number(point.width));
+      return ir.CreateTrunc(ir.CreateBinaryIntrinsic(llvm::Intrinsic::smax, inside, f_.number(0)),
+                            ir.getInt8Ty());
+    };
+    const Val start = split(point, index).uniform;
+    const Val from = step > 0 ? ir.CreateNeg(start) : f_.sub(f_.add(start, f_.number(1)), extent);
+    const Val first = lane_at(from), end = lane_at(f_.add(from, extent));
+    return ir.CreateICmpULT(
+        f_.sub(f_.lane_numbers(ir.getInt8Ty(), point.width), f_.splat(first, point.width)),
+        f_.splat(f_.sub(end, first), point.width));
+  }
+  const Val indices = whole(point, index, varies_[test]);
+  return ir.CreateICmpULT(indices, like_index(indices, extent));
+}
+
 Val BodyEmitter::compute(Point& point, InstrId id) {
   auto& ir = f_.ir;
   const Instr& instr = body[id];
-  const auto beside = [&](Val other, Val operand) {
-    const Val scalar = ir.CreateTrunc(operand, index_type_);
-    return other->getType()->isVectorTy() ? f_.splat(scalar, point.width) : scalar;
-  };
   const auto widened = [&](Val index) {
     return ir.CreateSExt(index, f_.shaped_like(index, ir.getInt64Ty()));
-  };
-  const auto within = [&](const Instr& test, Val extent) {
-    const Val index = whole(point, test.index, varies_[id]);
-    return ir.CreateICmpULT(index, beside(index, extent));
   };
   switch (instr.kind) {
     case Kind::Constant: return emit_literal(f_, number(instr.number), instr.dtype);
     case Kind::Position: return widened(whole(point, instr.index, varies_[id]));
     case Kind::Quotient: {
       const Val index = whole(point, instr.index, varies_[id]);
-      return widened(ir.CreateUDiv(index, beside(index, number(instr.number))));
+      return widened(ir.CreateUDiv(index, like_index(index, number(instr.number))));
     }
-    case Kind::Within: return within(instr, number(instr.number));
+    case Kind::Within: return within(point, id, number(instr.number));
     case Kind::Load: return load(point, id);
     case Kind::Apply: {
       // A test of the row joins one of the lanes as an extent of 0: LLVM packs and unpacks ANDed
       // masks.
       if (instr.is_apply(ScalarOp::And) && varies_[id] && !varies_[instr.operands[0]] &&
           body[instr.operands[1]].kind == Kind::Within) {
-        const Instr& lanes = body[instr.operands[1]];
-        return within(lanes, ir.CreateSelect(value(point, instr.operands[0]), number(lanes.number),
-                                             f_.number(0)));
+        const InstrId lanes = instr.operands[1];
+        return within(point, lanes,
+                      ir.CreateSelect(value(point, instr.operands[0]), number(body[lanes].number),
+                                      f_.number(0)));
       }
       std::vector<Val> operands;
       DType last = instr.dtype;

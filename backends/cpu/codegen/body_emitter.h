@@ -56,6 +56,9 @@ class BodyEmitter {
   // If it is the only term that scatters the lanes.
   std::optional<ListedTerm> listed_term(const Index& index) const;
   Val compute(Point& point, InstrId id);
+  // A scalar in the type of `index`, which may be a vector.
+  Val like_index(Val index, Val scalar);
+  Val within(Point& point, InstrId test, Val extent);
   Val load(Point& point, InstrId id);
   Val strided_load(Val pointer, llvm::Type* element, int64_t step, int width);
   Address split(Point& point, const Index& index);

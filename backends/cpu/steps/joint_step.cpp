@@ -7,6 +7,8 @@ namespace {
 
 // About 64 KB of copying.
 constexpr int64_t kCyclesPerTurn = 4096;
+// A part with less work for each turn, such as a corner, takes longer to start, and is run at once.
+constexpr int64_t kLeastCyclesInTurn = 64;
 
 class JointStep final : public Step {
  public:
@@ -25,20 +27,26 @@ class JointStep final : public Step {
   void run(const Worker& worker) const override {
     const auto turns = static_cast<int>(std::clamp<int64_t>(
         cycles / worker.size / kCyclesPerTurn / ceil_div(std::ssize(parts_), 16), 1, 1024));
+    const auto small = std::ranges::find_if(parts_, [&](const Part& part) {
+      return turns > 1 && part.step->cycles < kLeastCyclesInTurn * worker.size * turns;
+    });
     Worker turn = worker;
     turn.size *= turns;
     for (turn.rank = worker.rank * turns; turn.rank < (worker.rank + 1) * turns; ++turn.rank) {
-      for (const Part& part : parts_) {
-        turn.slots = worker.slots + part.first_slot;
-        part.step->run(turn);
-      }
+      for (const Part& part : std::span(parts_.begin(), small)) part.run(turn);
     }
+    for (const Part& part : std::span(small, parts_.end())) part.run(worker);
   }
 
  private:
   struct Part {
     std::unique_ptr<Step> step;
     size_t first_slot = 0;
+
+    void run(Worker worker) const {
+      worker.slots += first_slot;
+      step->run(worker);
+    }
   };
   std::vector<Part> parts_;
 };

@@ -1,5 +1,5 @@
 
-#include "backends/cpu/steps/step.h"
+#include "backends/cpu/steps/geometry.h"
 #include "torch_glow/kernels/loop_order.h"
 #include "torch_glow/kernels/row_stages.h"
 #include "torch_glow/runtime/in_place.h"
@@ -22,6 +22,9 @@ constexpr int64_t kLargestStreamedBlock = 1 << 16;
 // Rows of so few vectors take longer to count than to copy, and are run whole if there are enough
 // of them to share out.
 constexpr int64_t kMostWholeRowSteps = 16, kLeastWholeRows = 64;
+// In bytes. A block of interleaved stores stays in the first-level cache until its lines are full.
+constexpr int64_t kPageBytes = 4096, kInterleavedBlock = 1 << 14;
+
 // Whether a body is a long and plain sum of halves, each lane to itself. Points that it repeats
 // then cost nothing: a row times 65 columns is 1.6 times as fast in steps of 64 as in steps of 16.
 bool waits_for_additions(const Body& body, const Loop& loop) {
@@ -102,6 +105,19 @@ Shape find_streams(const Body& body, bool inner_vectors) {
   return slots;
 }
 
+// If a tiled body's rows lie side by side where it stores them, within a page, the bytes from one
+// column to the next. Otherwise 0.
+int64_t interleaved_bytes(const Body& body) {
+  for (const Store& store : body.stores) {
+    const int64_t across = std::abs(store.index.coefficient(body.outer.back().variable));
+    const int64_t bytes = across * size_of(body[store.value].dtype);
+    if (std::abs(store.index.coefficient(body.outer.end()[-2].variable)) < across &&
+        bytes <= kPageBytes)
+      return bytes;
+  }
+  return 0;
+}
+
 class LoopStep final : public Step {
  public:
   LoopStep(Body body, const StepContext& context) {
@@ -144,18 +160,33 @@ class LoopStep final : public Step {
     // However short a row is, it fetches a cache line.
     cycles = std::max(cycles, kLineCycles * (trip_count(body.outer) / body.outer.back().extent));
     if (spec.whole_rows) steps_ /= row_steps;
+    if (const int64_t bytes = tiled ? interleaved_bytes(body) : 0; bytes > 0) {
+      row_tiles_ = ceil_div(body.outer.end()[-2].extent, spec.rows);
+      row_steps_ = row_steps;
+      block_steps_ = ceil_div(kInterleavedBlock, bytes * spec.width);
+    }
   }
 
   void run(const Worker& worker) const override {
-    const Range share = worker.share(steps_);
-    if (share.size() > 0)
-      function_({{worker.slots, parameters_.data()}, share.begin, share.end, worker.scratch});
+    const auto run_steps = [&](int64_t first, int64_t count) {
+      function_({{worker.slots, parameters_.data()}, first, first + count, worker.scratch});
+    };
+    const Range share = worker.share(steps_ / row_tiles_);
+    if (share.size() == 0) return;
+    if (row_tiles_ == 1) return run_steps(share.begin, share.size());
+    Geometry::for_each_chunk(share, row_steps_, block_steps_, [&](int64_t matrix, Range block) {
+      for (int64_t tile = matrix * row_tiles_; tile < (matrix + 1) * row_tiles_; ++tile)
+        run_steps(tile * row_steps_ + block.begin, block.size());
+    });
   }
 
  private:
   Function<LoopArguments> function_;
   std::vector<int64_t> parameters_;
   int64_t steps_ = 0;
+  // Tiles of rows whose stores interleave would share cache lines between workers. So each takes
+  // all the tiles through its own part of a row's steps, a block at a time.
+  int64_t row_tiles_ = 1, row_steps_ = 0, block_steps_ = 0;
 };
 
 // Whole vectors, and then the rest one element at a time, so that no point is computed twice.
