@@ -40,6 +40,12 @@ class Body {
   // The nodes in smaller groups, around what was refused.
   virtual std::shared_ptr<const Fallback> pieces_around(const Refusal& refusal,
                                                         const SharedSettings& settings) const = 0;
+  // The nodes in smaller groups, of which few see what differs between two translations. May be
+  // null.
+  virtual std::shared_ptr<const Fallback> cut(const Forms& /*before*/, const Forms& /*after*/,
+                                              const SharedSettings& /*settings*/) const {
+    return nullptr;
+  }
 
   // Its tensor operators, in the order of their origins.
   virtual std::vector<Operator> operators() const = 0;

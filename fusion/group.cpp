@@ -63,6 +63,10 @@ bool Group::call(Inputs inputs, Outputs& outputs, bool dry, bool may_fall_back) 
   operands.key.push_back(static_cast<int64_t>(at::globalContext().qEngine()));
   const auto route = cache_for(settings, operands)->route_for(operands);
   if (route->guard_fails) throw GuardFailed();
+  if (route->is_cut) {
+    if (may_fall_back) route->pieces->run(inputs, outputs);
+    return false;
+  }
   if (route->wanted) return leave(route->reason, false, route->pieces.get());
   if (!route->plan) return give_up(route->reason, route->pieces.get());
 

@@ -17,7 +17,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // If `dry`, compiled code is only made ready, and the outputs' elements are unset.
   void run(Inputs inputs, Outputs& outputs, bool dry = false) { call(inputs, outputs, dry, true); }
-  // Returns false if PyTorch would have to run the call. It has then written to no input, and
+  // Returns false unless one plan can run the whole call. It has then written to no input, and
   // neither has it if a guard fails.
   bool run_if_compiled(Inputs inputs, Outputs& outputs) {
     return call(inputs, outputs, false, false);
@@ -28,7 +28,7 @@ class Group : public std::enable_shared_from_this<Group> {
   static void forget_dead_modules(bool thorough);
 
  private:
-  // Returns whether compiled code ran.
+  // Returns whether one plan ran it.
   bool call(Inputs inputs, Outputs& outputs, bool dry, bool may_fall_back);
   void fall_back(const std::string& reason, bool is_error, const Fallback* pieces, Inputs inputs,
                  Outputs& outputs);

@@ -1,5 +1,7 @@
 #include "fusion/plan_cache.h"
 
+#include <bit>
+
 #include "fusion/backends.h"
 #include "fusion/devices.h"
 #include "fusion/shared_compiler.h"
@@ -15,6 +17,8 @@ namespace {
 // Enough for every length that a text model commonly meets. A plan that was dropped is lowered
 // again, which finds its kernels and packed weights still there.
 constexpr size_t kMaxRoutes = 256;
+// A few shapes are cheaper to plan whole.
+constexpr size_t kFewestShapesToCut = 4;
 
 }  // namespace
 
@@ -66,7 +70,11 @@ std::shared_ptr<const Route> PlanCache::route_for(const Operands& operands) {
   try {
     const Interruptible interruptible;
     poll_interrupts();
-    with_stack(kCompilerStackBytes, [&] { decide(operands, *route); });
+    if (!cut_) with_stack(kCompilerStackBytes, [&] { decide(operands, *route); });
+    if (cut_) {
+      route->pieces = cut_;
+      route->is_cut = true;
+    }
   } catch (const Interrupted& interruption) {
     // No KeyboardInterrupt would get through TorchScript, and the user's handler may raise none. So
     // PyTorch runs this one call, and Python deals with the signal afterwards.
@@ -87,6 +95,15 @@ std::shared_ptr<const Route> PlanCache::route_for(const Operands& operands) {
   return route;
 }
 
+// The tries become rarer, since most groups change everywhere.
+bool PlanCache::try_to_cut(Forms forms) {
+  ++translations_;
+  if (translations_ >= kFewestShapesToCut && std::has_single_bit(translations_))
+    cut_ = body_.cut(last_forms_, forms, settings_);
+  last_forms_ = std::move(forms);
+  return cut_ != nullptr;
+}
+
 void PlanCache::decide(const Operands& operands, Route& route) {
   try {
     const Recycler recycler;
@@ -96,6 +113,7 @@ void PlanCache::decide(const Operands& operands, Route& route) {
     }
     auto outcome = body_.translate(operands, *settings_, nullptr);
     if (auto* translation = std::get_if<Translation>(&outcome)) {
+      if (try_to_cut(std::move(translation->forms))) return;
       route.plan.emplace(std::move(*translation), body_.output_count, body_.frozen, *compiler_,
                          placement_of(operands), allowance_);
       ++counters.plans_compiled;

@@ -11,8 +11,8 @@
 
 namespace glow::fusion {
 
-// How calls with one key are run: by a plan, in pieces around a node that PyTorch runs, or else
-// wholly by PyTorch.
+// How calls with one key are run: by a plan, in pieces that need fewer new plans or lie around a
+// node that PyTorch runs, or else wholly by PyTorch.
 struct Route {
   Key key;
   std::optional<Plan> plan;
@@ -20,6 +20,7 @@ struct Route {
   std::string reason;   // Why there is no plan.
   bool wanted = false;  // The user asked for it, so it is no error in strict mode.
   bool guard_fails = false;
+  bool is_cut = false;  // The pieces leave nothing to PyTorch.
 };
 
 class PlanCache {
@@ -41,6 +42,7 @@ class PlanCache {
   bool is_owned_by(const Operands& operands) const;
   std::shared_ptr<const Route> find(const Key& key);
   void decide(const Operands& operands, Route& route);
+  bool try_to_cut(Forms forms);
 
   const Body& body_;
   SharedSettings settings_;
@@ -61,6 +63,9 @@ class PlanCache {
   std::shared_ptr<Compiler> compiler_;
   OutputAllowance allowance_{body_.uses};
   std::map<std::optional<size_t>, std::shared_ptr<const Fallback>> pieces_;
+  size_t translations_ = 0;
+  Forms last_forms_;
+  std::shared_ptr<const Fallback> cut_;  // Once made, it serves all new keys.
 };
 
 }  // namespace glow::fusion

@@ -74,6 +74,10 @@ void Importer::identify(const aten::Record& record, const IValue& object, Bindin
     tape_->objects[record] = {object, binding == Binding::Frozen ? binding : Binding::Live};
 }
 
+size_t Importer::form_of(aten::Tensor tensor) const {
+  return c10::get_hash(lowering_.shape(tensor), lowering_.strides(tensor));
+}
+
 std::vector<aten::Argument> Importer::apply(const aten::Call& call) {
   std::vector<aten::Argument> results = lowering_.apply(call);
   if (tape_) {

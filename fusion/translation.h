@@ -18,6 +18,9 @@ struct SizeOutput {
   IValue number;  // None unless it is one number, and known without a run.
 };
 
+// For each value of a group's graph, a hash of what a plan would be keyed by if it were an input.
+using Forms = std::vector<size_t>;
+
 struct Translation {
   // Its inputs are the frozen tensors and then the call's. After the group's outputs, its results
   // go on with one Bool for each guard that depends on data.
@@ -27,6 +30,7 @@ struct Translation {
   bool detaches = false;          // It calls aten::detach, whose result must not need a gradient.
   std::vector<SizeOutput> sizes;  // Only beside CUDA tensors.
   std::vector<size_t> untracked;  // Outputs that share memory, but are no views to autograd.
+  Forms forms;                    // Only if the body can be cut.
 };
 
 struct Refusal {
@@ -59,6 +63,8 @@ class Importer {
   aten::Tensor next(const Source& source);
   // Says which packed object a record stands for.
   void identify(const aten::Record& record, const IValue& object, Binding binding);
+
+  size_t form_of(aten::Tensor tensor) const;
 
   // As in Lowering.
   std::vector<aten::Argument> apply(const aten::Call& call);

@@ -140,6 +140,11 @@ std::optional<c10::Device> upload_target(const jit::Node* node) {
   return device->toDevice();
 }
 
+bool is_weight_constant(const jit::Node* node) {
+  return node->kind() == c10::prim::Constant &&
+         (holds_tensor(*node->output()->type()) || holds_packed(*node->output()->type()));
+}
+
 bool is_tensor_operator(const jit::Node* node) {
   return node->kind() == c10::prim::PythonOp ||
          (speaks_of_tensors(node) && !reads_metadata(node) && node->kind() != kGuard);

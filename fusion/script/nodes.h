@@ -24,6 +24,8 @@ bool holds_tensor(const c10::Type& type);
 // weights and None.
 bool is_keyable(const jit::Value* value);
 
+// A constant that holds tensors or packed objects.
+bool is_weight_constant(const jit::Node* node);
 // Whether its operator is declared to take or give tensors, and not just items of any type.
 bool speaks_of_tensors(const jit::Node* node);
 // A size, a dtype or the like, which costs nothing and reads no element.

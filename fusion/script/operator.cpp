@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "fusion/script/cut.h"
 #include "fusion/script/interpreted.h"
 #include "fusion/script/translate.h"
 
@@ -45,8 +46,7 @@ class ScriptBody final : public Body {
   std::shared_ptr<const Fallback> pieces_around(const Refusal& refusal,
                                                 const SharedSettings& settings) const override {
     const std::shared_ptr<jit::Graph> graph = graph_->copy();
-    FuseOptions options{
-        .settings = settings, .pinned = context_.pinned != nullptr, .depth = context_.depth + 1};
+    FuseOptions options = options_of_pieces(settings);
     size_t place = 0;
     for (const jit::Node* node : graph->nodes()) {
       if (place++ == refusal.node) options.declined.emplace(node, refusal.reason);
@@ -55,18 +55,30 @@ class ScriptBody final : public Body {
     return std::make_shared<Interpreted>(graph, std::move(leftovers));
   }
 
+  std::shared_ptr<const Fallback> cut(const Forms& before, const Forms& after,
+                                      const SharedSettings& settings) const override {
+    return cut_at_changes(*graph_, before, after,
+                          {values_.data(), sources.frozen.size() - sources.frozen_numbers},
+                          options_of_pieces(settings));
+  }
+
   std::vector<Operator> operators() const override {
     std::vector<Operator> found;
     for_each_node(graph_->block(), [&](const jit::Node* node) {
       if (is_tensor_operator(node))
-        found.push_back(
-            {operator_name(node), source_line(node), module_path(node), origin_of(node)});
+        found.push_back({operator_name(node), source_line(node), uses > 1 ? "" : module_path(node),
+                         origin_of(node)});
     });
     std::ranges::stable_sort(found, {}, &Operator::origin);
     return found;
   }
 
  private:
+  FuseOptions options_of_pieces(const SharedSettings& settings) const {
+    return {
+        .settings = settings, .pinned = context_.pinned != nullptr, .depth = context_.depth + 1};
+  }
+
   std::shared_ptr<jit::Graph> graph_;
   std::vector<const jit::Value*> values_;
   GroupContext context_;
@@ -107,11 +119,14 @@ const jit::RegisterOperators group_operator({jit::Operator(kFusionGroup, make_op
 
 }  // namespace
 
-std::shared_ptr<Group> make_group(const jit::Node* node) {
+std::shared_ptr<Group> make_group(const jit::Node* node, int64_t uses) {
+  GroupContext context = context_of(node);
+  if (context.shared) return context.shared;
   const std::shared_ptr<jit::Graph> graph = node->g(c10::attr::Subgraph)->copy();
   merge_integers(*graph);
-  return std::make_shared<Group>(
-      std::make_unique<ScriptBody>(graph, sources_of(*graph), context_of(node)));
+  auto body = std::make_unique<ScriptBody>(graph, sources_of(*graph), std::move(context));
+  body->uses = uses;
+  return std::make_shared<Group>(std::move(body));
 }
 
 }  // namespace glow::fusion

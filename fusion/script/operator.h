@@ -6,6 +6,7 @@
 
 namespace glow::fusion {
 
-std::shared_ptr<Group> make_group(const jit::Node* node);
+// `uses` is as in Body.
+std::shared_ptr<Group> make_group(const jit::Node* node, int64_t uses = 1);
 
 }  // namespace glow::fusion

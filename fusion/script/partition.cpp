@@ -17,9 +17,11 @@ using Stages = std::vector<std::vector<jit::Node*>>;
 
 // Groups run in the even stages and PyTorch in the odd ones, and each node takes the first stage
 // that it can. A node is compared only with those that it overtakes, so the time is near linear.
+// If some values are changing, every other even stage is for the members that see one.
 class Scheduler {
  public:
-  Scheduler(const Roles& roles, const Effects& effects) : roles_(roles), effects_(effects) {}
+  Scheduler(const Roles& roles, const Effects& effects, const FuseOptions& options)
+      : roles_(roles), effects_(effects), changing_(options.changing) {}
 
   Stages schedule(jit::Block* block) {
     for (jit::Node* node : block->nodes()) place(node);
@@ -31,12 +33,17 @@ class Scheduler {
     const Role& role = roles_[node];
     const Effect& effect = effects_.of(node);
     size_t stage = last_barrier_;
-    bool from_data = false;
+    const auto changes = [&](const jit::Value* value) { return changing_.contains(value); };
+    bool from_data = false, sees_change = std::ranges::any_of(node->outputs(), changes);
     for_each_operand(node, [&](jit::Value* operand) {
       const auto found = stage_of_.find(operand->node());
       if (found != stage_of_.end()) stage = std::max(stage, found->second);
       from_data |= holds_tensor(*operand->type()) && !dataless_.contains(operand->node());
+      sees_change |= changes(operand);
     });
+    // A group that copies the node takes its operands too.
+    if (sees_change && role.copied)
+      changing_.insert(node->outputs().begin(), node->outputs().end());
     if (role.fusible() && (!from_data || node->kind() == c10::prim::GetAttr))
       dataless_.insert(node);
 
@@ -48,6 +55,7 @@ class Scheduler {
       if (role.member && !from_data) stage = std::max(stage, previous_);
       stage = after_conflicts(node, stage);
       if (stage % 2 != (role.member ? 0 : 1)) ++stage;
+      if (role.member && !changing_.empty() && (stage % 4 == 2) != sees_change) stage += 2;
       if (ordered) last_ordered_ = stage;
       if (effect.barrier) last_barrier_ = stage;
       previous_ = stage;
@@ -76,6 +84,7 @@ class Scheduler {
 
   const Roles& roles_;
   const Effects& effects_;
+  std::unordered_set<const jit::Value*> changing_;
   Stages stages_, writers_;
   std::unordered_map<const jit::Node*, size_t> stage_of_;
   std::unordered_set<const jit::Node*> dataless_;
@@ -172,7 +181,8 @@ std::vector<Step> partition(jit::Block* block, Roles& roles, const Effects& effe
   const int64_t fewest = options.depth == 0 ? options.settings->min_fusion_group_size : 0;
   const int64_t most = most_members(block, roles, options);
   while (true) {
-    std::vector<Step> steps = steps_of(Scheduler(roles, effects).schedule(block), roles, most);
+    std::vector<Step> steps =
+        steps_of(Scheduler(roles, effects, options).schedule(block), roles, most);
     bool changed = false;
     for (const Step& step : steps) {
       if (step.is_group) changed |= expel_misfits(step, roles, options, fewest);

@@ -39,10 +39,8 @@ class Extraction {
     group_ = step.nodes.front()->owningGraph()->create(kFusionGroup, 0);
     group_->g_(c10::attr::Subgraph, body_);
     group_->setSourceRange(step.nodes.front()->sourceRange());
-    if (options.pinned || options.depth > 0) {
-      const GroupContext context{options.pinned ? options.settings : nullptr, options.depth};
-      group_->ival_(kContext, IValue::make_capsule(c10::make_intrusive<HeldContext>(context)));
-    }
+    if (options.pinned || options.depth > 0)
+      set_context(group_, {options.pinned ? options.settings : nullptr, options.depth});
     for (jit::Node* member : step.nodes) copy(member);
     if (!options.pinned && options.depth == 0) take_owner();
   }
@@ -219,6 +217,11 @@ GroupContext context_of(const jit::Node* group) {
   if (!group->hasAttribute(kContext)) return {};
   return c10::static_intrusive_pointer_cast<HeldContext>(group->ival(kContext).toCapsule())
       ->context;
+}
+
+void set_context(jit::Node* group, GroupContext context) {
+  group->ival_(kContext,
+               IValue::make_capsule(c10::make_intrusive<HeldContext>(std::move(context))));
 }
 
 }  // namespace glow::fusion

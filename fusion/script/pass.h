@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "fusion/script/constants.h"
 #include "fusion/script/nodes.h"
@@ -10,6 +11,8 @@
 #include "torch_glow/runtime/settings.h"
 
 namespace glow::fusion {
+
+class Group;
 
 // Longer runs of nodes make several groups, since a few steps of planning take quadratic time.
 inline constexpr int64_t kMostGroupNodes = 10'000;
@@ -22,6 +25,8 @@ struct FuseOptions {
   int depth = 0;        // How many groups around this graph were split to get it.
   std::unordered_map<const jit::Node*, std::string> declined;  // Nodes to leave, and why.
   std::optional<std::vector<std::string>> kinds;  // If given, exactly these kinds are fused.
+  // Values whose shapes keep changing. Nodes that see them get groups apart from the others.
+  std::unordered_set<const jit::Value*> changing;
 };
 
 // Returns the tensor operators that it left outside.
@@ -34,8 +39,10 @@ bool is_node_supported(const jit::Node* node);
 struct GroupContext {
   SharedSettings pinned;
   int depth = 0;
+  std::shared_ptr<Group> shared;  // If given, it runs this node and others like it.
 };
 GroupContext context_of(const jit::Node* group);
+void set_context(jit::Node* group, GroupContext context);
 
 // Flags on a tensor constant in a group: no node of the graph writes it, and nothing at all does.
 inline const Symbol kReadOnly = Symbol::attr("read_only");

@@ -9,7 +9,6 @@
 
 namespace glow::fusion {
 
-class Group;
 class Interpreted;
 
 struct FusedGraph {

@@ -119,6 +119,8 @@ class Translator {
       results.push_back(result.handle);
     }
     results.insert(results.end(), verdicts_.begin(), verdicts_.end());
+    result_.forms.reserve(values_.size());
+    for (const auto& value : values_) result_.forms.push_back(value ? form_of(*value) : 0);
     result_.lowered = importer_.finish(results);
     return std::move(result_);
   }
@@ -129,6 +131,16 @@ class Translator {
     return values_[value->unique()];
   }
   const IValue& value_of(const jit::Value* value) { return slot_of(value).value(); }
+
+  size_t form_of(const IValue& value) const {
+    if (value.isTensor()) return importer_.form_of(placeholder_in(value).handle);
+    if (value.isInt() || value.isDouble()) return IValue::hash(value);
+    size_t form = 0;
+    if (value.isList() || value.isTuple()) {
+      for (const IValue& item : items_of(value)) form = c10::hash_combine(form, form_of(item));
+    }
+    return form;
+  }
 
   // These visit tensors in the order in which Operands lists them.
   void import(const Unpacked& contents, bool frozen) {
@@ -315,8 +327,7 @@ GraphSources sources_of(jit::Graph& graph) {
       add_varying({Source::Kind::Attribute, Binding::Live, holder->second,
                    type.getAttributeSlot(node->s(c10::attr::name))},
                   node->output());
-    } else if (node->kind() == c10::prim::Constant &&
-               (holds_tensor(*node->output()->type()) || holds_packed(*node->output()->type()))) {
+    } else if (is_weight_constant(node)) {
       const bool is_frozen = node->hasAttribute(kFrozen);
       Source source{.kind = Source::Kind::Constant,
                     .binding = is_frozen ? Binding::Frozen : Binding::Live,

@@ -6,6 +6,7 @@ Where that is not enough, an exact trace gives Python plain numbers and guards e
 """
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -322,11 +323,14 @@ class Reads(TorchDispatchMode):
 
     def _guard_counts(self) -> None:
         """Python sees how many pieces a split gave, and how many axes a squeeze left."""
-        for node in list(self.graph.nodes()):
+        # A guard that follows its node joins that one's group, which a list could not leave.
+        for node, after in itertools.pairwise([*self.graph.nodes(), self.graph.return_node()]):
             if node.kind() == "prim::ListUnpack":
-                self._guard_answer("aten::len", [node.input()], node.outputsSize())
+                with self.graph.insert_point_guard(after):
+                    self._guard_answer("aten::len", [node.input()], node.outputsSize())
             elif node.kind() in _SQUEEZES:
-                self._guard_answer("aten::dim", [node.output()], node.output().type().dim())
+                with self.graph.insert_point_guard(after):
+                    self._guard_answer("aten::dim", [node.output()], node.output().type().dim())
 
     def _value_of(self, argument: object) -> Any:
         if isinstance(argument, Tensor):

@@ -47,6 +47,12 @@ void Lowering::set_quantization(Tensor codes, Tensor scale, Tensor zero_point,
   Ref{table, codes}.set_quantization({{table, scale}, {table, zero_point}, axis});
 }
 
+const Shape& Lowering::shape(Tensor tensor) const { return Ref{&state_->tensors, tensor}.shape(); }
+
+const Strides& Lowering::strides(Tensor tensor) const {
+  return Ref{&state_->tensors, tensor}.strides();
+}
+
 std::vector<Argument> Lowering::apply(const Call& call) {
   const bool is_quantized = holds_quantized(state_->tensors, call.arguments);
   const Rule* rule = (is_quantized ? Rules::find_quantized : Rules::find)(call.op, call.overload);

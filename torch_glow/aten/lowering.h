@@ -113,6 +113,9 @@ class Lowering {
   // Makes `codes` a quantized tensor, with parameters as in QuantizedOutput.
   void set_quantization(Tensor codes, Tensor scale, Tensor zero_point, std::optional<int64_t> axis);
 
+  const Shape& shape(Tensor tensor) const;
+  const Strides& strides(Tensor tensor) const;
+
   // The call's results, one for each that its schema returns. Throws Unsupported with the reason,
   // also for every call that eager answers with an exception.
   std::vector<Argument> apply(const Call& call);
