@@ -103,7 +103,9 @@ def test_a_lowered_model_generates(cpu_backend, kind, way):
     model = tiny(kind)
     fast = torch_glow.lower(model, example_for(model))
     growth = assert_generates_like(fast, model, prompts(), max_new_tokens=12, **WAYS[way])
-    assert growth["compiled_runs"] == 12 + model.config.is_encoder_decoder
+    # A growing cache has the model's one group cut.
+    extra = growth["compiled_runs"] - 12 - model.config.is_encoder_decoder
+    assert extra == 0 if way == "static" else extra > 0
     # A sliding window has a branch for when it is full.
     assert fast._runner.captures.count <= (7 if kind == "mistral" else 4)
 
