@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "fusion/devices.h"
-#include "fusion/journal.h"
 #include "fusion/overlap.h"
 #include "fusion/quantized_tensors.h"
 #include "fusion/views.h"
@@ -67,7 +66,11 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
     if (!tensor->is_cpu()) break;
     weights.push_back(tensor->unsafeGetTensorImpl()->data());
   }
-  if (!writes_.empty()) find_changes(graph);
+  if (!writes_.empty()) {
+    std::vector<Update> all;
+    for (const Write& write : writes_) all.push_back({write.input, write.output});
+    changes_.emplace(graph, all, device_ == Placement::kHost);
+  }
   const bool may_patch = device_ == Placement::kHost;
   if (may_patch) write_in_patches(graph, updates);
   Placement with_weights = placement;
@@ -85,27 +88,6 @@ Plan::Plan(Translation translation, size_t output_count, const Operands& frozen,
     if (!buffers_[i].input) output_bytes.push_back(graph[graph.outputs[i].node].type.bytes());
   }
   allowance.cover(output_bytes);
-}
-
-void Plan::find_changes(const Graph& graph) {
-  std::vector<Update> all;
-  for (const Write& write : writes_) all.push_back({write.input, write.output});
-  const auto parts = changed_parts(graph, all);
-  for (size_t i = 0; i < all.size(); ++i) {
-    if (parts[i].empty()) changes_.push_back(writes_[i]);
-    for (const auto& [shape, place] : parts[i])
-      changes_.push_back({all[i].input, all[i].output, {{shape, place.strides, place.offset}}});
-  }
-}
-
-void Plan::announce_changes(const Operands& operands) const {
-  Journal* journal = Journal::innermost();
-  if (journal == nullptr) return;
-  for (const Write& change : changes_) {
-    const at::Tensor& written = input(operands, change.input);
-    if (journal->watches(written))
-      journal->before_write(change.part ? view_of(written, *change.part) : written);
-  }
 }
 
 // Changes the graph where all of an input would be copied for the sake of a part: by any
@@ -178,7 +160,6 @@ const char* Plan::operand_obstacle(const Operands& operands) const {
 
 const char* Plan::run(const Operands& operands, int threads, Outputs& outputs, bool dry) const {
   if (const char* obstacle = operand_obstacle(operands)) return obstacle;
-  if (!dry && !changes_.empty()) announce_changes(operands);
   // The targets come first, since asking for one moves memory that is copied on write.
   c10::SmallVector<at::Tensor, 8> buffers;
   c10::SmallVector<void*, 8> targets;
@@ -200,6 +181,10 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs, b
     const void* start = input(operands, window.input).unsafeGetTensorImpl()->data();
     sources.resize(window.index);
     sources.push_back(static_cast<const std::byte*>(start) + window.byte_offset);
+  }
+  if (Journal* journal = changes_ && !dry ? Journal::innermost() : nullptr) {
+    changes_->announce(*journal, [&](int64_t index) -> auto& { return input(operands, index); },
+                       {sources.data(), sources.size()});
   }
   if (dry) {
     executable_->prepare({sources.data(), sources.size()}, threads);

@@ -1,6 +1,7 @@
 // A group compiled for one kind of call, and all that it takes to run it on tensors.
 #pragma once
 
+#include "fusion/changes.h"
 #include "fusion/output_pool.h"
 #include "fusion/translation.h"
 #include "torch_glow/ir/printer.h"
@@ -45,8 +46,6 @@ class Plan {
     int64_t index = 0, input = 0, byte_offset = 0;
   };
 
-  void find_changes(const Graph& graph);
-  void announce_changes(const Operands& operands) const;
   bool write_in_patches(Graph& graph, std::vector<Update>& updates);
   void add_buffers(const Graph& graph);
   at::Tensor allocate(const Buffer& buffer) const;
@@ -63,7 +62,7 @@ class Plan {
   std::vector<aten::Result> results_, verdicts_;
   std::vector<aten::QuantizedOutput> quantized_;
   std::vector<Write> writes_;
-  std::vector<Write> changes_;  // What they change, which may be less than they store.
+  std::optional<Changes> changes_;
   std::vector<Window> windows_;
   std::vector<size_t> written_;    // Their places among the call's tensors.
   std::vector<int64_t> detached_;  // Inputs that may come back through aten::detach.

@@ -22,6 +22,8 @@ def count(counts):
 LIBRARY = torch.library.Library("undoing", "DEF")
 LIBRARY.define("count(Tensor(a!) counts) -> Tensor")
 LIBRARY.impl("count", count, "CPU")
+LIBRARY.define("places(Tensor x) -> Tensor")
+LIBRARY.impl("places", lambda x: (x[:2] * 2).long() + torch.tensor([0, 3]), "CPU")
 
 
 def in_groups(cache, new):
@@ -60,8 +62,24 @@ def a_part_and_then_all(cache, new):
     cache += UNFUSED(new[0])
 
 
+def by_index(cache, new):
+    cache.index_add_(1, torch.ops.undoing.places(new) + 7, torch.ones(8, 2, 256))
+
+
+def by_indices_into_layers(cache, new):
+    places = torch.ops.undoing.places(new)
+    cache[1][places - 9, :] += 1
+    cache[2].index_copy_(1, places[:1], cache[2, :, :1] + cache[2].sum(1, True))
+    cache[2].index_add_(1, places + 100, torch.ones(48, 2))
+
+
+def by_float_indices(cache, new):
+    cache.index_add_(2, (new[:2] * 200).long(), torch.ones(8, 48, 2))
+
+
 WRITERS = [in_groups, in_pytorch, through_data, through_out, in_a_list, through_repeated_elements]
 WRITERS += [in_a_custom_operator, a_part_and_then_all]
+WRITERS += [by_index, by_indices_into_layers, by_float_indices]
 
 
 def inputs(flag=True):
@@ -117,7 +135,10 @@ def test_nor_any_of_several_random_ones(cpu_backend, seed):
     assert growth["compiled_runs"] > 0
 
 
-@pytest.mark.parametrize("write", [in_groups, in_pytorch, in_a_list, in_a_custom_operator])
+@pytest.mark.parametrize(
+    "write",
+    [in_groups, in_pytorch, in_a_list, in_a_custom_operator, by_index, by_indices_into_layers],
+)
 def test_only_what_is_written_is_kept(cpu_backend, write):
     lowered, arguments = lowered_with_branch(write)[1], inputs()
     with counting() as growth, profile(record_shapes=True) as profiler:

@@ -276,7 +276,7 @@ class Reads(TorchDispatchMode):
         if self._function or _C._is_fwd_grad_enabled():
             return False
         node = self._last_node()
-        return node.kind() == "prim::PythonOp" and node.outputsSize() == 0
+        return bool(node.kind() == "prim::PythonOp" and node.outputsSize() == 0)
 
     def _last_node(self) -> Any:
         return self.graph.return_node().prev()

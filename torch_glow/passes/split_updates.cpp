@@ -66,6 +66,13 @@ class Pieces {
            (waste == Waste::Any ? spared_ : stored_) >= kLeastSparedElements * std::ssize(changed);
   }
 
+  // The Scatters that alone make this piece from the old elements, or none.
+  std::vector<NodeId> scatters_of(NodeId id, const StridedView& place) const {
+    std::vector<NodeId> scatters;
+    for (; graph_[id].is<op::Scatter>(); id = graph_[id].operands[0]) scatters.push_back(id);
+    return is_kept(id, place) ? scatters : std::vector<NodeId>();
+  }
+
   std::vector<std::pair<NodeId, StridedView>> changed;
 
  private:
@@ -221,8 +228,13 @@ std::vector<std::vector<ChangedPart>> changed_parts(const Graph& graph,
     std::vector<ChangedPart>& parts = all.emplace_back();
     if (!inputs.contains(update.input)) continue;
     const Pieces pieces(graph, uses, inputs[update.input], graph.outputs[update.output].node);
-    if (!pieces.pay(Waste::Any)) continue;
-    for (const auto& [id, place] : pieces.changed) parts.push_back({graph[id].type.shape, place});
+    for (const auto& [id, place] : pieces.changed) {
+      const std::vector<NodeId> scatters = pieces.scatters_of(id, place);
+      if (scatters.empty()) parts.push_back({graph[id].type.shape, place});
+      for (const NodeId scatter : scatters) parts.push_back({graph[id].type.shape, place, scatter});
+    }
+    const auto is_scattered = [](const ChangedPart& part) { return part.scatter.has_value(); };
+    if (!pieces.pay(Waste::Any) && !std::ranges::all_of(parts, is_scattered)) parts.clear();
   }
   return all;
 }

@@ -34,9 +34,11 @@ std::vector<Patch> split_updates(Graph& graph, std::span<const Update> updates, 
 struct ChangedPart {
   Shape shape;
   StridedView place;
+  std::optional<NodeId> scatter;  // If given, it stands only for the elements that this writes.
 };
 
-// For each update, parts of its input that cover all it changes; or none, if that is most of it.
+// For each update, parts of its input that cover all it changes; or none, if that may be most of
+// it.
 std::vector<std::vector<ChangedPart>> changed_parts(const Graph& graph,
                                                     std::span<const Update> updates);
 
