@@ -224,6 +224,20 @@ TEST(CpuLoops, LargePartsTakeTurnsAndSharedValuesComeFirst) {
   EXPECT_TRUE(cpu_agrees({concat({edge, x, softmax(x, 1), shared * 2, shared, edge}, 1), shared}));
 }
 
+TEST(CpuLoops, NarrowPartsAreWrittenBesideTheirRows) {
+  for (const Shape& size : {Shape{1, 16}, Shape{3, 37}, Shape{4, 131}, Shape{5, 70}}) {
+    for (DType dtype : {DType::F32, DType::I64, DType::U8}) {
+      Builder b;
+      const Value x = add_input(b, {dtype, {3, 43, size[1]}});
+      const Value left = slice(x, 2, size[0], size[0], -1), right = slice(x, 2, 2, size[0]);
+      const Value counted = cast(positions(right, 2) + positions(right, 1), dtype) + right;
+      EXPECT_TRUE(cpu_agrees({concat({left, x, right}, 2),
+                              concat({x, counted, left, x + x, reduce(ScalarOp::Max, x, {2})}, 2)}))
+          << dtype << Listed{size};
+    }
+  }
+}
+
 TEST(CpuLoops, GathersClampTheirIndicesAndChecksFail) {
   Builder b;
   const Value rows = add_input(b, {DType::I64, {6, 1}});
