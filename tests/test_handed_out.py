@@ -254,6 +254,9 @@ class Shifted(nn.Module):
     def as_array(self):
         return self.layer.weight.numpy()[1:]
 
+    def negate_as_array(self):
+        self.layer.weight.detach().numpy()[...] *= -1
+
     def in_a_box(self):
         return types.SimpleNamespace(weight=self.layer.weight)
 
@@ -271,6 +274,7 @@ CHANGES = {
     "layer": lambda model: setattr(model, "layer", nn.Tanh()),
     "array": lambda model: model.table.__iadd__(1),
     "closure": lambda model: model.halve(),
+    "weight_in_numpy": lambda model: model.negate_as_array(),
     "slots": lambda model: add_one(model.slotted, "shift"),
     "callable": lambda model: add_one(model.shift, "shift"),
     "listed": lambda model: add_one(model.activations[0], "negative_slope"),

@@ -25,6 +25,9 @@ struct Mark {
     return tensor.unsafeGetTensorImpl()->version_counter().enabled() ? tensor._version() : 0;
   }
 
+  // NumPy fixes the size of the memory that it is given, and counts no write to it.
+  bool is_newly_lent() const { return !was_lent && storage && !storage.resizable(); }
+
   bool places(const at::Tensor& tensor) const {
     if (tensor.scalar_type() != type) return false;
     return !is_strided(tensor) ||
@@ -35,6 +38,7 @@ struct Mark {
   at::ScalarType type;
   int64_t version, offset = 0;
   c10::Storage storage;
+  bool was_lent = false;
   at::DimVector sizes, strides;
 };
 
@@ -50,14 +54,18 @@ class Marks {
                                [](const auto& each) { return !each.second.places(each.first); });
   }
 
-  // The places of those that were moved or written since the last time.
+  // The places of those that were moved, written or lent to NumPy since the last time.
   std::vector<size_t> take_changed() {
     std::vector<size_t> places;
     for (size_t i = 0; i < all_.size(); ++i) {
       const auto& [tensor, mark] = all_[i];
-      if (!mark.places(tensor) || Mark::version_of(tensor) != mark.version) places.push_back(i);
+      if (!mark.places(tensor) || Mark::version_of(tensor) != mark.version || mark.is_newly_lent())
+        places.push_back(i);
     }
-    for (const size_t i : places) all_[i].second = Mark(all_[i].first);
+    for (const size_t i : places) {
+      Mark& mark = all_[i].second = Mark(all_[i].first);
+      mark.was_lent = mark.is_newly_lent();
+    }
     return places;
   }
 
