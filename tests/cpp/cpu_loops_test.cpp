@@ -186,6 +186,18 @@ TEST(CpuLoops, BytesAreChosenByTheirPositions) {
   }
 }
 
+TEST(CpuLoops, AMaskSkipsOnlyTheLoadsThatNothingElseUses) {
+  for (const int64_t diagonal : {-65, 0, 63, 64}) {
+    Builder b;
+    const Value x = floats(b, {140, 251}), row = broadcast(floats(b, {251}), x.shape());
+    const Value offset = positions(x, 1) - positions(x, 0), above = ge(offset, diagonal);
+    EXPECT_TRUE(cpu_agrees({where(above, x, 0), where(le(offset, diagonal), x, 2) * 3,
+                            where(above, x, 1) + x, where(above, row, x),
+                            softmax(where(above, x, -9), 1), softmax(where(above, x, -9), 0)}))
+        << diagonal;
+  }
+}
+
 TEST(CpuLoops, FloatRemaindersAreExact) {
   const Numbers values{0.2,      -2,  6, 0,        -0.0, 1e-40, 3e38,
                        16777215, 0.6, 7, INFINITY, NAN,  -1e9,  0.1};

@@ -75,25 +75,55 @@ Val BodyEmitter::like_index(Val index, Val scalar) {
   return lanes != nullptr ? f_.splat(scalar, static_cast<int>(lanes->getNumElements())) : scalar;
 }
 
+bool BodyEmitter::tests_stretch(InstrId test) const {
+  const Index& index = body[test].index;
+  return body[test].kind == Kind::Within && std::abs(index.coefficient(vector_variable_)) == 1 &&
+         is_affine(body, index);
+}
+
+Val BodyEmitter::stretch_start(Point& point, InstrId test, Val extent) {
+  const Address address = split(point, body[test].index);
+  return address.step > 0 ? f_.ir.CreateNeg(address.uniform)
+                          : f_.sub(f_.add(address.uniform, f_.number(1)), extent);
+}
+
+Val BodyEmitter::is_wanted(Point& point, InstrId load) {
+  const auto selects = [&](const Instr& instr) {
+    return instr.is_apply(ScalarOp::Select) && instr.operands[1] == load;
+  };
+  const auto select = std::ranges::find_if(body.instrs, selects);
+  if (select == body.instrs.end() || !tests_stretch(select->operands[0])) return nullptr;
+  auto uses = std::ranges::count(body.stores, load, &Store::value);
+  for (const Instr& instr : body.instrs)
+    Instr::for_each_use(instr, [&](InstrId use) { uses += use == load; });
+  const Instr& test = body[select->operands[0]];
+  // A load that lacks one of the test's variables serves other points too.
+  const auto is_lacked = [&](const Index::Term& term) {
+    return body[load].index.coefficient(term.value) == 0;
+  };
+  if (uses > 1 || std::ranges::any_of(test.index.terms, is_lacked)) return nullptr;
+  const Val extent = number(test.number);
+  const Val last =
+      f_.add(stretch_start(point, select->operands[0], extent), f_.sub(extent, f_.number(1)));
+  return f_.ir.CreateICmpULT(last, f_.add(extent, f_.number(point.width - 1)));
+}
+
 Val BodyEmitter::within(Point& point, InstrId test, Val extent) {
   auto& ir = f_.ir;
-  const Index& index = body[test].index;
-  const int64_t step = index.coefficient(vector_variable_);
-  if (std::abs(step) == 1 && is_affine(body, index) && point.width >= f_.target.vector_bytes) {
-    // The lanes that pass are one stretch, whose ends fit bytes. Indices would fill four vectors.
+  if (tests_stretch(test) && point.width >= f_.target.vector_bytes) {
+    // The stretch's ends fit bytes, where indices would fill four vectors.
     const auto lane_at = [&](Val place) {
       const Val inside = f_.min(place, f_.number(point.width));
       return ir.CreateTrunc(ir.CreateBinaryIntrinsic(llvm::Intrinsic::smax, inside, f_.number(0)),
                             ir.getInt8Ty());
     };
-    const Val start = split(point, index).uniform;
-    const Val from = step > 0 ? ir.CreateNeg(start) : f_.sub(f_.add(start, f_.number(1)), extent);
+    const Val from = stretch_start(point, test, extent);
     const Val first = lane_at(from), end = lane_at(f_.add(from, extent));
     return ir.CreateICmpULT(
         f_.sub(f_.lane_numbers(ir.getInt8Ty(), point.width), f_.splat(first, point.width)),
         f_.splat(f_.sub(end, first), point.width));
   }
-  const Val indices = whole(point, index, varies_[test]);
+  const Val indices = whole(point, body[test].index, varies_[test]);
   return ir.CreateICmpULT(indices, like_index(indices, extent));
 }
 
@@ -184,7 +214,8 @@ Val BodyEmitter::load(Point& point, InstrId id) {
   const Address address = split(point, instr.index);
   const Val pointer = ir.CreateGEP(element, slots_[instr.slot], address.uniform);
   const auto guarded = [&] {
-    return guard == nullptr ? pointer : ir.CreateSelect(guard, pointer, f_.zeros());
+    const Val wanted = guard != nullptr ? guard : is_wanted(point, id);
+    return wanted == nullptr ? pointer : ir.CreateSelect(wanted, pointer, f_.zeros());
   };
 
   const bool regular = address.scattered == nullptr;

@@ -58,7 +58,13 @@ class BodyEmitter {
   Val compute(Point& point, InstrId id);
   // A scalar in the type of `index`, which may be a vector.
   Val like_index(Val index, Val scalar);
+  // Whether the lanes that pass are one stretch; and its first lane, which may lie outside.
+  bool tests_stretch(InstrId test) const;
+  Val stretch_start(Point& point, InstrId test, Val extent);
   Val within(Point& point, InstrId test, Val extent);
+  // Whether a test of neighbouring positions lets a Select choose any lane of this load, if nothing
+  // else uses it. Otherwise null.
+  Val is_wanted(Point& point, InstrId load);
   Val load(Point& point, InstrId id);
   Val strided_load(Val pointer, llvm::Type* element, int64_t step, int width);
   Address split(Point& point, const Index& index);
