@@ -205,10 +205,10 @@ constexpr int64_t gate_count(Cell cell) {
 }
 constexpr int64_t state_count(Cell cell) { return cell == Cell::Lstm ? 2 : 1; }
 
-// One layer in one direction, with PyTorch's cells and gate order. Operands, all F32 or all F64:
-// the input's share of the gates [T, B, gates, H], the recurrent weights [gates, H out, H in] and
-// bias [gates, H], and the first state [B, states, H]. The result is every step's state [T, B,
-// states, H], with h before c.
+// One layer in one direction, with PyTorch's cells and gate order. From the input's share of the
+// gates [T, B, gates, H], the recurrent weights [gates, H out, H in] and bias [gates, H], and the
+// first state [B, states, H] come all states [T, B, states, H], h before c. All are F32 or all F64,
+// but weights may be BF16 beside F32, and a backend may then round h to BF16 to multiply them.
 struct Recurrence {
   Cell cell = Cell::Lstm;
   bool operator==(const Recurrence&) const = default;
