@@ -75,6 +75,7 @@ void Importer::identify(const aten::Record& record, const IValue& object, Bindin
 }
 
 size_t Importer::form_of(aten::Tensor tensor) const {
+  if (tensor == aten::Tensor{}) return 0;  // A result that is not computed.
   return c10::get_hash(lowering_.shape(tensor), lowering_.strides(tensor));
 }
 
