@@ -12,6 +12,7 @@ namespace glow::fusion {
 namespace {
 
 constinit thread_local Journal* innermost_journal = nullptr;
+constinit WriteListener write_listener = nullptr;
 
 // Keeping a part takes about 1 us, as copying so many bytes does.
 constexpr int64_t kBytesPerPart = 32 << 10;
@@ -86,6 +87,12 @@ void Journal::undo() const {
     const at::NoGradGuard no_gradients;
     place.copy_(elements);
   }
+}
+
+void set_write_listener(WriteListener listener) { write_listener = listener; }
+
+void before_direct_write(const at::Tensor& tensor) {
+  if (write_listener != nullptr) write_listener(tensor);
 }
 
 }  // namespace glow::fusion

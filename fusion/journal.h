@@ -37,4 +37,10 @@ class Journal {
   Journal* outer_ = nullptr;
 };
 
+// Hears of each tensor that a plan is about to write with no operator, which an observer would
+// miss.
+using WriteListener = void (*)(const at::Tensor&);
+void set_write_listener(WriteListener listener);
+void before_direct_write(const at::Tensor& tensor);
+
 }  // namespace glow::fusion

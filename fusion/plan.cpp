@@ -167,6 +167,7 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs, b
     const bool in_place =
         buffer.input && !dry && is_plainly_writable(input(operands, *buffer.input));
     buffers.push_back(in_place ? input(operands, *buffer.input) : allocate(buffer));
+    if (in_place) before_direct_write(buffers.back());
     auto* start = static_cast<std::byte*>(buffers.back().unsafeGetTensorImpl()->mutable_data());
     targets.push_back(in_place ? start + buffer.byte_offset : start);
   }

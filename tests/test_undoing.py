@@ -203,3 +203,27 @@ def test_nor_one_that_so_reaches_a_buffer(backend):
         with counting() as growth:
             assert_close(lowered(signs), model(signs))
         assert growth["compiled_runs"] > 0
+
+
+class Cached(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("own", torch.zeros(4, 1 << 17))
+
+    def forward(self, cache):
+        self.own[1] += 1
+        cache[2] += self.own[1]
+        return torch.special.i0e(cache[2, :3] - 1)
+
+
+@pytest.mark.parametrize(
+    "convert", [lambda m, x: torch.export.export(m, (x,)), lambda m, _: torch_glow.jit.script(m)]
+)
+@torch.no_grad()
+def test_lowering_undoes_what_compiled_code_writes_in_place(backend, convert):
+    ours, theirs = torch.zeros(2, 4, 1 << 17).unbind()
+    lowered = torch_glow.lower(convert(Cached(), ours.clone()), ours, backend)
+    assert not ours.any()
+    with counting() as growth:
+        assert_close([lowered(ours), ours], [Cached()(theirs), theirs])
+    assert growth["compiled_runs"] > 0

@@ -5,6 +5,8 @@
 
 #include "fusion/script/effects.h"
 
+#include "fusion/journal.h"
+
 namespace glow::python {
 namespace {
 
@@ -22,7 +24,7 @@ class WriteLog {
   }
 
   std::vector<size_t> take() { return std::exchange(places_, {}); }
-  void set_paused(bool paused) const {
+  void set_paused(bool paused) {
     if (writes_) writes_->set_paused(paused);
   }
   void close() { writes_.reset(); }
@@ -53,7 +55,12 @@ Writes::~Writes() {
   at::removeCallback(callback_);
 }
 
-void Writes::set_paused(bool paused) const {
+void Writes::before_direct_write(const at::Tensor& tensor) {
+  if (innermost_writes != nullptr && !innermost_writes->is_paused_) before_write(tensor);
+}
+
+void Writes::set_paused(bool paused) {
+  is_paused_ = paused;
   if (recording_) (paused ? at::disableCallback : at::reenableCallback)(callback_);
 }
 
@@ -91,6 +98,7 @@ void Writes::before_write(const c10::IValue& value) {
 }
 
 void bind_writes(pybind11::module_& module) {
+  fusion::set_write_listener(Writes::before_direct_write);
   pybind11::class_<WriteLog>(module, "WriteLog")
       .def(pybind11::init<const std::vector<at::Tensor>&>())
       .def("take", &WriteLog::take)

@@ -19,7 +19,10 @@ class Writes {
   ~Writes();
 
   // A group that sees an observer reports each of its kernels, and replays no CUDA graph.
-  void set_paused(bool paused) const;
+  void set_paused(bool paused);
+
+  // For a write by compiled code.
+  static void before_direct_write(const at::Tensor& tensor);
 
  private:
   static std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& call);
@@ -31,6 +34,7 @@ class Writes {
   std::optional<at::RecordFunctionGuard> recording_;
   at::CallbackHandle callback_ = 0;
   Writes* outer_ = nullptr;
+  bool is_paused_ = false;
 };
 
 void bind_writes(pybind11::module_& module);
