@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_glow
-from tests.observing import compiled
+from tests.observing import compiled, counting
 from tests.test_capture import captures
 from tests.ways_in import Function
 
@@ -84,3 +84,46 @@ def test_a_marker_keeps_its_identity(backend):
     model, x = Model(), torch.randn(3)
     lowered = torch_glow.lower(model, x, backend)
     check_calls(lowered, model, [x], [x, MISSING], [x, object()], [x, MISSING])
+
+
+def write_the_operand(x):
+    before = x.contiguous()
+    x += 1
+    return before * 2
+
+
+def write_the_result(x):
+    x.to(memory_format=torch.contiguous_format)[0].add_(1)
+    return x * 2
+
+
+def write_through_an_older_view(x):
+    row = x[0]
+    before = x.contiguous()
+    torch.add(row, 1, out=row)
+    return x * 2 + before
+
+
+def use_what_was_summed(x):
+    return x.sum_to_size(1, 4) + x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [write_the_operand, write_the_result, write_through_an_older_view, use_what_was_summed],
+)
+def test_an_operand_that_was_its_own_result_is_not_taken_for_its_copy(backend, function):
+    lowered = torch_glow.lower(Function(function), torch.randn(1, 4), backend)
+    for view in (lambda x: x[:1], lambda x: x.t(), lambda x: x):
+        ours = torch.randn(4, 4)
+        theirs = ours.clone()
+        with counting() as growth:
+            assert_close([lowered(view(ours)), ours], [function(view(theirs)), theirs])
+        assert growth["compiled_runs"] > 0
+
+
+def test_the_guard_for_that_splits_no_group_and_holds_for_all_sizes(backend):
+    lowered = torch_glow.lower(Function(write_the_operand), torch.randn(2, 4), backend)
+    with compiled() as growth:
+        assert_close(lowered(torch.zeros(3, 5)), torch.full((3, 5), 2.0))
+    assert (growth["compiled_runs"], captures(lowered)) == (1, 1)

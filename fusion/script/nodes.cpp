@@ -28,9 +28,10 @@ constexpr auto kItemBlind =
                                      "aten::add", "aten::_unwrap_optional"});
 
 constexpr auto kMetadata = std::to_array<std::string_view>(
-    {"aten::size", "aten::dim", "aten::numel", "aten::len", "aten::is_floating_point",
-     "aten::is_complex", "prim::dtype", "prim::device", "prim::layout", "prim::shape",
-     "prim::is_cuda", "prim::is_cpu", "prim::is_nested", "prim::is_sparse", "prim::is_quantized"});
+    {"aten::size", "aten::sym_stride", "aten::dim", "aten::numel", "aten::len",
+     "aten::is_floating_point", "aten::is_complex", "prim::dtype", "prim::device", "prim::layout",
+     "prim::shape", "prim::is_cuda", "prim::is_cpu", "prim::is_nested", "prim::is_sparse",
+     "prim::is_quantized"});
 
 constexpr auto kToNumber = std::to_array<std::string_view>(
     {"aten::Float", "aten::Int", "aten::FloatImplicit", "aten::IntImplicit"});

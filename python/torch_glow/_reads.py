@@ -24,6 +24,7 @@ from torch_glow._frames import attributes_taken, is_users_code, names_in_argumen
 from torch_glow._memory import Ledger
 from torch_glow._names import ModuleMarker
 from torch_glow._sizes import are_sizes
+from torch_glow._unchanged import unchanged_nodes
 
 _C: Any = torch._C
 _TRACER = _C._parse_dispatch_key("Tracer")
@@ -131,6 +132,7 @@ class Reads(TorchDispatchMode):
             raise CaptureError("it seeds a random generator. Draw once, and keep that in a buffer")
         self._drop_doubled_writes()
         self._guard_counts()
+        self._guard_unchanged()
         return result
 
     def __torch_dispatch__(
@@ -331,6 +333,22 @@ class Reads(TorchDispatchMode):
             elif node.kind() in _SQUEEZES:
                 with self.graph.insert_point_guard(after):
                     self._guard_answer("aten::dim", [node.output()], node.output().type().dim())
+
+    def _guard_unchanged(self) -> None:
+        """A copy would have other strides than its operand, and a sum other sizes."""
+        for node in unchanged_nodes(self.graph):
+            question = "aten::size" if node.kind() == "aten::sum_to_size" else "aten::sym_stride"
+            self.graph.setInsertPoint(
+                place := self.graph.create("prim::Placeholder", 0).insertAfter(node)
+            )
+            for axis in map(self._value_of, range(node.output().type().dim())):
+                pair = [
+                    self.graph.insert(question, [x, axis])
+                    for x in (node.inputsAt(0), node.output())
+                ]
+                self._guard_answer("aten::sub", pair, 0)
+            self.graph.setInsertPoint(self.graph.return_node())
+            place.destroy()
 
     def _value_of(self, argument: object) -> Any:
         if isinstance(argument, Tensor):
