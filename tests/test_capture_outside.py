@@ -288,21 +288,63 @@ WRITES_INSIDE = {
     "copy": lambda x: x[0].copy_(x[0] + 1),
     "out": lambda x: torch.add(x, 1, out=x),
     "own": lambda x: x.clone().add_(1),
+    "nested": lambda x: in_function(lambda y: y.add_(1))(x),
+    "foreach": lambda x: torch._foreach_add_([x], 1)[0],
+    "other_strides": lambda x: x.t().contiguous().add_(1),
+    "other_shapes": lambda x: x.add_(1) if len(x) > 2 else x,
+    "other_data": lambda x: x.add_(1) if x.sum() > 10 else x,
+    "statistics": lambda x: nn.functional.batch_norm(torch.eye(3), x[0], x[1], training=True),
+    "draw": lambda x: x + torch.rand_like(x),
 }
 
 
-@pytest.mark.parametrize("name", WRITES_INSIDE)
-def test_an_autograd_function_writes_once(backend, name):
-    class Write(torch.autograd.Function):
+def in_function(body):
+    class Inside(torch.autograd.Function):
         @staticmethod
-        def forward(ctx, x):
-            return WRITES_INSIDE[name](x).sum()
+        def forward(ctx, *arguments):
+            return body(*arguments).sum()
 
-    model = Function(lambda x: Write.apply(x) + x.sin())
-    ours, theirs = (torch.ones(2, 3) for _ in range(2))
-    fast = torch_glow.lower(model, ours, backend)
-    for _ in range(3):
-        assert_close((fast(ours), ours), (model(theirs), theirs))
+    return Inside.apply
+
+
+@pytest.mark.parametrize("name", WRITES_INSIDE)
+@pytest.mark.parametrize("branches", [False, True])
+def test_an_autograd_function_writes_once(backend, name, branches):
+    write = in_function(WRITES_INSIDE[name])
+    model = Function(lambda x: write(x) + (x.cos() if branches and len(x) > 2 else x.sin()))
+    fast = torch_glow.lower(model, torch.ones(2, 3), backend)
+    for x in torch.ones(2, 3), torch.ones(3, 2).t(), torch.ones(4, 3):
+        results = []
+        for each in fast, model:
+            torch.manual_seed(1)
+            own = x.clone()
+            results.append([each(own), each(own), own, torch.rand(1)])
+        assert_close(*results)
+
+
+def handing_on(x, change):
+    kept = []
+    return in_function(lambda y: kept.append(y * 2) or change(y))(x) + kept[0]
+
+
+def test_an_autograd_function_may_hand_on_a_tensor(backend):
+    model = Function(lambda x: handing_on(x, torch.sin))
+    fast, x = torch_glow.lower(model, torch.ones(3), backend), torch.rand(3)
+    with compiled():
+        assert_close(fast(x), model(x))
+
+
+UNFOLLOWED_FUNCTIONS = {
+    "does not return": lambda x: handing_on(x, torch.sin_),
+    "in a list": lambda x: in_function(lambda items, y: items[0] * y)([x], x),
+    "not among its arguments": lambda x: in_function(lambda y: x * y)(x + 1),
+}
+
+
+@pytest.mark.parametrize("reason", UNFOLLOWED_FUNCTIONS)
+def test_tensors_that_pass_by_an_autograd_function_are_refused(reason):
+    with pytest.raises(RuntimeError, match=reason):
+        torch_glow.lower(Function(UNFOLLOWED_FUNCTIONS[reason]), torch.ones(3), "Interpreter")
 
 
 def scale_if_number(x):

@@ -81,6 +81,20 @@ std::vector<jit::Value*> possible_bases(jit::Value* result) {
   return bases;
 }
 
+std::vector<jit::Value*> roots_of(std::vector<jit::Value*> pending) {
+  std::vector<jit::Value*> roots;
+  for (std::unordered_set<jit::Value*> seen; !pending.empty();) {
+    jit::Value* value = pending.back();
+    pending.pop_back();
+    if (!seen.insert(value).second) continue;
+    if (value->node()->inputs().empty()) roots.push_back(value);
+    for (jit::Value* base : possible_bases(value)) {
+      if (!differ_in_dtype_or_device(value, base)) pending.push_back(base);
+    }
+  }
+  return roots;
+}
+
 bool holds_list(const c10::Type& type) {
   return type.kind() == c10::TypeKind::ListType ||
          std::ranges::any_of(type.containedTypes(),
@@ -115,18 +129,16 @@ bool may_resize(const jit::Node* node) {
 }
 
 std::vector<jit::Value*> write_roots(jit::Graph& trace) {
-  std::vector<jit::Value*> pending, roots;
-  for (jit::Node* node : trace.nodes())
-    std::ranges::copy(written_inputs(node), std::back_inserter(pending));
-  for (std::unordered_set<jit::Value*> seen; !pending.empty();) {
-    jit::Value* value = pending.back();
-    pending.pop_back();
-    if (!seen.insert(value).second) continue;
-    if (value->node()->inputs().empty()) roots.push_back(value);
-    for (jit::Value* base : possible_bases(value)) {
-      if (!differ_in_dtype_or_device(value, base)) pending.push_back(base);
-    }
+  std::vector<jit::Value*> written, handed_to_python;
+  for (jit::Node* node : trace.nodes()) {
+    std::ranges::copy(written_inputs(node), std::back_inserter(written));
+    if (node->kind() == c10::prim::PythonOp)
+      std::ranges::copy(node->inputs(), std::back_inserter(handed_to_python));
   }
+  std::vector<jit::Value*> roots = roots_of(std::move(written));
+  // Keeping every weight that Python sees would cost each call a copy of them.
+  std::ranges::copy_if(roots_of(std::move(handed_to_python)), std::back_inserter(roots),
+                       [&](const jit::Value* root) { return root->node() == trace.param_node(); });
   return roots;
 }
 

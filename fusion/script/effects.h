@@ -19,7 +19,8 @@ std::vector<jit::Value*> written_inputs(jit::Node* node);
 // Whether it may give one of them another shape.
 bool may_resize(const jit::Node* node);
 // The inputs and constants that a trace writes for some shapes and strides, as it does through
-// the result of a `reshape` or a `contiguous` wherever that makes no copy.
+// the result of a `reshape` or a `contiguous` wherever that makes no copy. Python may write any
+// input that it is given.
 std::vector<jit::Value*> write_roots(jit::Graph& trace);
 
 // Of a node together with everything in its blocks.

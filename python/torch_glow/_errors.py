@@ -17,6 +17,12 @@ def naming_what_is_untraceable() -> Iterator[None]:
     """The tracer fails an assertion on some calls, such as `x.view(dtype)`, and some constants."""
     try:
         yield
+    except IndexError as error:
+        if str(error) not in ("unordered_map::at", "_Map_base::at"):
+            raise
+        raise CaptureError(
+            "an autograd.Function uses a tensor that is not among its arguments. Pass it to `apply`"
+        ) from error
     except RuntimeError as error:
         if "Unsupported value kind: Tensor" in str(error):
             raise CaptureError(

@@ -126,12 +126,6 @@ class Ledger:
             if storage not in self._storages:
                 self._computed.add(self._note(tensor, storage))
 
-    def storages(self) -> set[int]:
-        return set(self._storages)
-
-    def lie_in(self, operands: Iterable[Any], storages: set[int]) -> bool:
-        return any(storage in storages for _, storage in _with_memory(operands))
-
     def has_made(self, tensor: Tensor) -> bool:
         return tensor._cdata in self._homes
 

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from torch_glow import _native
 from torch_glow._errors import CaptureError
 from torch_glow._frames import attributes_taken, is_users_code, names_in_arguments, profiling
+from torch_glow._functions import drop_insides_of_functions
 from torch_glow._memory import Ledger
 from torch_glow._names import ModuleMarker
 from torch_glow._sizes import are_sizes
@@ -102,9 +103,6 @@ class Reads(TorchDispatchMode):
         self._admitted: dict[int, Tensor] = {}
         self._recent: list[tuple[_Site, torch.Node]] = []
         self._failure: Exception | None = None
-        self._function: FrameType | None = None  # The outermost autograd.Function's `forward`.
-        self._older: set[int] = set()  # While that runs, the storages from before it.
-        self._doubled: list[torch.Node] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -125,12 +123,11 @@ class Reads(TorchDispatchMode):
             raise
         finally:
             self._recent.clear()
-            self._function = None
         if self._failure:
             raise self._failure
         if self._seeds and any(node.isNondeterministic() for node in self.graph.nodes()):
             raise CaptureError("it seeds a random generator. Draw once, and keep that in a buffer")
-        self._drop_doubled_writes()
+        drop_insides_of_functions(self.graph, self._ledger)
         self._guard_counts()
         self._guard_unchanged()
         return result
@@ -154,8 +151,6 @@ class Reads(TorchDispatchMode):
         self._ledger.use([*args, *kwargs.values()] if kwargs else args)
         if func._schema.is_mutable:
             written = self._note_writes(func._schema, args, kwargs or {})
-            if self._function and self._ledger.lie_in(written, self._older):
-                self._note_doubled_write(name)
             if not is_recorded and not func._schema.returns:
                 return self._write_in_parts(func, args, kwargs or {}, written)
         with _tracer_included() if has_parts else contextlib.nullcontext():
@@ -175,23 +170,6 @@ class Reads(TorchDispatchMode):
         with _unobserved():
             self._ledger.write(written)
         return written
-
-    def _note_doubled_write(self, name: str) -> None:
-        """The graph calls an autograd.Function, and also has the operators that it ran."""
-        node = self._last_node()
-        if node.kind() != name:
-            raise CaptureError(f"an autograd.Function writes to its argument with {name}")
-        self._doubled.append(node)
-
-    def _drop_doubled_writes(self) -> None:
-        for node in self._doubled:
-            formals = _C.parse_schema(node.schema()).arguments
-            targets = [
-                x for x, formal in zip(node.inputs(), formals, strict=True) if formal.is_write
-            ]
-            for output, target in zip(node.outputs(), targets, strict=True):
-                output.replaceAllUsesWith(target)
-            node.destroy()
 
     def _write_in_parts(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]
@@ -238,8 +216,6 @@ class Reads(TorchDispatchMode):
 
     def _on_event(self, frame: FrameType, event: str, function: Callable[..., Any]) -> None:
         self._marker.on_event(frame, event)
-        if event == "return" and frame is self._function:
-            self._function = None
         if event == "call":
             self._on_call(frame)
         if event != "c_call":
@@ -273,19 +249,7 @@ class Reads(TorchDispatchMode):
                 map(_is_size, tree_leaves(values))
             )
 
-    def _enters_function(self) -> bool:
-        """An autograd.Function turns forward gradients off. Its node gets outputs afterwards."""
-        if self._function or _C._is_fwd_grad_enabled():
-            return False
-        node = self._last_node()
-        return bool(node.kind() == "prim::PythonOp" and node.outputsSize() == 0)
-
-    def _last_node(self) -> Any:
-        return self.graph.return_node().prev()
-
     def _on_call(self, frame: FrameType) -> None:
-        if self._enters_function() and not _is_ours(frame):
-            self._function, self._older = frame, self._ledger.storages()
         if frame.f_code is Tensor.__hash__.__code__:
             # A tensor is hashed by identity, so a size is never found in a set or a dict.
             if not self._exact and _C._get_tracing_state() is not None:
