@@ -1,6 +1,7 @@
 // What a front end tells the engine about one group.
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "fusion/translation.h"
@@ -14,6 +15,10 @@ class Fallback {
   virtual ~Fallback() = default;
   virtual void run(Inputs inputs, Outputs& outputs) const = 0;
 };
+
+// Set by a piece of a cut that cannot be compiled, perhaps only since it stands alone: it may write
+// to one of two views that another piece has made. The group is then planned whole again.
+using Veto = std::shared_ptr<std::atomic<bool>>;
 
 // The parts of a group that never change. Any number of threads use it, without the GIL.
 class Body {
@@ -43,7 +48,8 @@ class Body {
   // The nodes in smaller groups, of which few see what differs between two translations. May be
   // null.
   virtual std::shared_ptr<const Fallback> cut(const Forms& /*before*/, const Forms& /*after*/,
-                                              const SharedSettings& /*settings*/) const {
+                                              const SharedSettings& /*settings*/,
+                                              const Veto& /*veto*/) const {
     return nullptr;
   }
 
@@ -54,6 +60,7 @@ class Body {
   const Operands frozen;
   const size_t output_count;
   int64_t uses = 1;  // How many places of its graph call it. Their outputs may all live at once.
+  Veto veto;         // Only in a piece of a cut.
 };
 
 }  // namespace glow::fusion

@@ -47,7 +47,11 @@ bool Group::call(Inputs inputs, Outputs& outputs, bool dry, bool may_fall_back) 
   const SharedSettings settings = body_->settings();
   if (!settings) return leave("fusion is off", false, nullptr);
   const auto give_up = [&](const std::string& reason, const Fallback* pieces = nullptr) {
-    return leave(reason, settings->strict || current_settings()->strict, pieces);
+    if (!body_->veto) return leave(reason, settings->strict || current_settings()->strict, pieces);
+    // The user's own mistake raises here, and so costs no cut.
+    leave(reason, false, nullptr);
+    *body_->veto = true;
+    return false;
   };
   if (const char* obstacle = thread_obstacle()) return give_up(obstacle);
   Operands operands(body_->sources.varying, inputs);

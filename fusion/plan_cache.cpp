@@ -58,7 +58,10 @@ std::shared_ptr<const Route> PlanCache::find(const Key& key) {
     if (found == index_.end()) return nullptr;
     routes_.splice(routes_.begin(), routes_, found->second);
   }
-  return routes_.front();
+  if (!routes_.front()->is_cut || !*veto_) return routes_.front();
+  index_.erase(key);
+  routes_.pop_front();
+  return nullptr;
 }
 
 std::shared_ptr<const Route> PlanCache::route_for(const Operands& operands) {
@@ -70,11 +73,9 @@ std::shared_ptr<const Route> PlanCache::route_for(const Operands& operands) {
   try {
     const Interruptible interruptible;
     poll_interrupts();
-    if (!cut_) with_stack(kCompilerStackBytes, [&] { decide(operands, *route); });
-    if (cut_) {
-      route->pieces = cut_;
-      route->is_cut = true;
-    }
+    route->is_cut = is_cut();
+    if (!route->is_cut) with_stack(kCompilerStackBytes, [&] { decide(operands, *route); });
+    if (route->is_cut) route->pieces = cut_;
   } catch (const Interrupted& interruption) {
     // No KeyboardInterrupt would get through TorchScript, and the user's handler may raise none. So
     // PyTorch runs this one call, and Python deals with the signal afterwards.
@@ -97,9 +98,10 @@ std::shared_ptr<const Route> PlanCache::route_for(const Operands& operands) {
 
 // The tries become rarer, since most groups change everywhere.
 bool PlanCache::try_to_cut(Forms forms) {
+  if (cut_) return false;
   ++translations_;
   if (translations_ >= kFewestShapesToCut && std::has_single_bit(translations_))
-    cut_ = body_.cut(last_forms_, forms, settings_);
+    cut_ = body_.cut(last_forms_, forms, settings_, veto_);
   last_forms_ = std::move(forms);
   return cut_ != nullptr;
 }
@@ -113,7 +115,8 @@ void PlanCache::decide(const Operands& operands, Route& route) {
     }
     auto outcome = body_.translate(operands, *settings_, nullptr);
     if (auto* translation = std::get_if<Translation>(&outcome)) {
-      if (try_to_cut(std::move(translation->forms))) return;
+      route.is_cut = try_to_cut(std::move(translation->forms));
+      if (route.is_cut) return;
       route.plan.emplace(std::move(*translation), body_.output_count, body_.frozen, *compiler_,
                          placement_of(operands), allowance_);
       ++counters.plans_compiled;

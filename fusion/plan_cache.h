@@ -43,6 +43,7 @@ class PlanCache {
   std::shared_ptr<const Route> find(const Key& key);
   void decide(const Operands& operands, Route& route);
   bool try_to_cut(Forms forms);
+  bool is_cut() const { return cut_ && !*veto_; }
 
   const Body& body_;
   SharedSettings settings_;
@@ -65,7 +66,8 @@ class PlanCache {
   std::map<std::optional<size_t>, std::shared_ptr<const Fallback>> pieces_;
   size_t translations_ = 0;
   Forms last_forms_;
-  std::shared_ptr<const Fallback> cut_;  // Once made, it serves all new keys.
+  std::shared_ptr<const Fallback> cut_;  // Serves all new keys, until a piece vetoes it.
+  const Veto veto_ = std::make_shared<std::atomic<bool>>();
 };
 
 }  // namespace glow::fusion

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_glow
-from observing import compiled, traced
+from observing import compiled, counting, traced
 
 WIDTH, LAYERS = 16, 12
 
@@ -141,6 +141,30 @@ def test_a_guard_that_fails_in_a_late_piece_repeats_no_write(backend):
     fast = lowered(model, counted)
     assert grow(fast, model, counted)[-1]["compiled_runs"] > LAYERS
     check(fast, model, *counted(20))
+
+
+class Recording(Decoder):
+    def forward(self, record, x, *cache):
+        length = cache[0].size(1)
+        record[:, :length] = cache[0]
+        record[:, length : length + 1] = x.sin()
+        return super().forward(x + record.mean(1, True), *cache)
+
+
+def test_a_cut_whose_piece_cannot_be_compiled_is_taken_back(backend):
+    def recorded(length):
+        return values(2, 16), *inputs(length)
+
+    model = Recording()
+    with torch_glow.settings(strict=True):
+        fast = lowered(model, recorded)
+        with counting() as growth:
+            for length in range(3, 10):
+                ours = recorded(length)
+                theirs = [x.clone() for x in ours]
+                assert_close((fast(*ours), ours), (model(*theirs), theirs))
+        assert growth["fallback_runs"] == 1
+        assert all(call["compiled_runs"] == 1 for call in grow(fast, model, recorded))
 
 
 def test_a_mistake_gets_eagers_error(backend):

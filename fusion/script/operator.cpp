@@ -17,7 +17,9 @@ class ScriptBody final : public Body {
       : Body(found.sources, graph->outputs().size()),
         graph_(std::move(graph)),
         values_(found.values),
-        context_(std::move(context)) {}
+        context_(std::move(context)) {
+    veto = context_.veto;
+  }
 
   SharedSettings settings() const override {
     if (context_.pinned) return context_.pinned;
@@ -56,10 +58,13 @@ class ScriptBody final : public Body {
   }
 
   std::shared_ptr<const Fallback> cut(const Forms& before, const Forms& after,
-                                      const SharedSettings& settings) const override {
+                                      const SharedSettings& settings,
+                                      const Veto& of_pieces) const override {
+    FuseOptions options = options_of_pieces(settings);
+    options.veto = of_pieces;
     return cut_at_changes(*graph_, before, after,
                           {values_.data(), sources.frozen.size() - sources.frozen_numbers},
-                          options_of_pieces(settings));
+                          std::move(options));
   }
 
   std::vector<Operator> operators() const override {

@@ -40,7 +40,8 @@ class Extraction {
     group_->g_(c10::attr::Subgraph, body_);
     group_->setSourceRange(step.nodes.front()->sourceRange());
     if (options.pinned || options.depth > 0)
-      set_context(group_, {options.pinned ? options.settings : nullptr, options.depth});
+      set_context(group_,
+                  {options.pinned ? options.settings : nullptr, options.depth, options.veto});
     for (jit::Node* member : step.nodes) copy(member);
     if (!options.pinned && options.depth == 0) take_owner();
   }

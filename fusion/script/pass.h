@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "fusion/body.h"
 #include "fusion/script/constants.h"
 #include "fusion/script/nodes.h"
 #include "torch_glow/report/report.h"
@@ -27,6 +28,7 @@ struct FuseOptions {
   std::optional<std::vector<std::string>> kinds;  // If given, exactly these kinds are fused.
   // Values whose shapes keep changing. Nodes that see them get groups apart from the others.
   std::unordered_set<const jit::Value*> changing;
+  Veto veto;  // For the groups of a cut.
 };
 
 // Returns the tensor operators that it left outside.
@@ -39,6 +41,7 @@ bool is_node_supported(const jit::Node* node);
 struct GroupContext {
   SharedSettings pinned;
   int depth = 0;
+  Veto veto;
   std::shared_ptr<Group> shared;  // If given, it runs this node and others like it.
 };
 GroupContext context_of(const jit::Node* group);
