@@ -295,6 +295,7 @@ WRITES_INSIDE = {
     "other_data": lambda x: x.add_(1) if x.sum() > 10 else x,
     "statistics": lambda x: nn.functional.batch_norm(torch.eye(3), x[0], x[1], training=True),
     "draw": lambda x: x + torch.rand_like(x),
+    "unchanged": lambda x: nn.functional.dropout(x.contiguous().float(), training=False).add_(1),
 }
 
 

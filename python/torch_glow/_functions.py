@@ -11,8 +11,18 @@ from torch.utils._pytree import tree_leaves
 
 from torch_glow._errors import CaptureError
 from torch_glow._memory import Ledger
+from torch_glow._unchanged import looks_unchanged
 
 _CALL = "prim::PythonOp"
+_MAY_RETURN_OPERAND = {
+    f"aten::{name}"
+    for name in (
+        *("contiguous", "to", "type_as", "flatten", "sum_to_size", "to_dense", "positive"),
+        *("resolve_conj", "resolve_neg", "conj", "conj_physical", "real", "dequantize"),
+        *("atleast_1d", "atleast_2d", "atleast_3d"),
+        *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"),
+    )
+}
 
 
 def drop_insides_of_functions(graph: Any, ledger: Ledger) -> None:
@@ -44,6 +54,7 @@ def _calls_in(graph: Any) -> list[tuple[Any, list[Any]]]:
 def _drop(nodes: list[Any]) -> None:
     has_effects = False
     for node in nodes:
+        _bypass_if_unchanged(node)
         has_effects |= _bypass_write(node) or node.isNondeterministic() or node.kind() == _CALL
     uses = (use for node in nodes for output in node.outputs() for use in output.uses())
     if not any(use.user.isAfter(nodes[-1]) for use in uses):
@@ -53,6 +64,16 @@ def _drop(nodes: list[Any]) -> None:
         raise CaptureError(
             "an autograd.Function writes or draws, and hands on a tensor that it does not return"
         )
+
+
+def _bypass_if_unchanged(node: Any) -> None:
+    """The tracer takes later uses of an operand that came back for uses of the result."""
+    if (
+        node.kind() in _MAY_RETURN_OPERAND
+        and not node.isNondeterministic()
+        and looks_unchanged(node)
+    ):
+        node.output().replaceAllUsesWith(node.inputsAt(0))
 
 
 def _bypass_write(node: Any) -> bool:

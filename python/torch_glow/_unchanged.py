@@ -13,10 +13,10 @@ def unchanged_nodes(graph: Any) -> list[Any]:
     """Those for which it matters. A copy differs from its source only once either is written."""
     sums = graph.findAllNodes("aten::sum_to_size", False)
     copies = [node for kind in _COPIES for node in graph.findAllNodes(kind, False)]
-    copies = [node for node in copies if _may_copy(node) and _looks_unchanged(node)]
+    copies = [node for node in copies if _may_copy(node) and looks_unchanged(node)]
     written = _written_bases(graph) if copies else set()
     return [
-        *filter(_looks_unchanged, sums),
+        *filter(looks_unchanged, sums),
         *(n for n in copies if _base_of(n.output()) in written),
     ]
 
@@ -26,7 +26,7 @@ def _may_copy(node: Any) -> bool:
     return bool(list(node.inputs())[-1].type().kind() != "NoneType")
 
 
-def _looks_unchanged(node: Any) -> bool:
+def looks_unchanged(node: Any) -> bool:
     values = node.inputsAt(0), node.output()
     return all(x.isCompleteTensor() for x in values) and values[0].type() == values[1].type()
 
