@@ -178,14 +178,15 @@ const char* Plan::run(const Operands& operands, int threads, Outputs& outputs, b
       sources.push_back(tensor->unsafeGetTensorImpl()->data());
     }
   }
+  if (Journal* journal = changes_ && !dry ? Journal::innermost() : nullptr) {
+    changes_->announce(*journal, [&](int64_t index) -> auto& { return input(operands, index); },
+                       {sources.data(), sources.size()});
+  }
+  // A window may have the number of an input that only `changes_` still reads.
   for (const Window& window : windows_) {
     const void* start = input(operands, window.input).unsafeGetTensorImpl()->data();
     sources.resize(window.index);
     sources.push_back(static_cast<const std::byte*>(start) + window.byte_offset);
-  }
-  if (Journal* journal = changes_ && !dry ? Journal::innermost() : nullptr) {
-    changes_->announce(*journal, [&](int64_t index) -> auto& { return input(operands, index); },
-                       {sources.data(), sources.size()});
   }
   if (dry) {
     executable_->prepare({sources.data(), sources.size()}, threads);
