@@ -323,6 +323,69 @@ def test_an_autograd_function_writes_once(backend, name, branches):
         assert_close(*results)
 
 
+class Leaving(nn.Module):
+    """Its autograd.Function leaves a number for `forward` to find."""
+
+    class Leave(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, leave):
+            leave(x.clone().mul_(2).sum().item())
+            return x + 1
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.number = way, 0.0
+
+    def take(self, number):
+        self.number = number
+
+    def forward(self, x):
+        found, number = [], 0.0
+
+        def assign(value):
+            nonlocal number
+            number = value
+
+        ways = {"attribute": self.take, "list": found.append, "variable": assign}
+        return self.Leave.apply(x, ways[self.way]) * (self.number + sum(found) + number)
+
+
+@pytest.mark.parametrize("way", ["attribute", "list", "variable"])
+def test_a_number_that_an_autograd_function_leaves_is_guarded(backend, way):
+    model = Leaving(way)
+    fast = torch_glow.lower(model, torch.ones(3), backend)
+    for x in torch.ones(3), torch.rand(3), torch.ones(3):
+        with compiled():
+            assert_close(fast(x), model(x))
+
+
+class CountingNegatives(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        count = in_function(lambda y, total: total.add_(1) * y if y.sum() < 0 else y)
+        return count(x, self.count) + self.count + (x.cos() if x[0] > 0 else x.sin())
+
+
+def test_an_autograd_function_writes_a_buffer_once_for_other_data(backend):
+    model = CountingNegatives()
+    fast = torch_glow.lower(model, torch.ones(3), backend)
+    for x in [1.0, 1, 1], [-1.0, -1, -1], [1.0, -3, -1], [1.0, 1, 1], [-1.0, 3, 1]:
+        assert_close(fast(torch.tensor(x)), model(torch.tensor(x)))
+
+
+def test_an_autograd_function_that_reaches_no_state_reads_any_elements(backend):
+    in_numpy = in_function(lambda x: torch.from_numpy(numpy.sin(x.numpy())))
+    model = Function(lambda x: in_numpy(x) * x)
+    fast = torch_glow.lower(model, torch.ones(3), backend)
+    for x in torch.rand(3), torch.rand(4):
+        with compiled():
+            assert_close(fast(x), model(x))
+    assert captures(fast) == 1
+
+
 def handing_on(x, change):
     kept = []
     return in_function(lambda y: kept.append(y * 2) or change(y))(x) + kept[0]
@@ -337,6 +400,7 @@ def test_an_autograd_function_may_hand_on_a_tensor(backend):
 
 UNFOLLOWED_FUNCTIONS = {
     "does not return": lambda x: handing_on(x, torch.sin_),
+    "after it has written": lambda x: in_function(lambda y, _: y * y.add_(1)[0].item())(x, TABLE),
     "in a list": lambda x: in_function(lambda items, y: items[0] * y)([x], x),
     "not among its arguments": lambda x: in_function(lambda y: x * y)(x + 1),
 }

@@ -76,6 +76,15 @@ def outer_reads(code: CodeType) -> Iterator[tuple[str, bool, list[str]]]:
             yield from outer_reads(constant)
 
 
+def assigns_outside(code: CodeType) -> bool:
+    """Whether it assigns to a variable that it has declared `global` or `nonlocal`."""
+    return any(
+        each.opname == "STORE_GLOBAL"
+        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+        for each in _instructions(code)
+    )
+
+
 def names_in(code: CodeType) -> set[str]:
     """The attributes and globals that the code or its inner functions name, in strings too."""
     inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))

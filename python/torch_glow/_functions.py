@@ -1,6 +1,7 @@
 """A trace calls an autograd.Function, and also has the operators that its `forward` ran.
 
 Those that write, draw, guard or call Python would outlast the removal of dead code, and run twice.
+The guards matter only if the Function can leave a value where other code finds it.
 """
 
 from typing import Any
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from torch_glow import _native
 from torch_glow._errors import CaptureError
 from torch_glow._memory import Ledger
-from torch_glow._unchanged import looks_unchanged
+from torch_glow._unchanged import base_of, looks_unchanged
+from torch_glow._variables import leads_to_state
 
-_CALL = "prim::PythonOp"
+_CALL, _GUARD = "prim::PythonOp", "glow::traced_guard"
 _MAY_RETURN_OPERAND = {
     f"aten::{name}"
     for name in (
@@ -31,7 +34,9 @@ def drop_insides_of_functions(graph: Any, ledger: Ledger) -> None:
         others = tree_leaves(call.scalar_args())
         if any(isinstance(other, Tensor) and ledger.has_made(other) for other in others):
             raise CaptureError("an autograd.Function takes a tensor in a list, a tuple or a dict")
-        _drop(inside)
+        for node in inside:
+            _bypass_if_unchanged(node)
+        _drop(inside, _keep_guards(call, inside) if _shares_state(call) else 0)
 
 
 def _calls_in(graph: Any) -> list[tuple[Any, list[Any]]]:
@@ -51,19 +56,49 @@ def _calls_in(graph: Any) -> list[tuple[Any, list[Any]]]:
     return calls
 
 
-def _drop(nodes: list[Any]) -> None:
+def _shares_state(call: Any) -> bool:
+    """Whether it can reach a weight, a buffer, or a Python object that could be changed."""
+    sources = (base_of(operand).node() for operand in call.inputs())
+    return any(map(_native.is_tensor_constant, filter(_is_constant, sources))) or leads_to_state(
+        (call.pyobj().__self__.forward, *call.scalar_args())
+    )
+
+
+def _is_constant(node: Any) -> bool:
+    return bool(node.kind() == "prim::Constant")
+
+
+def _keep_guards(call: Any, nodes: list[Any]) -> int:
+    """Makes the call wait for them, so that it does what it did in the trace. Counts what stays."""
+    count = max((i + 1 for i, node in enumerate(nodes) if node.kind() == _GUARD), default=0)
+    for node in nodes[:count]:
+        homes = (base_of(target).node() for target in _targets(node))
+        if _draws_or_calls(node) or any(home not in nodes for home in homes):
+            raise CaptureError(
+                "an autograd.Function that can reach the model's state reads a size or an element "
+                "after it has written or drawn"
+            )
+    if count:
+        call.moveAfter(nodes[count - 1])
+    return count
+
+
+def _drop(nodes: list[Any], kept: int) -> None:
     has_effects = False
-    for node in nodes:
-        _bypass_if_unchanged(node)
-        has_effects |= _bypass_write(node) or node.isNondeterministic() or node.kind() == _CALL
+    for node in nodes[kept:]:
+        has_effects |= _bypass_write(node) or _draws_or_calls(node)
     uses = (use for node in nodes for output in node.outputs() for use in output.uses())
     if not any(use.user.isAfter(nodes[-1]) for use in uses):
-        for node in reversed(nodes):
+        for node in reversed(nodes[kept:]):
             node.destroy()
     elif has_effects:
         raise CaptureError(
             "an autograd.Function writes or draws, and hands on a tensor that it does not return"
         )
+
+
+def _draws_or_calls(node: Any) -> bool:
+    return bool(node.isNondeterministic() or node.kind() == _CALL)
 
 
 def _bypass_if_unchanged(node: Any) -> None:
@@ -76,17 +111,21 @@ def _bypass_if_unchanged(node: Any) -> None:
         node.output().replaceAllUsesWith(node.inputsAt(0))
 
 
+def _written(values: Any, formals: Any) -> list[Any]:
+    return [value for value, formal in zip(values, formals, strict=True) if formal.is_write]
+
+
+def _targets(node: Any) -> list[Any]:
+    if node.kind().startswith("prim::") or "!" not in node.schema():
+        return []
+    return _written(node.inputs(), torch._C.parse_schema(node.schema()).arguments)
+
+
 def _bypass_write(node: Any) -> bool:
     """Whether the node writes. Those that use what it has written then take its own operand."""
-    if node.kind().startswith("prim::") or "!" not in node.schema():
+    if not (targets := _targets(node)):
         return False
-    schema = torch._C.parse_schema(node.schema())
-    targets = [
-        x for x, formal in zip(node.inputs(), schema.arguments, strict=True) if formal.is_write
-    ]
-    results = [
-        x for x, formal in zip(node.outputs(), schema.returns, strict=True) if formal.is_write
-    ]
+    results = _written(node.outputs(), torch._C.parse_schema(node.schema()).returns)
     for result, target in zip(results, targets, strict=False):
         result.replaceAllUsesWith(target)
     return True

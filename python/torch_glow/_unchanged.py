@@ -17,7 +17,7 @@ def unchanged_nodes(graph: Any) -> list[Any]:
     written = _written_bases(graph) if copies else set()
     return [
         *filter(looks_unchanged, sums),
-        *(n for n in copies if _base_of(n.output()) in written),
+        *(n for n in copies if base_of(n.output()).unique() in written),
     ]
 
 
@@ -37,13 +37,14 @@ def _written_bases(graph: Any) -> set[int]:
         formals = node.schema().partition(" -> ")[0]
         if "!" in formals:
             operands = list(node.inputs())
-            bases.add(_base_of(operands[-1] if formals.endswith("!) out)") else operands[0]))
+            bases.add(base_of(operands[-1 if formals.endswith("!) out)") else 0]).unique())
     return bases
 
 
-def _base_of(value: Any) -> int:
+def base_of(value: Any) -> Any:
+    """What it may be a view of."""
     node = value.node()
     while node.kind() == "prim::ListUnpack" or "(Tensor(a" in node.schema().partition(",")[0]:
         value = node.inputsAt(0)
         node = value.node()
-    return int(value.unique())
+    return value
