@@ -204,6 +204,42 @@ class Counting(nn.Module):
         self.total.zero_()
 
 
+class Returning(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 64)
+        self.eval()
+
+    def forward(self, x):
+        results = [self.second(self.first(x))]
+        if x.size(0) > 1:
+            results.append(self.first.weight.t()[1:])
+        return results
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("form", FORMS)
+def test_a_write_to_a_returned_weight_shows(cpu_backend, form):
+    model, x = Returning(), torch.rand(30, 64)
+    fast = torch_glow.lower(FORMS[form](model, x), x, cpu_backend)
+    for _ in range(3):
+        with compiled():
+            ours = fast(x)
+        assert_close(ours, eager := model(x), **CLOSE)
+        for results in ours, eager:
+            results[1].data.mul_(2)
+
+
+def test_a_returned_weight_is_live_in_other_captures(cpu_backend):
+    model, one, many = Returning(), torch.rand(1, 64), torch.rand(30, 64)
+    fast = torch_glow.lower(model, one, cpu_backend)
+    for each in fast, model:
+        each(one)
+        each(many)[1].data.mul_(2)
+    with compiled():
+        assert_close(fast(one), model(one), **CLOSE)
+
+
 def test_a_scripts_own_state_is_no_change(backend):
     x, revisions = torch.ones(2), []
     fast = torch_glow.lower(torch_glow.jit.script(Counting()), x, backend)

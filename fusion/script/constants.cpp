@@ -115,6 +115,13 @@ Storages::Storages(std::span<const at::Tensor> tensors) {
   for (const at::Tensor& tensor : tensors) storages_.insert(memory_of(tensor));
 }
 
+void Storages::add(const IValue& value) {
+  value.visit([&](const IValue& part) {
+    if (part.isTensor()) storages_.insert(memory_of(part.toTensor()));
+    return part.isObject();
+  });
+}
+
 bool Storages::hold(const IValue& value) const {
   bool found = false;
   value.visit([&](const IValue& part) {

@@ -15,6 +15,7 @@ class Storages {
   Storages() = default;
   explicit Storages(std::span<const at::Tensor> tensors);
 
+  void add(const IValue& value);
   // Whether any tensor of the value lies in one of them.
   bool hold(const IValue& value) const;
 

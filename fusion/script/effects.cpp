@@ -68,7 +68,7 @@ bool differ_in_dtype_or_device(const jit::Value* a, const jit::Value* b) {
          (x->scalarType() != y->scalarType() || x->device() != y->device());
 }
 
-// The operands of a traced node whose memory its result may share.
+// The values whose memory this one may share, one step back.
 std::vector<jit::Value*> possible_bases(jit::Value* result) {
   jit::Node* node = result->node();
   if (jit::Value* base = undeclared_base(node)) return {base};
@@ -77,6 +77,13 @@ std::vector<jit::Value*> possible_bases(jit::Value* result) {
   for (size_t i = 0; i < node->inputs().size(); ++i) {
     if (!schema || (i < schema->arguments().size() && schema->arguments()[i].alias_info()))
       bases.push_back(node->input(i));
+  }
+  for (jit::Block* block : node->blocks())
+    bases.push_back(block->outputs()[result->offset() + (node->kind() == c10::prim::Loop)]);
+  if (result->type()->containedTypes().empty()) return bases;
+  for (const auto& [user, place] : result->uses()) {
+    if (place == 0 && std::ranges::count(written_inputs(user), result) > 0)
+      std::ranges::copy(user->inputs(), std::back_inserter(bases));
   }
   return bases;
 }
@@ -141,6 +148,8 @@ std::vector<jit::Value*> write_roots(jit::Graph& trace) {
                        [&](const jit::Value* root) { return root->node() == trace.param_node(); });
   return roots;
 }
+
+std::vector<jit::Value*> result_roots(jit::Graph& graph) { return roots_of(graph.outputs().vec()); }
 
 Effects::Effects(const std::shared_ptr<jit::Graph>& graph) : graph_(graph) {
   Effect whole;

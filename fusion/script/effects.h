@@ -22,6 +22,8 @@ bool may_resize(const jit::Node* node);
 // the result of a `reshape` or a `contiguous` wherever that makes no copy. Python may write any
 // input that it is given.
 std::vector<jit::Value*> write_roots(jit::Graph& trace);
+// The inputs and constants that a graph may return, whole or as views.
+std::vector<jit::Value*> result_roots(jit::Graph& graph);
 
 // Of a node together with everything in its blocks.
 struct Effect {

@@ -135,16 +135,14 @@ at::Tensor lasting_copy(const at::Tensor& tensor, c10::Device device) {
   return tensor.to(device, tensor.scalar_type(), false, true);
 }
 
-bool is_live(const jit::Value* constant, const FuseOptions& options) {
-  return options.live.hold(jit::toIValue(constant).value_or(IValue()));
-}
+IValue constant_in(const jit::Value* value) { return jit::toIValue(value).value_or(IValue()); }
 
 // A frozen constant that is only ever moved to a GPU is put there once.
 void upload_constants(jit::Graph& graph, const FuseOptions& options) {
   for_each_node(graph.block(), [&](jit::Node* node) {
     const std::optional<c10::Device> target = upload_target(node);
     if (!target || !target->has_index() || node->input(0)->uses().size() > 1) return;
-    if (is_live(node->input(0), options)) return;
+    if (options.live.hold(constant_in(node->input(0)))) return;
     jit::Node* constant = node->input(0)->node();
     constant->t_(c10::attr::value, lasting_copy(constant->t(c10::attr::value), *target));
     constant->output()->inferTypeFrom(constant->t(c10::attr::value));
@@ -157,13 +155,18 @@ void upload_constants(jit::Graph& graph, const FuseOptions& options) {
 
 // A group sees only its own nodes, so the whole graph's knowledge is left on the constants.
 void flag_constants(jit::Graph& graph, const Effects& effects, const FuseOptions& options) {
+  // The caller may write to what is returned.
+  Storages live = options.live;
+  if (options.frozen) {
+    for (const jit::Value* root : result_roots(graph)) live.add(constant_in(root));
+  }
   for_each_node(graph.block(), [&](jit::Node* node) {
     if (node->kind() != c10::prim::Constant) return;
     // A frozen module shares its packed objects, and so their biases, with the one that it was
     // given.
     const c10::Type& type = *node->output()->type();
     const bool is_weight = holds_tensor(type) || (options.pinned && holds_packed(type));
-    if (!is_weight || effects.is_written(node->output()) || is_live(node->output(), options))
+    if (!is_weight || effects.is_written(node->output()) || live.hold(constant_in(node->output())))
       return;
     node->i_(options.frozen ? kFrozen : kReadOnly, 1);
     if (options.frozen && !options.pinned) own_frozen_constant(node);

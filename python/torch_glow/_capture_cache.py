@@ -98,7 +98,7 @@ class CaptureCache:
             self.follow_exposed()
 
     def follow_exposed(self) -> None:
-        if self._exposure and self._exposure.revision() != self._revision:
+        if self._exposure.revision() != self._revision:
             with self._lock:
                 self._catch_up(self._exposure.revision())
 
@@ -133,6 +133,8 @@ class CaptureCache:
                 self._exposure.excuse_changes()
                 entry = _Entry(key, capture, call.is_from_method)
                 self._captures = [entry, *self._captures[: _MAX_CAPTURES - 1]]
+                self._exposure.add_result(result)
+                self.follow_growth()
                 return result, self._shortcut(capture, call.structure)
             # The guard is on a random number, or on one that compiled code rounds differently.
             fall_back(call.part, _native.GUARD_FAILED, self._settings)

@@ -68,7 +68,7 @@ class Exposure:
             self.end_shortcuts()
 
     def add_result(self, result: object) -> None:
-        """What a method returns may be parts of the copy, or lead to them."""
+        """What a call or a method returns may be parts of the copy, or lead to them."""
         if isinstance(result, Iterator):
             self.add("", self._source)
         else:

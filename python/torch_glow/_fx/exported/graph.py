@@ -19,6 +19,7 @@ from torch_glow._held import storages_of
 aten = torch.ops.aten
 _Autocast = dict[str, torch.dtype]  # By device type, where it is on.
 _KEPT_META = ("val", "stack_trace")
+_GIVE_NEW_TENSORS = ("cond", "while_loop")
 
 
 def simplified(module: GraphModule) -> GraphModule:
@@ -169,14 +170,17 @@ def refuse_training(module: GraphModule) -> None:
 
 
 def mark_weights(module: GraphModule, live: Iterable[Tensor]) -> None:
-    """All are constants, but for the `live` and those whose memory the graph may write."""
+    """All are constants, but for the `live` and those whose memory the graph may write or return."""
     held = {
         node: value
         for node in module.graph.find_nodes(op="get_attr")
         if isinstance(value := operator.attrgetter(node.target)(module), Tensor)
     }
-    written = storages_of(held[node] for node in written_sources(module) if node in held)
-    exposed = storages_of(live)
+    written, returned = (
+        storages_of(held[node] for node in sources if node in held)
+        for sources in written_and_returned(module)
+    )
+    exposed = storages_of(live) | returned
     for node, tensor in held.items():
         if tensor.layout == torch.strided and written.isdisjoint(storage := storages_of([tensor])):
             if exposed.isdisjoint(storage):
@@ -185,8 +189,8 @@ def mark_weights(module: GraphModule, live: Iterable[Tensor]) -> None:
                 node.meta |= {nodes.WEIGHT: nodes.Weight.LIVE, nodes.OWNER: True}
 
 
-def written_sources(module: GraphModule) -> set[Node]:
-    """The placeholders and attributes that the graph may write, perhaps through a view.
+def written_and_returned(module: GraphModule) -> tuple[set[Node], set[Node]]:
+    """The placeholders and attributes that the graph may write or return, perhaps as a view.
 
     It goes by the schemas, since the example values of a loaded program share no memory.
     """
@@ -196,10 +200,11 @@ def written_sources(module: GraphModule) -> set[Node]:
     for node in module.graph.nodes:
         viewed[node] = {node} if node.op in ("placeholder", "get_attr") else set()
         for operand, is_written in _aliased_operands(node, bodies_write):
-            viewed[node] |= viewed[operand]
+            if _name_of(node) not in _GIVE_NEW_TENSORS:
+                viewed[node] |= viewed[operand]
             if is_written:
                 written |= viewed[operand]
-    return written
+    return written, viewed[module.graph.output_node()]
 
 
 def _aliased_operands(node: Node, bodies_write: bool) -> Iterator[tuple[Node, bool]]:
@@ -210,7 +215,7 @@ def _aliased_operands(node: Node, bodies_write: bool) -> Iterator[tuple[Node, bo
     # Out of training, dropout gives back its operand. So does `type_as`, and no schema says so.
     may_return_it = "train" in arguments or node.target is aten.type_as.default
     for formal, given in zip(node.target._schema.arguments, arguments.values(), strict=True):
-        if formal.alias_info or may_return_it:
+        if formal.alias_info or (may_return_it and given is node.args[0]):
             for x in given if isinstance(given, list | tuple) else [given]:
                 if isinstance(x, Node):
                     yield x, bool(formal.alias_info and formal.alias_info.is_write)

@@ -12,7 +12,7 @@ from torch.utils._pytree import MappingKey, SequenceKey, TreeSpec, keystr, tree_
 from torch_glow import _native
 from torch_glow._fx import nodes
 from torch_glow._fx.exported.conditions import Conditions
-from torch_glow._fx.exported.graph import written_sources
+from torch_glow._fx.exported.graph import written_and_returned
 
 aten = torch.ops.aten
 NOT_COVERED = "The exported program does not cover this call."
@@ -72,7 +72,7 @@ class Signature:
         self.accepted = _native.Layouts()
         self.orders: dict[int, list[int]] = {}
         if any(node.target in _NEED_STRIDES for node in code.graph.nodes):
-            written = written_sources(code)
+            written, _ = written_and_returned(code)
             for place, node in enumerate(self._placeholders):
                 if isinstance(example := nodes.value_of(node), Tensor) and node not in written:
                     self.orders[place] = _outermost_first(example)
