@@ -1,6 +1,7 @@
 """What a captured model reads or does past its arguments and the tracer is followed or refused."""
 
 import collections
+import contextlib
 import copy
 import functools
 import gc
@@ -359,6 +360,66 @@ def test_a_number_that_an_autograd_function_leaves_is_guarded(backend, way):
             assert_close(fast(x), model(x))
 
 
+def tagging(ctx, x):
+    result = x + 1
+    result.number = x.sum().item()
+    return result
+
+
+def noting(ctx, x):
+    NOTES[:] = [x.sum().item()]
+    return x + 1
+
+
+NOTES = []
+LEAVING = {
+    "tag": tagging,
+    "global": noting,
+    "no_grad": torch.no_grad()(noting),
+    "autocast": torch.amp.custom_fwd(noting, device_type="cpu"),
+}
+
+
+@pytest.mark.parametrize("way", LEAVING)
+def test_a_tag_or_a_global_that_an_autograd_function_leaves_is_guarded(backend, way):
+    leave = type("Leave", (torch.autograd.Function,), {"forward": staticmethod(LEAVING[way])})
+    model = Function(lambda x: (y := leave.apply(x)) * (y.number if way == "tag" else NOTES.pop()))
+    fast = torch_glow.lower(model, torch.ones(3), backend)
+    for x in torch.ones(3), torch.rand(3), torch.ones(3):
+        with compiled():
+            assert_close(fast(x), model(x))
+
+
+PURE = in_function(torch.sin)
+LATE_READS = {
+    "write": lambda x: x.add_(1) * int(x.size(0)),
+    "draw": lambda x: (y := torch.rand_like(x)) * len(y),
+    "call": lambda x: x * PURE(x).item(),
+}
+
+
+@pytest.mark.parametrize("name", LATE_READS)
+def test_what_an_autograd_function_reads_late_is_guarded(backend, name):
+    def model(x):
+        sizes = []
+
+        def body(y):
+            result = LATE_READS[name](y)
+            sizes.append(len(result))
+            return result
+
+        return in_function(body)(x) * sizes[0]
+
+    fast = torch_glow.lower(Function(model), torch.ones(3), backend)
+    for x in torch.ones(3), torch.rand(4), torch.rand(3):
+        results = []
+        for each in fast, model:
+            torch.manual_seed(1)
+            with compiled() if each is fast else contextlib.nullcontext():
+                results.append([each(own := x.clone()), own, torch.rand(1)])
+        assert_close(*results)
+
+
 class CountingNegatives(nn.Module):
     def __init__(self):
         super().__init__()
@@ -377,8 +438,16 @@ def test_an_autograd_function_writes_a_buffer_once_for_other_data(backend):
 
 
 def test_an_autograd_function_that_reaches_no_state_reads_any_elements(backend):
-    in_numpy = in_function(lambda x: torch.from_numpy(numpy.sin(x.numpy())))
-    model = Function(lambda x: in_numpy(x) * x)
+    class InNumPy(torch.autograd.Function):
+        SHIFT = 1
+
+        @staticmethod
+        @torch.no_grad()
+        def forward(ctx, x):
+            ctx.first = x[0].item()
+            return torch.from_numpy(numpy.sin(x.numpy() + InNumPy.SHIFT)) * PURE(x)
+
+    model = Function(lambda x: InNumPy.apply(x) * x)
     fast = torch_glow.lower(model, torch.ones(3), backend)
     for x in torch.rand(3), torch.rand(4):
         with compiled():
@@ -398,7 +467,14 @@ def test_an_autograd_function_may_hand_on_a_tensor(backend):
         assert_close(fast(x), model(x))
 
 
+class GivingNumber(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x + 1, 0.5
+
+
 UNFOLLOWED_FUNCTIONS = {
+    "other than tensors": lambda x: GivingNumber.apply(x)[0],
     "does not return": lambda x: handing_on(x, torch.sin_),
     "after it has written": lambda x: in_function(lambda y, _: y * y.add_(1)[0].item())(x, TABLE),
     "in a list": lambda x: in_function(lambda items, y: items[0] * y)([x], x),

@@ -204,6 +204,20 @@ def test_a_frozen_module_does_not_follow_its_original(backend):
         assert_close(frozen(x[None]), expected[None])
 
 
+class GivingWeight(torch.nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight), self.weight
+
+
+def test_a_frozen_module_owns_a_weight_that_it_returns(backend):
+    model, x = GivingWeight(64, 64).eval(), torch.randn(8, 64)
+    frozen, expected = torch_glow.jit.freeze(torch_glow.jit.script(model)), model(x)[0]
+    frozen(x)
+    model.weight.data.add_(1)
+    with compiled():
+        assert_close(frozen(x)[0], expected)
+
+
 class Sliced(torch.nn.Module):
     """Freezing leaves a list of weights, and a view with gaps."""
 

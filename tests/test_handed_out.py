@@ -217,10 +217,21 @@ class Returning(nn.Module):
         return results
 
 
+class Unpacking(Returning):
+    def forward(self, x):
+        weight = self.first.weight if x.size(0) > 1 else None
+        assert weight is not None
+        pairs = [(x, x)]
+        pairs.append((self.second(self.first(x)), weight))
+        result, returned = pairs[x.dim() - 1]
+        return [result, returned]
+
+
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("kind", [Returning, Unpacking])
 @pytest.mark.parametrize("form", FORMS)
-def test_a_write_to_a_returned_weight_shows(cpu_backend, form):
-    model, x = Returning(), torch.rand(30, 64)
+def test_a_write_to_a_returned_weight_shows(cpu_backend, form, kind):
+    model, x = kind(), torch.rand(30, 64)
     fast = torch_glow.lower(FORMS[form](model, x), x, cpu_backend)
     for _ in range(3):
         with compiled():

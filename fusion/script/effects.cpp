@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "fusion/script/nodes.h"
+
 namespace glow::fusion {
 namespace {
 
@@ -68,6 +70,13 @@ bool differ_in_dtype_or_device(const jit::Value* a, const jit::Value* b) {
          (x->scalarType() != y->scalarType() || x->device() != y->device());
 }
 
+// Operators on any type, such as those that unpack a tuple, declare no aliases.
+bool may_pass_on(const c10::Argument& argument, const jit::Value* result) {
+  const c10::Type& type = *argument.type();
+  const bool is_generic = type.hasFreeVariables() || type.kind() == c10::TypeKind::AnyType;
+  return argument.alias_info() || (is_generic && holds_tensor(*result->type()));
+}
+
 // The values whose memory this one may share, one step back.
 std::vector<jit::Value*> possible_bases(jit::Value* result) {
   jit::Node* node = result->node();
@@ -75,7 +84,7 @@ std::vector<jit::Value*> possible_bases(jit::Value* result) {
   const c10::FunctionSchema* schema = node->maybeSchema();
   std::vector<jit::Value*> bases;
   for (size_t i = 0; i < node->inputs().size(); ++i) {
-    if (!schema || (i < schema->arguments().size() && schema->arguments()[i].alias_info()))
+    if (!schema || (i < schema->arguments().size() && may_pass_on(schema->arguments()[i], result)))
       bases.push_back(node->input(i));
   }
   for (jit::Block* block : node->blocks())

@@ -155,9 +155,9 @@ void upload_constants(jit::Graph& graph, const FuseOptions& options) {
 
 // A group sees only its own nodes, so the whole graph's knowledge is left on the constants.
 void flag_constants(jit::Graph& graph, const Effects& effects, const FuseOptions& options) {
-  // The caller may write to what is returned.
+  // The caller of a lowered model may write to what is returned.
   Storages live = options.live;
-  if (options.frozen) {
+  if (options.frozen && options.pinned) {
     for (const jit::Value* root : result_roots(graph)) live.add(constant_in(root));
   }
   for_each_node(graph.block(), [&](jit::Node* node) {

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torch_glow import _native
 from torch_glow._capture import Capture, History, lent_tensors
+from torch_glow._errors import naming_what_is_untraceable
 from torch_glow._exposure import Exposure, Revision
 from torch_glow._held import tensors_in
 from torch_glow._names import report_whole_call
@@ -124,7 +125,8 @@ class CaptureCache:
             capture = self._capture(call)
             self._count_capture()
             try:
-                result = capture(call.tensors, call.arguments)
+                with naming_what_is_untraceable():
+                    result = capture(call.tensors, call.arguments)
             except RuntimeError as error:
                 if _native.GUARD_FAILED not in str(error):
                     raise

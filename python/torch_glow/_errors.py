@@ -29,6 +29,11 @@ def naming_what_is_untraceable() -> Iterator[None]:
                 "it reads a sparse tensor that is neither its own nor an argument. Register that "
                 "tensor as a buffer"
             ) from error
+        if "Cast error details: Unable to cast" in str(error):
+            raise CaptureError(
+                "an autograd.Function returns something other than tensors. Return a number as a "
+                "tensor with no axes"
+            ) from error
         if not (found := re.search(r"We don't have an op for (\S+)", str(error))):
             raise
         raise CaptureError(

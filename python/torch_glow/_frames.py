@@ -77,12 +77,24 @@ def outer_reads(code: CodeType) -> Iterator[tuple[str, bool, list[str]]]:
 
 
 def assigns_outside(code: CodeType) -> bool:
-    """Whether it assigns to a variable that it has declared `global` or `nonlocal`."""
-    return any(
-        each.opname == "STORE_GLOBAL"
-        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
-        for each in _instructions(code)
+    """Whether it assigns to a `global`, a `nonlocal`, or an attribute of anything but `ctx`."""
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return (
+        not {"setattr", "vars", "globals", "__dict__"}.isdisjoint(code.co_names)
+        or any(map(assigns_outside, inner))
+        or any(
+            each.opname == "STORE_GLOBAL"
+            or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+            or (each.opname == "STORE_ATTR" and _loaded(before)[-1] != "ctx")
+            for before, each in itertools.pairwise(_instructions(code))
+        )
     )
+
+
+def _loaded(instruction: dis.Instruction) -> tuple[Any, ...]:
+    """Later Pythons load two variables at once."""
+    names = instruction.argval
+    return names if isinstance(names, tuple) else (names,)
 
 
 def names_in(code: CodeType) -> set[str]:
@@ -109,6 +121,5 @@ def names_in_arguments(frame: FrameType, function: str) -> set[str]:
         if each.argval == function:
             names.clear()
         elif each.opname.startswith("LOAD_") and each.opname != "LOAD_CONST":
-            # Later Pythons load two variables at once.
-            names.update(each.argval if isinstance(each.argval, tuple) else [each.argval])
+            names.update(_loaded(each))
     return names

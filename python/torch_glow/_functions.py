@@ -4,6 +4,7 @@ Those that write, draw, guard or call Python would outlast the removal of dead c
 The guards matter only if the Function can leave a value where other code finds it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,10 +14,15 @@ from torch.utils._pytree import tree_leaves
 from torch_glow import _native
 from torch_glow._errors import CaptureError
 from torch_glow._memory import Ledger
+from torch_glow._sealed import is_sealed
 from torch_glow._unchanged import base_of, looks_unchanged
-from torch_glow._variables import leads_to_state
 
 _CALL, _GUARD = "prim::PythonOp", "glow::traced_guard"
+_SIZES = {"aten::size", "aten::numel", "aten::dim"}
+_SIZED_BY_ELEMENTS = (
+    *("aten::nonzero", "aten::argwhere", "aten::masked_select", "aten::index", "aten::bincount"),
+    *("aten::unique", "aten::_unique", "aten::repeat_interleave"),
+)
 _MAY_RETURN_OPERAND = {
     f"aten::{name}"
     for name in (
@@ -28,7 +34,10 @@ _MAY_RETURN_OPERAND = {
 }
 
 
-def drop_insides_of_functions(graph: Any, ledger: Ledger) -> None:
+def drop_insides_of_functions(
+    graph: Any, ledger: Ledger, guard_operands: Callable[[Any], None]
+) -> None:
+    """`guard_operands` guards all the sizes of a node's tensors."""
     for call, inside in _calls_in(graph) if graph.findNode(_CALL) else ():
         # The graph would pass it this very tensor each time.
         others = tree_leaves(call.scalar_args())
@@ -36,7 +45,7 @@ def drop_insides_of_functions(graph: Any, ledger: Ledger) -> None:
             raise CaptureError("an autograd.Function takes a tensor in a list, a tuple or a dict")
         for node in inside:
             _bypass_if_unchanged(node)
-        _drop(inside, _keep_guards(call, inside) if _shares_state(call) else 0)
+        _drop(inside, _keep_guards(call, inside, guard_operands) if _shares_state(call) else 0)
 
 
 def _calls_in(graph: Any) -> list[tuple[Any, list[Any]]]:
@@ -59,28 +68,59 @@ def _calls_in(graph: Any) -> list[tuple[Any, list[Any]]]:
 def _shares_state(call: Any) -> bool:
     """Whether it can reach a weight, a buffer, or a Python object that could be changed."""
     sources = (base_of(operand).node() for operand in call.inputs())
-    return any(map(_native.is_tensor_constant, filter(_is_constant, sources))) or leads_to_state(
-        (call.pyobj().__self__.forward, *call.scalar_args())
-    )
+    if any(map(_native.is_tensor_constant, filter(_is_constant, sources))):
+        return True
+    return not is_sealed((call.pyobj().__self__.forward, *call.scalar_args()))
 
 
 def _is_constant(node: Any) -> bool:
     return bool(node.kind() == "prim::Constant")
 
 
-def _keep_guards(call: Any, nodes: list[Any]) -> int:
+def _keep_guards(call: Any, nodes: list[Any], guard_operands: Callable[[Any], None]) -> int:
     """Makes the call wait for them, so that it does what it did in the trace. Counts what stays."""
-    count = max((i + 1 for i, node in enumerate(nodes) if node.kind() == _GUARD), default=0)
-    for node in nodes[:count]:
-        homes = (base_of(target).node() for target in _targets(node))
-        if _draws_or_calls(node) or any(home not in nodes for home in homes):
+    end = _count_repeatable(nodes)
+    if late := [node for node in nodes[end:] if node.kind() == _GUARD]:
+        if _reads_elements(late, nodes):
             raise CaptureError(
-                "an autograd.Function that can reach the model's state reads a size or an element "
-                "after it has written or drawn"
+                "an autograd.Function that can reach the model's state reads an element after it "
+                "has written or drawn. Read it before, or outside the Function"
             )
+        guard_operands(call)
+    count = max((i + 1 for i, node in enumerate(nodes[:end]) if node.kind() == _GUARD), default=0)
     if count:
         call.moveAfter(nodes[count - 1])
     return count
+
+
+def _count_repeatable(nodes: list[Any]) -> int:
+    """Those at the start that may run once more, before the call, and leave no trace."""
+    writes = any(map(_targets, nodes))
+    for count, node in enumerate(nodes):
+        if node.kind() == _CALL:
+            if writes or _shares_state(node):
+                return count
+        elif node.isNondeterministic() or any(
+            base_of(target).node() not in nodes for target in _targets(node)
+        ):
+            return count
+    return len(nodes)
+
+
+def _reads_elements(guards: list[Any], nodes: list[Any]) -> bool:
+    """Whether what they test may differ between operands of the same sizes."""
+    if any(node.kind().startswith(_SIZED_BY_ELEMENTS) for node in nodes):
+        return True
+    fixed: set[int] = set()
+
+    def is_fixed(value: Any) -> bool:
+        return value.unique() in fixed or _is_constant(value.node())
+
+    for node in nodes:
+        is_pure = not _draws_or_calls(node) and all(map(is_fixed, node.inputs()))
+        if is_pure or node.kind() in _SIZES:
+            fixed.update(output.unique() for output in node.outputs())
+    return not all(is_fixed(guard.inputsAt(0)) for guard in guards)
 
 
 def _drop(nodes: list[Any], kept: int) -> None:

@@ -127,7 +127,7 @@ class Reads(TorchDispatchMode):
             raise self._failure
         if self._seeds and any(node.isNondeterministic() for node in self.graph.nodes()):
             raise CaptureError("it seeds a random generator. Draw once, and keep that in a buffer")
-        drop_insides_of_functions(self.graph, self._ledger)
+        drop_insides_of_functions(self.graph, self._ledger, self._guard_operands)
         self._guard_counts()
         self._guard_unchanged()
         return result
@@ -277,8 +277,16 @@ class Reads(TorchDispatchMode):
     def guard_shape(self, tensor: Tensor) -> None:
         with tracing_paused():
             shape = tensor.shape
-        for axis, size in enumerate(shape):
-            self._guard_answer("aten::size", map(self._value_of, (tensor, axis)), size)
+        self._guard_sizes(self._value_of(tensor), shape)
+
+    def _guard_operands(self, node: Any) -> None:
+        with self.graph.insert_point_guard(node):
+            for operand in filter(torch.Value.isCompleteTensor, node.inputs()):
+                self._guard_sizes(operand, operand.type().sizes())
+
+    def _guard_sizes(self, value: Any, sizes: Sequence[int]) -> None:
+        for axis, size in enumerate(sizes):
+            self._guard_answer("aten::size", [value, self._value_of(axis)], size)
 
     def keep_draws(self) -> None:
         """The tracer drops one that nobody reads, which would change all later numbers."""

@@ -1,19 +1,16 @@
 """Finds the Python variables that a call depends on, apart from its arguments."""
 
 import contextlib
-import enum
 import gc
 import types
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
 from torch_glow._errors import CaptureError
 from torch_glow._frames import (
-    assigns_outside,
     globals_of,
     is_model_code,
     is_models,
@@ -25,8 +22,6 @@ from torch_glow._frames import (
 )
 from torch_glow._held import tensors_in
 from torch_glow._watch import Slot, Watch
-
-_IMMUTABLE = (int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 
 
 class Variables:
@@ -59,7 +54,7 @@ class Variables:
 
     def _add_reads_of(self, function: types.FunctionType, is_installed: bool) -> None:
         """An installed package's closures count as code, and its registries may grow."""
-        for slot, attributes in _outer_slots(function):
+        for slot, attributes in outer_slots(function):
             if not (is_installed and isinstance(slot.holder, types.CellType)):
                 self._follow(slot, attributes, is_installed)
 
@@ -133,7 +128,7 @@ class Variables:
             self.add(value, is_installed)
 
 
-def _outer_slots(function: types.FunctionType) -> Iterator[tuple[Slot, list[str]]]:
+def outer_slots(function: types.FunctionType) -> Iterator[tuple[Slot, list[str]]]:
     """The variables that it reads, each with the attributes that it takes in turn."""
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     for name, is_global, attributes in outer_reads(function.__code__):
@@ -141,24 +136,6 @@ def _outer_slots(function: types.FunctionType) -> Iterator[tuple[Slot, list[str]
             yield Slot(function.__globals__, name), attributes
         elif not is_global and name in cells:
             yield Slot(cells[name], name), attributes
-
-
-def leads_to_state(value: object, seen: frozenset[int] = frozenset()) -> bool:
-    """Whether it is something that can change, or the user's code that names such a thing."""
-    if isinstance(value, types.FunctionType):
-        if id(value) in seen or _is_installed(value):
-            return False
-        named = (*(slot.get() for slot, _ in _outer_slots(value)), value.__defaults__)
-        return assigns_outside(value.__code__) or leads_to_state(named, seen | {id(value)})
-    if isinstance(value, tuple):
-        return any(leads_to_state(item, seen) for item in value)
-    if isinstance(value, type | types.ModuleType):
-        names = globals_of(value)
-        return is_users(names.get("__file__")) or names["__name__"] == "__main__"
-    if isinstance(value, types.MethodType | types.BuiltinMethodType):
-        return leads_to_state(value.__self__, seen)
-    is_numpy_function = callable(value) and type(value).__module__.startswith("numpy")
-    return not (is_numpy_function or isinstance(value, _IMMUTABLE))
 
 
 def _slot_of(owner: object, name: str) -> Slot:

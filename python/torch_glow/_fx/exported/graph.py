@@ -19,7 +19,7 @@ from torch_glow._held import storages_of
 aten = torch.ops.aten
 _Autocast = dict[str, torch.dtype]  # By device type, where it is on.
 _KEPT_META = ("val", "stack_trace")
-_GIVE_NEW_TENSORS = ("cond", "while_loop")
+_GIVE_NEW_TENSORS = ("cond", "while_loop", "map_impl", "scan", "associative_scan")
 
 
 def simplified(module: GraphModule) -> GraphModule:
@@ -170,7 +170,7 @@ def refuse_training(module: GraphModule) -> None:
 
 
 def mark_weights(module: GraphModule, live: Iterable[Tensor]) -> None:
-    """All are constants, but for the `live` and those whose memory the graph may write or return."""
+    """All are constants, but for the `live` and those that the graph may write or return."""
     held = {
         node: value
         for node in module.graph.find_nodes(op="get_attr")
