@@ -86,6 +86,61 @@ def test_a_marker_keeps_its_identity(backend):
     check_calls(lowered, model, [x], [x, MISSING], [x, object()], [x, MISSING])
 
 
+class Mode:
+    def __init__(self, name):
+        self.name = name
+
+
+FAST, SLOW, EMPTY, SIZES = Mode("fast"), Mode("slow"), torch.empty(0), [1, 2]
+MODES, FACTORS = (FAST, SLOW), {FAST: 2}
+
+
+class Choosing(nn.Module):
+    DEFAULT = FAST
+
+    def __init__(self, test, mode):
+        super().__init__()
+        self.test, self.mode = test, mode
+
+    def forward(self, x, mode=None):
+        return x + int(self.test(self, self.mode if mode is None else mode))
+
+
+BY_IDENTITY = {
+    "is": (lambda self, mode: mode is FAST, FAST),
+    "reversed": (lambda self, mode: self.DEFAULT is not mode, FAST),
+    "equal": (lambda self, mode: mode == FAST, FAST),
+    "in": (lambda self, mode: mode in (SLOW, FAST), FAST),
+    "in_global": (lambda self, mode: mode in MODES, SLOW),
+    "key": (lambda self, mode: FACTORS.get(mode, 0), FAST),
+    "list": (lambda self, mode: mode is SIZES, SIZES),
+    "tensor": (lambda self, mode: mode is EMPTY, EMPTY),
+}
+
+
+@pytest.mark.parametrize("name", BY_IDENTITY)
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_test_that_a_copy_would_fail_is_refused(name, is_argument):
+    test, mode = BY_IDENTITY[name]
+    model = Choosing(test, None if is_argument else mode)
+    with pytest.raises(RuntimeError, match="by its identity"):
+        torch_glow.lower(model, (torch.ones(3), mode if is_argument else None), "Interpreter")
+
+
+BY_VALUE = {
+    "other": (lambda self, mode: mode is FAST, SLOW),
+    "attribute": (lambda self, mode: mode.name == FAST.name, FAST),
+    "list": (lambda self, mode: mode == SIZES, SIZES),
+    "none": (lambda self, mode: FAST is not None, FAST),
+}
+
+
+@pytest.mark.parametrize("name", BY_VALUE)
+def test_a_global_that_the_model_holds_too_may_be_compared_by_value(backend, name):
+    model, x = Choosing(*BY_VALUE[name]), torch.ones(3)
+    check_calls(torch_glow.lower(model, x, backend), model, [x])
+
+
 def write_the_operand(x):
     before = x.contiguous()
     x += 1

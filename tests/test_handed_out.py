@@ -204,6 +204,20 @@ class Counting(nn.Module):
         self.total.zero_()
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_the_state_dict_is_the_copys(cpu_backend, form):
+    _, fast, x = lowered(form, cpu_backend)
+    fast.load_state_dict((other := Net()).state_dict())
+    with compiled():
+        assert_close(fast(x), other(x), **CLOSE)
+    assert_close(dict(fast.state_dict()), dict(other.state_dict()))
+    for each in fast, other:
+        each.state_dict()["layer.weight"].data.mul_(2)
+    with compiled():
+        assert_close(fast(x), other(x), **CLOSE)
+    assert not nn.Sequential(fast).state_dict()
+
+
 class Returning(nn.Module):
     def __init__(self):
         super().__init__()

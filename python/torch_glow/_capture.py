@@ -182,6 +182,7 @@ class Capture:
         self.watch, integers = variables.watch, integers_of(model)
         for item in (*structure.owners(), *structure.classes()):
             variables.add(item)
+        variables.check_identities(structure.fill(inputs))
         self.graph, ledger = self._best_trace(model, structure, inputs, expected, variables.tensors)
         roots = _native.write_roots(self.graph)
         if self._note_written_constants(model, roots):

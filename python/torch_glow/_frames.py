@@ -97,6 +97,25 @@ def _loaded(instruction: dis.Instruction) -> tuple[Any, ...]:
     return names if isinstance(names, tuple) else (names,)
 
 
+@functools.lru_cache(maxsize=4096)
+def compared_names(code: CodeType) -> frozenset[tuple[str, bool]]:
+    """The outer variables and attributes in the operands of comparisons, and whether by `is`."""
+    found: set[tuple[str, bool]] = set()
+    names: list[str] = []
+    for each in _instructions(code):
+        if each.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
+            found.update((name, each.opname == "IS_OP") for name in names)
+        if each.opname in _ATTRIBUTES:
+            names[-1:] = [each.argval]
+        elif each.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            names.append(each.argval)
+        elif each.opname.startswith("LOAD_FAST"):
+            names.append("")
+        elif not each.opname.startswith("BUILD_"):
+            names.clear()
+    return frozenset(found)
+
+
 def names_in(code: CodeType) -> set[str]:
     """The attributes and globals that the code or its inner functions name, in strings too."""
     inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))

@@ -90,8 +90,7 @@ class LoweredModule(_native.FastCall, nn.Module):
         runner = self._runner
         value = getattr(runner.source, name)
         if inspect.ismethod(value) or isinstance(value, torch.ScriptMethod):
-            target = runner.run_for_method if isinstance(runner, CaptureRunner) else None
-            return forwarded(runner.source, value, runner.exposure, target)
+            return self._forwarded(value)
         # A script gives a copy of a list or a dict, but not of the tensors in it.
         is_copy = isinstance(runner.source, torch.jit.ScriptModule) and type(value) in (
             list,
@@ -118,6 +117,20 @@ class LoweredModule(_native.FastCall, nn.Module):
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
         return self._exposed(self._weights().named_buffers(*args, **kwargs))
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The copy's. To a module that holds this one, it is code without state."""
+        if args or "destination" in kwargs:
+            return super().state_dict(*args, **kwargs)
+        return self._forwarded(self._weights().state_dict)(**kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._forwarded(self._weights().load_state_dict)(*args, **kwargs)
+
+    def _forwarded(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        runner = self._runner
+        target = runner.run_for_method if isinstance(runner, CaptureRunner) else None
+        return forwarded(runner.source, method, runner.exposure, target)
 
     def _exposed(self, named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         for name, tensor in named:

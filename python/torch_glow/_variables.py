@@ -21,6 +21,7 @@ from torch_glow._frames import (
     profiling,
 )
 from torch_glow._held import tensors_in
+from torch_glow._identity import refuse_tests_of_identity
 from torch_glow._watch import Slot, Watch
 
 
@@ -37,6 +38,7 @@ class Variables:
         self.names: set[str] = set()  # All that the code which ran names.
         self.namespaces: set[int] = set()
         self._users: set[tuple[int, str]] = set()  # The slots that the user's own code reads.
+        self._slots: dict[tuple[int, str], Slot] = {}
         self._model = model
 
     @contextlib.contextmanager
@@ -92,8 +94,13 @@ class Variables:
 
     def _add_slot(self, slot: Slot, is_installed: bool) -> None:
         self.watch.add_slot(slot)
+        self._slots[slot.key()] = slot
         if not is_installed:
             self._users.add(slot.key())
+
+    def check_identities(self, arguments: object) -> None:
+        codes = (function.__code__ for function in self._functions)
+        refuse_tests_of_identity(codes, self._slots.values(), self._model, arguments)
 
     def drop_changed(self) -> list[Slot]:
         """Gives the user's. What an installed package counts is its own business."""
