@@ -1,4 +1,4 @@
-"""Scans, scatters and short sorts, in the sizes and layouts that choose among their kernels."""
+"""Scans, scatters, sorts and resizes, in the sizes and layouts that choose among their kernels."""
 
 import math
 
@@ -82,6 +82,41 @@ def test_short_sorts_are_stable(backend, dtype, shape):
         return *x.sort(dim=1, stable=True), *x.sort(dim=0, descending=True, stable=True)
 
     exactly(sorts, with_edges(numbers(shape, dtype)), backend=backend)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8, torch.uint8], ids=str)
+@pytest.mark.parametrize("descending", [False, True])
+def test_long_sorts_of_close_numbers_are_stable(backend, dtype, descending):
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    rows = [start + torch.randint(100, (300,)) for start in (low, high - 99, (low + high) // 2)]
+    for first in (low, 0, high):
+        for step in (-256, -255, -1, 1, 255, 256, 510, 511):
+            rows.append(torch.full((300,), first))
+            rows[-1][7::9] += step  # Wraps round at the ends.
+    x = torch.stack(rows).to(dtype)
+
+    def sorts(x, y):
+        order = {"descending": descending, "stable": True}
+        return *x.sort(dim=1, **order), *y.sort(dim=0, **order)
+
+    exactly(sorts, x, x.T.contiguous(), backend=backend)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [(11, 13), (11, 90), (80, 13), (80, 90), (61, 13)], ids=str)
+def test_smoothing_takes_the_axes_in_any_order(backend, mode, size):
+    def resize(x):
+        return F.interpolate(x, size, mode=mode, antialias=True)
+
+    trace_vs_glow(resize, torch.rand(2, 7, 61, 67), backend=backend)
+
+
+@pytest.mark.parametrize("planes", [5, 130, 1001])
+def test_short_rows_of_results_are_stored_in_blocks(backend, planes):
+    def pools(x):
+        return F.adaptive_avg_pool2d(x, (3, 11)), F.adaptive_max_pool1d(x[:, 0], 5)
+
+    trace_vs_glow(pools, torch.randn(planes, 9, 67), backend=backend)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8])

@@ -144,6 +144,8 @@ class Row:
 def measure(workload: Workload, dtype: str, way: str, options: argparse.Namespace) -> Row | None:
     if not (built := converted(workload, getattr(torch, dtype))):
         return None
+    if way == "compile" and isinstance(built[0], torch.jit.ScriptModule):
+        return None  # Dynamo refuses it.
     sides = WAYS[way](*built)
     narrowest = torch.quint8 if workload.suite == "quantized" else getattr(torch, dtype)
     note = warm_up(*sides, TOLERANCES.get(narrowest, 1e-9))

@@ -24,6 +24,8 @@ constexpr int64_t kLargestStreamedBlock = 1 << 16;
 constexpr int64_t kMostWholeRowSteps = 16, kLeastWholeRows = 64;
 // In bytes. A block of interleaved stores stays in the first-level cache until its lines are full.
 constexpr int64_t kPageBytes = 4096, kInterleavedBlock = 1 << 14;
+// Workers then share out the steps of one row, so there have to be enough of those.
+constexpr int64_t kLeastBlockedSteps = 16;
 
 // Whether a body is a long and plain sum of halves, each lane to itself. Points that it repeats
 // then cost nothing: a row times 65 columns is 1.6 times as fast in steps of 64 as in steps of 16.
@@ -105,7 +107,7 @@ Shape find_streams(const Body& body, bool inner_vectors) {
   return slots;
 }
 
-// If a tiled body's rows lie side by side where it stores them, within a page, the bytes from one
+// If a body's rows lie side by side where it stores them, within a page, the bytes from one
 // column to the next. Otherwise 0.
 int64_t interleaved_bytes(const Body& body) {
   for (const Store& store : body.stores) {
@@ -160,7 +162,9 @@ class LoopStep final : public Step {
     // However short a row is, it fetches a cache line.
     cycles = std::max(cycles, kLineCycles * (trip_count(body.outer) / body.outer.back().extent));
     if (spec.whole_rows) steps_ /= row_steps;
-    if (const int64_t bytes = tiled ? interleaved_bytes(body) : 0; bytes > 0) {
+    const bool may_block = tiled || (!inner && !spec.whole_rows && body.outer.size() > 1 &&
+                                     steps_ >= kLeastBlockedSteps * body.outer.end()[-2].extent);
+    if (const int64_t bytes = may_block ? interleaved_bytes(body) : 0; bytes > 0) {
       row_tiles_ = ceil_div(body.outer.end()[-2].extent, spec.rows);
       row_steps_ = row_steps;
       block_steps_ = ceil_div(kInterleavedBlock, bytes * spec.width);

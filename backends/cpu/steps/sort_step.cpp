@@ -14,6 +14,8 @@ constexpr int64_t kShortLine = 64;
 // When at most one element in this many is wanted, a heap of the best so far rejects most at a
 // glance.
 constexpr int64_t kFewWanted = 16;
+// Keys this close to a line's first share one table of counts.
+constexpr uint32_t kNearKeys = 255;
 
 template <typename Key>
 struct Entry {
@@ -87,6 +89,7 @@ class SortStep final : public Step {
       const T* in = reinterpret_cast<const T*>(worker.slots[0]) + offsets[0];
       int64_t* out = reinterpret_cast<int64_t*>(worker.slots[1]) + offsets[1];
       if (rank_) return rank_lines(in, out, std::min(kLanes, breadth_ - offsets[2]));
+      if (sort_.count == length_ && count_line(in, out)) return;
       const auto sorted = sort_line(in, reinterpret_cast<Entry<Key>*>(worker.scratch));
       for (int64_t i = 0; i < sort_.count; ++i)
         out[i * out_stride_] = static_cast<int64_t>(sorted[i].position);
@@ -144,11 +147,32 @@ class SortStep final : public Step {
     }
   }
 
+  auto keys_of(const T* line) const {
+    return [line, flip = sort_.descending ? ~Key{0} : 0, stride = in_stride_](int64_t i) {
+      return static_cast<Key>(ordered<Key>(line[i * stride]) ^ flip);
+    };
+  }
+
+  // Sorts by counting, if all keys are near the first, as bytes are and labels tend to be.
+  bool count_line(const T* line, int64_t* out) const {
+    const auto key = keys_of(line);
+    const int64_t length = length_, out_stride = out_stride_;
+    const Key lowest = std::clamp<Key>(key(0), kNearKeys, ~Key{0} - kNearKeys) - kNearKeys;
+    if (key(length - 1) - lowest > 2 * kNearKeys) return false;
+    std::array<uint32_t, 2 * kNearKeys + 1> counts{};
+    for (int64_t i = 0; i < length; ++i) {
+      const Key bucket = key(i) - lowest;
+      if (bucket >= counts.size()) return false;
+      ++counts[bucket];
+    }
+    std::exclusive_scan(counts.begin(), counts.end(), counts.begin(), 0U);
+    for (int64_t i = 0; i < length; ++i) out[counts[key(i) - lowest]++ * out_stride] = i;
+    return true;
+  }
+
   std::span<Entry<Key>> sort_line(const T* line, Entry<Key>* scratch) const {
-    const Key flip = sort_.descending ? ~Key{0} : 0;
-    const auto entry = [line, flip, stride = in_stride_](int64_t i) {
-      return Entry<Key>{static_cast<Key>(ordered<Key>(line[i * stride]) ^ flip),
-                        static_cast<Key>(i)};
+    const auto entry = [key = keys_of(line)](int64_t i) {
+      return Entry<Key>{key(i), static_cast<Key>(i)};
     };
     const int64_t length = length_, held = held_;
     const std::span<Entry<Key>> entries(scratch, held);

@@ -47,6 +47,17 @@ struct Resize {
         static_cast<double>(x.extent(axis) - corners) / static_cast<double>(size - corners), dtype);
   }
 
+  // The last axis needs gathers, so it goes when there are fewest rows. Without smoothing, all axes
+  // share a kernel, and keep eager's order.
+  Axes order(const Shape& shape) const {
+    Axes axes;
+    for (int64_t axis = std::ssize(shape) - 1; axis >= 2; --axis) {
+      const bool goes_first = antialias && sizes[axis - 2] < shape[axis];
+      axes.insert(goes_first ? axes.begin() : axes.end(), axis);
+    }
+    return axes;
+  }
+
   Value samples(Value x, int64_t axis, DType dtype) const {
     return cast(x.builder->iota(sizes[axis - 2]), dtype);
   }
@@ -113,7 +124,7 @@ Returns resized(const Site& call, const Resize& resize) {
   if (!nearest || (x.dtype() != DType::U8 && !x.quantization())) expect_float(x.dtype());
   decline_unless(!is_half(x.dtype()) || !resize.antialias, "it is not defined for ", x.dtype());
   Value result = nearest ? x.value() : x.computed();
-  for (int64_t axis = x.rank() - 1; axis >= 2; --axis) {
+  for (int64_t axis : resize.order(x.shape())) {
     const int64_t size = resize.sizes[axis - 2];
     decline_unless(size > 0, "an output size is not positive");
     if (nearest) {
