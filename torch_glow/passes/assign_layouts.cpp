@@ -17,6 +17,8 @@ namespace {
 
 // With fewer channels than this, a window's row is one run of memory only if padding is stored.
 constexpr int64_t kFewChannels = 8;
+// BF16 pairs make each tap half as deep. Joining those taps is up to 1.4 times as fast on Zen 5.
+constexpr int64_t kFewPairedChannels = 32;
 // A convolution with narrow groups has code of its own for each tile that meets the padding.
 constexpr int64_t kMostSkippedPadding = 6;
 
@@ -194,7 +196,7 @@ class Arranger {
       return builder_.add(std::move(op), {rows(x, order), weights});
     weights = made_even(weights, depth);
     if (conv != nullptr) x = made_even(x, 1);
-    if (conv != nullptr && x.extent(1) < kFewChannels && weights.shape().back() > 1)
+    if (conv != nullptr && x.extent(1) < kFewPairedChannels && weights.shape().back() > 1)
       x = with_rows_padded(*conv, x, builder_.fill(0.0, x.dtype()));
     weights = paired_panels(weights, depth, conv != nullptr ? 1 : depth);
     if (conv == nullptr) weights = slice(weights, depth, 0, x.shape().back());
