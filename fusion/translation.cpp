@@ -1,6 +1,8 @@
 #include "fusion/translation.h"
 
 #include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/native/ConvUtils.h>
 
 #include "fusion/quantized_tensors.h"
 #include "fusion/tape.h"
@@ -8,6 +10,19 @@
 
 namespace glow::fusion {
 namespace {
+
+bool uses_onednn(const aten::VolumeConvolution& conv) {
+  const auto stand_in = [&](const Shape& shape) -> at::Tensor {
+    return at::detail::empty_strided_cpu(shape, Strides(shape.size()), scalar_type_of(conv.dtype));
+  };
+  const auto sizes = [](const Shape& shape) { return c10::fromIntArrayRefSlow(shape); };
+  using at::native::ConvBackend;
+  const ConvBackend chosen = at::native::select_conv_backend(
+      stand_in(conv.input), stand_in(conv.weight), std::nullopt, sizes(conv.stride),
+      sizes(conv.padding), sizes(conv.dilation), conv.transposed, sizes(conv.output_padding),
+      conv.groups, std::nullopt);
+  return chosen == ConvBackend::Mkldnn || chosen == ConvBackend::MkldnnTranspose;
+}
 
 Scalar number_in(const at::Tensor& tensor) {
   const at::Scalar number = tensor.item();
@@ -40,7 +55,8 @@ Importer::Importer(const Operands& operands, const Settings& settings, Tape* tap
       lowering_({*dtype_of(c10::get_default_dtype_as_scalartype()),
                  device_of(operands.device.value_or(at::kCPU)),
                  at::globalContext().qEngine() == at::QEngine::QNNPACK,
-                 settings.convert_fused_to_fp16, settings.clip_fp16, shifts_before_rounding}) {}
+                 settings.convert_fused_to_fp16, settings.clip_fp16, shifts_before_rounding,
+                 uses_onednn}) {}
 
 aten::Tensor Importer::next_stored(Binding binding) {
   const at::Tensor& tensor = **tensors_++;

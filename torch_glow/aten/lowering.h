@@ -88,6 +88,14 @@ struct Lowered {
   std::vector<WriteBack> write_backs;
 };
 
+// A convolution in three dimensions, as PyTorch's operator takes it.
+struct VolumeConvolution {
+  DType dtype;
+  Shape input, weight, stride, padding, dilation, output_padding;
+  int64_t groups;
+  bool transposed;
+};
+
 // Global state of PyTorch's that results depend on.
 struct Environment {
   DType default_dtype = DType::F32;
@@ -97,6 +105,8 @@ struct Environment {
   bool fused_to_fp16 = false, clip_fp16 = false;
   // Whether `quantize_per_tensor` adds the zero point first, in which PyTorch's builds differ.
   bool (*shifts_before_rounding)() = nullptr;
+  // Whether eager gives it to oneDNN, which depends on the sizes, the dtype and the processor.
+  bool (*uses_onednn)(const VolumeConvolution&) = nullptr;
 };
 
 class Lowering {

@@ -127,19 +127,24 @@ bool is_transposed(const Site& call) {
   return call.flag("transposed", call.op().starts_with("conv_transpose"));
 }
 
+// Volumes stay channels-last only in oneDNN and cuDNN.
+bool keeps_volume_format(const Site& call, Ref x, Ref weight) {
+  if (!call.on_cpu()) return x.dtype() != DType::F64;
+  const op::Conv conv = window_of(call, weight);
+  Shape input = x.shape();
+  // Eager first adds the padding that the other side lacks.
+  for (size_t i = 0; i < 3; ++i) input[i + 2] += conv.pad_after[i] - conv.pad_before[i];
+  const bool transposed = is_transposed(call);
+  const auto uses_onednn = call.environment().uses_onednn;
+  return uses_onednn != nullptr &&
+         uses_onednn({x.dtype(), input, weight.shape(), conv.stride, conv.pad_before, conv.dilation,
+                      transposed ? call.per_axis("output_padding", 3) : Shape(3),
+                      call.integer("groups"), transposed});
+}
+
 Strides result_strides(const Site& call, Ref x, Ref weight, const Shape& shape) {
   Strides plain = contiguous_strides(shape);
-  // Volumes stay channels-last only in oneDNN, which eager does not call for small work, or with
-  // output padding as large as the stride.
-  constexpr int64_t kSmall = 20480;
-  const bool small = call.integer("groups") == 1 && x.extent(0) == 1 &&
-                     numel(x.shape()) <= kSmall &&
-                     std::min(weight.extent(-1), weight.extent(-2)) <= 3;
-  const int64_t spatial = x.rank() - 2;
-  const bool overpadded =
-      is_transposed(call) && !std::ranges::equal(call.per_axis("output_padding", spatial),
-                                                 call.per_axis("stride", spatial), std::less());
-  if (x.rank() == 5 && (small || overpadded || x.dtype() != DType::F32)) return plain;
+  if (x.rank() == 5 && !keeps_volume_format(call, x, weight)) return plain;
   Strides strides = image_strides(weight.geometry(), shape);
   const bool copied = x.rank() == 3 && !is_contiguous(x.geometry());
   return strides != plain || copied ? strides : image_strides(x.geometry(), shape);
