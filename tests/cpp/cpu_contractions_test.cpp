@@ -65,13 +65,14 @@ TEST(CpuConv, EveryGeometry) {
 TEST(CpuConv, HalvesAreReadWhereTheyLie) {
   for (DType dtype : {DType::F16, DType::BF16}) {
     Builder b;
-    const Value x = permute(add_input(b, {dtype, {2, 9, 11, 20}}), {0, 3, 1, 2});
+    // Fewer than 32 channels of BF16 are copied along with their padding.
+    const Value x = permute(add_input(b, {dtype, {2, 9, 11, 36}}), {0, 3, 1, 2});
     const auto filters = [&](Shape shape) {
       return add_input(b, {dtype, std::move(shape)}, Binding::Frozen);
     };
-    const Value dense = conv(x, filters({1, 13, 20, 3, 3}), 1, 1);
+    const Value dense = conv(x, filters({1, 13, 36, 3, 3}), 1, 1);
     const Value rows =
-        reshape(permute(conv(x, filters({20, 1, 1, 3, 3}), 1, 1), {0, 2, 3, 1}), {2, 99, 20});
+        reshape(permute(conv(x, filters({36, 1, 1, 3, 3}), 1, 1), {0, 2, 3, 1}), {2, 99, 36});
     EXPECT_TRUE(cpu_agrees_in(2, {dense, rows}));
 
     Builder c;

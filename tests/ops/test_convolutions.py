@@ -1,4 +1,4 @@
-"""The memory format of a convolution's result, which follows the kernel that eager chooses."""
+"""Convolutions of volumes: the memory format of the result, and padding that is stored."""
 
 import pytest
 import torch
@@ -27,3 +27,9 @@ def test_channels_last_volumes_have_eagers_strides(like_eager, name, dtype):
     # Eager judges the size of a single volume without its last axis.
     for shape in [(1, 4, 2, 3, 4), (2, 4, 2, 3, 4), (1, 4, 2, 3, 900), (1, 4, 72, 72, 2)]:
         like_eager(CALLS[name], whole_numbers(shape, dtype), whole_numbers((4, 4, 2, 2, 3), dtype))
+
+
+@pytest.mark.parametrize("channels", [7, 8, 19, 31, 32])
+def test_padding_of_bfloat16_with_few_channels(like_eager, channels):
+    x = whole_numbers((2, channels, 3, 5, 13), torch.bfloat16)
+    like_eager(CALLS["padded"], x, whole_numbers((17, channels, 2, 2, 3), torch.bfloat16))

@@ -67,7 +67,8 @@ void PairedProducts::gather(const TileArguments& from, std::span<const uint16_t>
 }
 
 int64_t PairedProducts::tile_bytes(int64_t depth) const {
-  return int64_t{sizeof(PairedTile)} + 4 * round_up(depth, kPairedPeriod) * tile_rows;
+  return int64_t{sizeof(PairedTile)} +
+         round_up(4 * round_up(depth, kPairedPeriod) * tile_rows, alignof(PairedTile));
 }
 
 int64_t PairedProducts::scratch_bytes(int64_t rows, int64_t depth) const {
