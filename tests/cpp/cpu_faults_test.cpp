@@ -73,11 +73,6 @@ bool fail_allocation(int64_t number, const std::function<void()>& action) {
   return allocations_left.exchange(0) <= 0;
 }
 
-// What LLVM had in hand is leaked on purpose, so these run where no leak checker sees the end.
-void in_child(const std::function<void()>& test) {
-  EXPECT_EXIT((test(), _exit(::testing::Test::HasFailure())), ::testing::ExitedWithCode(0), "");
-}
-
 void expect_right(const Executable& executable, const Graph& graph) {
   const Arrays inputs = random_inputs(graph);
   const Arrays expected = run(cpu::make_compiler, graph, inputs).value();

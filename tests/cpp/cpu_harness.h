@@ -47,4 +47,10 @@ inline ::testing::AssertionResult cpu_agrees_in(size_t kernels, const std::vecto
   return cpu_agrees(graph);
 }
 
+// What LLVM has in hand when it fails is leaked on purpose, so such a test runs where no leak
+// checker sees the end.
+inline void in_child(const std::function<void()>& test) {
+  EXPECT_EXIT((test(), _exit(::testing::Test::HasFailure())), ::testing::ExitedWithCode(0), "");
+}
+
 }  // namespace glow::testing

@@ -100,11 +100,13 @@ TEST(CpuTargets, PlainSse2AndWideVectorsGiveTheSameAnswers) {
 }
 
 TEST(CpuTargets, AnInstructionThatLlvmCannotFindIsAnErrorAndNotTheEnd) {
-  const cpu::Target lacking{.cpu = "x86-64", .integer_dot = Vnni};
-  cpu::Jit jit(lacking);
-  cpu::tile_function(jit, {.weights = DType::I32});
-  EXPECT_THROW(jit.compile(host()), InternalError);
-  EXPECT_GT(functions_generated({"x86-64", "", 16, 16, 1 << 18}), 15);
+  in_child([] {
+    const cpu::Target lacking{.cpu = "x86-64", .integer_dot = Vnni};
+    cpu::Jit jit(lacking);
+    cpu::tile_function(jit, {.weights = DType::I32});
+    EXPECT_THROW(jit.compile(host()), InternalError);
+    EXPECT_GT(functions_generated({"x86-64", "", 16, 16, 1 << 18}), 15);
+  });
 }
 
 TEST(CpuTargets, CodeIsGeneratedForAvx512) {
